@@ -1,0 +1,48 @@
+#include "instruction_sets.h"
+
+#ifdef ATTNMUX_X86
+#include <cpuid.h>
+#endif
+
+namespace attnmux {
+
+// clang-format off
+namespace generic { extern const Kernels kernels; }
+namespace avx2 { extern const Kernels kernels; }
+namespace avx512 { extern const Kernels kernels; }
+namespace avx512bf16 { extern const Kernels kernels; }
+// clang-format on
+
+namespace {
+
+std::vector<InstructionSet> detect() {
+  std::vector<InstructionSet> sets;
+#ifdef ATTNMUX_X86
+  // The builtin also asks whether the operating system saves the wide registers.
+  unsigned eax, ebx, ecx, edx;
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+                        __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+#ifdef ATTNMUX_EMULATE_AVX512
+  const bool has_avx512 = has_avx2, has_bf16 = has_avx2;
+#else
+  const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") &&
+                          __builtin_cpu_supports("avx512bw") &&
+                          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  const bool has_bf16 = has_avx512 && __builtin_cpu_supports("avx512bf16");
+#endif
+  if (has_bf16) sets.push_back({"avx512bf16", &avx512bf16::kernels});
+  if (has_avx512) sets.push_back({"avx512", &avx512::kernels});
+  if (has_avx2) sets.push_back({"avx2", &avx2::kernels});
+#endif
+  sets.push_back({"generic", &generic::kernels});
+  return sets;
+}
+
+}  // namespace
+
+const std::vector<InstructionSet>& instruction_sets() {
+  static const std::vector<InstructionSet> sets = detect();
+  return sets;
+}
+
+}  // namespace attnmux

@@ -1,0 +1,125 @@
+// The three element types, and how they become the operands of a multiply-add.
+#pragma once
+
+#include <algorithm>
+#include <type_traits>
+
+#include "../problem.h"
+#include "../simd/vector.h"
+
+namespace attnmux::ATTNMUX_ISA {
+
+struct Float32 {
+  using Stored = float;
+  static Vec read(const void* from) { return load(from); }
+  static void write(void* to, Vec v) { store(to, v); }
+};
+
+struct Float16 {
+  using Stored = std::uint16_t;
+  static Vec read(const void* from) { return from_float16(load<Halves>(from)); }
+  static void write(void* to, Vec v) { store(to, to_float16(v)); }
+};
+
+struct BFloat16 {
+  using Stored = std::uint16_t;
+  static Vec read(const void* from) { return Vec(widen(load<Halves>(from)) << 16); }
+  static void write(void* to, Vec v) {
+    const Bits x = Bits(v), nearest_even = (x + 0x7fff + (x >> 16 & 1)) >> 16;
+    store(to, __builtin_convertvector(v == v ? nearest_even : Bits{} + 0x7fc0, Halves));
+  }
+};
+
+template <class T>
+constexpr Index kBytes = sizeof(typename T::Stored);
+
+template <class T>
+constexpr bool kIsBFloat16 = std::is_same_v<T, BFloat16>;
+
+// An operand is 32 bits wide and is kept in a float: either one element converted, or, where the
+// CPU multiplies bfloat16 itself, two elements as they are stored.
+#ifdef ATTNMUX_HAS_PAIR_DOT
+template <class T>
+constexpr bool kPaired = kIsBFloat16<T>;
+#else
+template <class T>
+constexpr bool kPaired = false;
+Vec pair_dot(Vec, Vec, Vec);  // Named only in discarded branches.
+#endif
+
+template <class T>
+constexpr Index kPerOperand = kPaired<T> ? 2 : 1;
+
+template <class T>
+ALWAYS_INLINE Vec accumulate(Vec a, Vec b, Vec sum) {
+  if constexpr (kPaired<T>) {
+    return pair_dot(a, b, sum);
+  } else {
+    return multiply_add(a, b, sum);
+  }
+}
+
+// One head of one token.
+struct Row {
+  char* data;
+  Index dim, stride;
+};
+
+// Copies elements [first, first + count) of a row side by side, with zeros past its end.
+template <class T>
+inline void gather(const Row& row, Index first, Index count, void* to) {
+  const Index present = std::clamp<Index>(row.dim - first, 0, count);
+  char* const bytes = static_cast<char*>(to);
+  if (row.stride == kBytes<T> && present > 0) {
+    std::memcpy(bytes, row.data + first * kBytes<T>, present * kBytes<T>);
+  } else {
+    for (Index i = 0; i < present; ++i) {
+      std::memcpy(bytes + i * kBytes<T>, row.data + (first + i) * row.stride, kBytes<T>);
+    }
+  }
+  std::memset(bytes + present * kBytes<T>, 0, (count - present) * kBytes<T>);
+}
+
+// Elements [first, first + count) of a row as a V, with zeros past its end.
+template <class T, class V>
+ALWAYS_INLINE V read_stored(const Row& row, Index first) {
+  constexpr Index kCount = sizeof(V) / kBytes<T>;
+  if (row.stride == kBytes<T> && first + kCount <= row.dim) {
+    return load<V>(row.data + first * kBytes<T>);
+  }
+  V padded;
+  gather<T>(row, first, kCount, &padded);
+  return padded;
+}
+
+template <class T>
+ALWAYS_INLINE Vec read_floats(const Row& row, Index first) {
+  const auto stored = read_stored<T, std::conditional_t<kBytes<T> == 4, Vec, Halves>>(row, first);
+  return T::read(&stored);
+}
+
+// Operands [first, first + kLanes) of a row.
+template <class T>
+ALWAYS_INLINE Vec read_operands(const Row& row, Index first) {
+  if constexpr (kPaired<T>) {
+    return read_stored<T, Vec>(row, 2 * first);
+  } else {
+    return read_floats<T>(row, first);
+  }
+}
+
+// Stores what the row has room for of elements [first, first + kLanes).
+template <class T>
+ALWAYS_INLINE void write_floats(const Row& row, Index first, Vec v) {
+  if (row.stride == kBytes<T> && first + kLanes <= row.dim) {
+    T::write(row.data + first * kBytes<T>, v);
+    return;
+  }
+  typename T::Stored stored[kLanes];
+  T::write(stored, v);
+  for (Index i = 0; i < kLanes && first + i < row.dim; ++i) {
+    std::memcpy(row.data + (first + i) * row.stride, stored + i, kBytes<T>);
+  }
+}
+
+}  // namespace attnmux::ATTNMUX_ISA

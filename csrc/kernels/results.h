@@ -1,0 +1,76 @@
+// From a row's running softmax to its output and LSE, directly or by way of key splits.
+#pragma once
+
+#include <cmath>
+
+#include "../task.h"
+#include "softmax.h"
+
+namespace attnmux::ATTNMUX_ISA {
+
+// `values` are the weighted sums of V, readable up to a whole number of vectors. Weights are
+// relative to `top`, the largest score, and add up to `total`.
+struct RowResult {
+  const float* values;
+  float top, total;
+};
+
+template <class T>
+void write_output(const Problem& p, const Query& query, const RowResult& r) {
+  const bool saw_nothing = r.total == 0;
+  float factor = saw_nothing ? 0 : 1 / r.total;
+  if (p.lse || p.sinks) {
+    const double top = double(r.top) * Scoring(p).to_log2() * kLn2;
+    double lse = saw_nothing ? -kInfinity : top + std::log(r.total);
+    if (p.sinks && p.sinks[query.head] != -kInfinity) {
+      const double sink = p.sinks[query.head];
+      factor /= float(1 + std::exp(sink - lse));
+      lse = std::max(lse, sink) + std::log1p(std::exp(-std::abs(sink - lse)));
+    }
+    if (p.lse) p.lse[query.token * p.q.heads + query.head] = float(lse);
+  }
+  const Row out{p.out.at(query.token, query.head), p.out.dim, p.out.dim_stride};
+  for (Index d = 0; d < out.dim; d += kLanes) {
+    write_floats<T>(out, d, saw_nothing ? Vec{} : load(r.values + d) * factor);
+  }
+}
+
+inline Index record_offset(const Problem& p, Index sequence, Index kv_head, Index row) {
+  return (kv_head * p.sequences[sequence].query_len * p.group() + row) * record_floats(p.v.dim);
+}
+
+template <class T>
+void deliver(const Problem& p, const Task& task, float* partials, Index kv_head, Index row,
+             const RowResult& r) {
+  if (task.partial < 0) {
+    write_output<T>(p, query_of(p, task.sequence, kv_head, row), r);
+    return;
+  }
+  float* const record = partials + task.partial + record_offset(p, task.sequence, kv_head, row);
+  std::memcpy(record, r.values, p.v.dim * sizeof(float));
+  record[p.v.dim] = r.top;
+  record[p.v.dim + 1] = r.total;
+}
+
+template <class T>
+void merge_splits(const Problem& p, const Merge& merge, const float* partials) {
+  const Index dim = p.v.dim, rows = p.sequences[merge.sequence].query_len * p.group();
+  const Index split_floats = record_offset(p, merge.sequence, p.k.heads, 0);
+  const float to_log2 = Scoring(p).to_log2();
+  for (Index row = 0; row < rows; ++row) {
+    const float* const first =
+        partials + merge.partial + record_offset(p, merge.sequence, merge.head, row);
+    float values[round_up(kMaxHeadDim, kLanes)], top = kNoScore, total = 0;
+    std::fill_n(values, round_up(dim, kLanes), 0.f);
+    for (Index i = 0; i < merge.splits; ++i) top = std::max(top, first[i * split_floats + dim]);
+    for (Index i = 0; i < merge.splits; ++i) {
+      const float* const record = first + i * split_floats;
+      const float weight = std::exp2((record[dim] - top) * to_log2);
+      total += weight * record[dim + 1];
+      for (Index d = 0; d < dim; ++d) values[d] += weight * record[d];
+    }
+    write_output<T>(p, query_of(p, merge.sequence, merge.head, row), {values, top, total});
+  }
+}
+
+}  // namespace attnmux::ATTNMUX_ISA

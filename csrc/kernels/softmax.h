@@ -1,0 +1,118 @@
+// From dot products to softmax weights: softcap, ALiBi, masks and the exponential.
+#pragma once
+
+#include <limits>
+
+#include "elements.h"
+
+namespace attnmux::ATTNMUX_ISA {
+
+constexpr float kLog2e = 1.44269504088896341f;
+constexpr float kLn2 = 0.693147180559945309f;
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+// A row's top score before it has seen a key. Finite, so that -inf less it is never NaN.
+constexpr float kNoScore = std::numeric_limits<float>::lowest();
+
+// 2^x for x <= 0. Exactly 1 at 0 and exactly 0 from -127 down; NaN stays NaN. The polynomials are
+// minimax on [-1/2, 1/2], with relative errors of 1e-4 (for bfloat16 results) and 1e-7.
+template <class T>
+ALWAYS_INLINE Vec exp2(Vec x) {
+  // Adding this rounds to an integer and leaves it, biased as an exponent, in the low bits.
+  const Vec rounder = splat(0x1.8p23f + 127);
+  x = larger(splat(-127), x);
+  const Vec rounded = x + rounder, f = x - (rounded - rounder);
+  Vec y;
+  if constexpr (kIsBFloat16<T>) {
+    y = multiply_add(f, splat(0.0550089319f), splat(0.242210959f));
+    y = multiply_add(f, y, splat(0.693282927f));
+  } else {
+    y = multiply_add(f, splat(0.00132647276f), splat(0.00967151265f));
+    y = multiply_add(f, y, splat(0.0555073374f));
+    y = multiply_add(f, y, splat(0.240222421f));
+    y = multiply_add(f, y, splat(0.693146978f));
+  }
+  return multiply_add(f, y, splat(1)) * Vec(Bits(rounded) << 23);
+}
+
+ALWAYS_INLINE Vec tanh(Vec x) {
+  const Vec magnitude = absolute(x), e = exp2<Float32>(magnitude * (-2 * kLog2e));
+  const Vec far = Vec(Bits((1 - e) / (1 + e)) | (Bits(x) & 0x80000000));
+  // Near zero that quotient loses its digits, and a large softcap would magnify the loss.
+  const Vec square = x * x;
+  Vec series = multiply_add(square, splat(62.f / 2835), splat(-17.f / 315));
+  series = multiply_add(square, series, splat(2.f / 15));
+  series = multiply_add(square, series, splat(-1.f / 3));
+  return magnitude < 0.3f ? multiply_add(x * square, series, x) : far;
+}
+
+// What one query row brings to its scores.
+struct Query {
+  Index token, head;
+  Range keys;
+  Index position;
+  float slope;
+};
+
+inline Query query_of(const Problem& p, Index sequence, Index kv_head, Index row) {
+  const Sequence& s = p.sequences[sequence];
+  const Index group = p.group(), token = s.query_start + row / group;
+  const Index head = kv_head * group + row % group;
+  return {token,
+          head,
+          {p.key_lo[token], p.key_hi[token]},
+          s.kv_len - s.query_len + row / group,
+          p.alibi_slopes ? p.alibi_slopes[head] : 0};
+}
+
+// The queries behind the lanes of a vector of scores. Unset lanes see nothing.
+struct QueryLanes {
+  Ints key_lo{}, key_hi{}, position{};
+  Vec slope{};
+
+  void set(int lane, const Query& query) {
+    key_lo[lane] = std::int32_t(query.keys.begin);
+    key_hi[lane] = std::int32_t(query.keys.end);
+    position[lane] = std::int32_t(query.position);
+    slope[lane] = query.slope;
+  }
+
+  QueryLanes within(Range keys) const {
+    const Ints begin = Ints{} + std::int32_t(keys.begin), end = Ints{} + std::int32_t(keys.end);
+    return {key_lo > begin ? key_lo : begin, key_hi < end ? key_hi : end, position, slope};
+  }
+};
+
+// The keys that any row of a tile sees, and those that all of them see and so need no mask.
+struct Visibility {
+  Range any{kMaxLength, 0}, all{0, kMaxLength};
+
+  void add(Range keys) {
+    all = overlap(all, keys);
+    if (!keys.empty()) any = {std::min(any.begin, keys.begin), std::max(any.end, keys.end)};
+  }
+  bool needs_mask(Range keys) const { return keys.begin < all.begin || keys.end > all.end; }
+};
+
+// Plain scores stay raw dot products, and the scale joins the exponential's own factor.
+class Scoring {
+ public:
+  explicit Scoring(const Problem& p)
+      : scale_(p.scale), softcap_(p.softcap), shaped_(p.softcap != 0 || p.alibi_slopes) {}
+
+  bool shaped() const { return shaped_; }
+  float to_log2() const { return shaped_ ? kLog2e : scale_ * kLog2e; }
+
+  ALWAYS_INLINE Vec adjust(Vec score, Ints key, const QueryLanes& q) const {
+    if (shaped_) {
+      score = softcap_ != 0 ? softcap_ * tanh(score * (scale_ / softcap_)) : score * scale_;
+      score -= q.slope * absolute(__builtin_convertvector(q.position - key, Vec));
+    }
+    return (key >= q.key_lo) & (key < q.key_hi) ? score : splat(-kInfinity);
+  }
+
+ private:
+  float scale_, softcap_;
+  bool shaped_;
+};
+
+}  // namespace attnmux::ATTNMUX_ISA

@@ -1,0 +1,274 @@
+// Flash attention for many rows (prefill), where arithmetic is the limit.
+//
+// Query rows lie in the lanes, so both products are "broadcast an operand of K or V, multiply by a
+// few vectors", and softmax needs no reduction across lanes. A block of K and V is staged once as
+// operands and then serves every tile of the task.
+#pragma once
+
+#include "key_block.h"
+#include "results.h"
+#include "scratch.h"
+
+namespace attnmux::ATTNMUX_ISA {
+
+constexpr Index kTileRows = kTileVectors * kLanes;
+
+// sums[c][v] = the sum over i < depth of scalars[c * column_stride + i * depth_stride] *
+// vectors[i][v]
+template <class T, int kColumns, int kVectors>
+ALWAYS_INLINE void multiply(const float* scalars, Index column_stride, Index depth_stride,
+                            const Vec* vectors, Index depth, Vec (&sums)[kColumns][kVectors]) {
+  UNROLL for (int c = 0; c < kColumns; ++c) {
+    UNROLL for (int v = 0; v < kVectors; ++v) sums[c][v] = Vec{};
+  }
+  const Vec* const end = vectors + depth * kTileVectors;
+  do {
+    Vec rows[kVectors];
+    UNROLL for (int v = 0; v < kVectors; ++v) rows[v] = vectors[v];
+    UNROLL for (int c = 0; c < kColumns; ++c) {
+      const Vec scalar = splat(scalars[c * column_stride]);
+      UNROLL for (int v = 0; v < kVectors; ++v) {
+        sums[c][v] = accumulate<T>(rows[v], scalar, sums[c][v]);
+      }
+    }
+    scalars += depth_stride;
+    vectors += kTileVectors;
+  } while (vectors != end);
+}
+
+template <class T>
+class WideKernel {
+ public:
+  static Index task_rows(const Problem& p) {
+    const Index row_bytes = (ceil_div(p.k.dim, kPerOperand<T>) + p.v.dim) * Index(sizeof(float));
+    return std::clamp<Index>(kTaskKilobytes * 1024 / row_bytes / kTileRows, 1, 16) * kTileRows;
+  }
+
+  WideKernel(const Problem& p, const Task& task, Scratch& scratch)
+      : p_(p),
+        task_(task),
+        scoring_(p),
+        depth_(ceil_div(p.k.dim, kPerOperand<T>)),
+        k_stride_(round_up(depth_, kLanes)),
+        value_dim_(round_up(p.v.dim, kLanes)),
+        // An odd number of cache lines, so that a column of V spreads over the cache's sets.
+        v_stride_(round_up(value_dim_, 16) | 16),
+        tile_count_(ceil_div(task.rows.size(), kTileRows)),
+        tiles_(scratch.take<Tile>(tile_count_)),
+        queries_(scratch.take<Vec>(tile_count_ * k_stride_ * kTileVectors)),
+        values_(scratch.take<Vec>(tile_count_ * value_dim_ * kTileVectors)),
+        scores_(scratch.take<Vec>(kBlockKeys * kTileVectors)),
+        k_(scratch.take<float>(kBlockKeys * k_stride_)),
+        v_(scratch.take<float>(kBlockKeys / kPerOperand<T> * v_stride_)),
+        finished_(scratch.take<float>(kLanes * value_dim_)) {}
+
+  void run(float* partials) {
+    KeyBlock block;
+    block.locate(p_, task_.sequence, block_from(task_.keys.begin, task_.keys));
+    for (Index t = 0; t < tile_count_; ++t) start_tile(t);
+    while (!block.keys.empty()) {
+      const Range keys = block.keys;
+      stage(block);
+      block.locate(p_, task_.sequence, block_from(keys.end, task_.keys));
+      Lookahead ahead(p_, block, task_.heads, tile_count_ * kBlockKeys / 8);
+      for (Index t = 0; t < tile_count_; ++t) {
+        const Range seen = overlap(tiles_[t].visibility.any, keys);
+        if (!seen.empty()) update_tile(tiles_[t], seen, ahead);
+      }
+    }
+    for (Index t = 0; t < tile_count_; ++t) finish_tile(tiles_[t], partials);
+  }
+
+ private:
+  struct Tile {
+    QueryLanes lanes[kTileVectors];
+    Vec top[kTileVectors], total[kTileVectors];
+    Vec* queries;  // [operand of the head][kTileVectors]
+    Vec* values;   // [channel of V][kTileVectors]
+    Range rows;
+    Visibility visibility;
+  };
+
+  void start_tile(Index t) {
+    Tile& tile = tiles_[t] = Tile{};
+    const Index first = task_.rows.begin + t * kTileRows;
+    tile.rows = {first, std::min(first + kTileRows, task_.rows.end)};
+    tile.queries = queries_ + t * k_stride_ * kTileVectors;
+    tile.values = values_ + t * value_dim_ * kTileVectors;
+    std::fill_n(tile.values, value_dim_ * kTileVectors, Vec{});
+    for (Index v = 0; v * kLanes < tile.rows.size(); ++v) {
+      tile.top[v] = splat(kNoScore);
+      Row rows[kLanes];
+      for (int lane = 0; lane < kLanes; ++lane) {
+        // Spare lanes repeat the last row.
+        const Index row = std::min(first + v * kLanes + lane, tile.rows.end - 1);
+        const Query query = query_of(p_, task_.sequence, task_.heads.begin, row);
+        tile.lanes[v].set(lane, query);
+        tile.visibility.add(overlap(query.keys, task_.keys));
+        rows[lane] = {p_.q.at(query.token, query.head), p_.q.dim, p_.q.dim_stride};
+      }
+      for (Index d = 0; d < depth_; d += kLanes) {
+        Vec square[kLanes];
+        UNROLL for (int i = 0; i < kLanes; ++i) square[i] = read_operands<T>(rows[i], d);
+        transpose(square);
+        UNROLL for (int i = 0; i < kLanes; ++i) tile.queries[(d + i) * kTileVectors + v] =
+            square[i];
+      }
+    }
+  }
+
+  // Key j lands in row j % kBlockKeys. The register tiles reach a little past the block's keys, and
+  // find zeros there.
+  void stage(const KeyBlock& block) {
+    const Index first = block.keys.begin % kBlockKeys, end = first + block.keys.size();
+    const auto row = [&](char* const* addresses, const Pages& pages, Index j) {
+      if (j < first || j >= end) return Row{nullptr, 0, 0};
+      return Row{addresses[j - first] + task_.heads.begin * pages.head_stride, pages.dim,
+                 pages.dim_stride};
+    };
+    const Range padded{first / kMaxColumns * kMaxColumns, round_up(end, kMaxColumns)};
+    for (Index j = padded.begin; j < padded.end; ++j) {
+      const Row key = row(block.k, p_.k, j);
+      float* const to = k_ + j * k_stride_;
+      for (Index d = 0, depth = depth_; d < depth; d += kLanes) {
+        store(to + d, read_operands<T>(key, d));
+      }
+    }
+    for (Index j = padded.begin; j < padded.end; j += kPerOperand<T>) {
+      const Row value = row(block.v, p_.v, j), next = row(block.v, p_.v, j + 1);
+      float* const to = v_ + j / kPerOperand<T> * v_stride_;
+      for (Index d = 0, dim = value_dim_; d < dim; d += kLanes) {
+        Bits operands = Bits(read_floats<T>(value, d));
+        if constexpr (kPaired<T>) operands = operands >> 16 | Bits(read_floats<T>(next, d));
+        store(to + d, operands);
+      }
+    }
+  }
+
+  template <int kVectors = kTileVectors>
+  void update_tile(Tile& tile, Range keys, Lookahead& ahead) {
+    if constexpr (kVectors > 1) {
+      if (tile.rows.size() <= (kVectors - 1) * kLanes) {
+        return update_tile<kVectors - 1>(tile, keys, ahead);
+      }
+    }
+    constexpr int kColumns = kVectors <= 2 && 4 * kVectors < kAccumulators ? kMaxColumns : 4;
+    keys = {keys.begin / kColumns * kColumns, round_up(keys.end, kColumns)};
+    score<kColumns, kVectors>(tile, keys, ahead);
+    if (scoring_.shaped() || tile.visibility.needs_mask(keys)) adjust<kVectors>(tile, keys);
+    Vec decay[kVectors];
+    weigh<kVectors>(tile, keys.size(), decay);
+    add_values<kColumns, kVectors>(tile, keys, decay);
+  }
+
+  template <int kColumns, int kVectors>
+  [[gnu::noinline]] void score(const Tile& tile, Range keys, Lookahead& ahead) {
+    const float* const k = k_ + keys.begin % kBlockKeys * k_stride_;
+    Vec* const scores = scores_;
+    for (Index j = 0; j < keys.size(); j += kColumns) {
+      ahead.step();
+      Vec sums[kColumns][kVectors];
+      multiply<T>(k + j * k_stride_, k_stride_, 1, tile.queries, depth_, sums);
+      UNROLL for (int c = 0; c < kColumns; ++c) {
+        UNROLL for (int v = 0; v < kVectors; ++v) scores[(j + c) * kTileVectors + v] = sums[c][v];
+      }
+    }
+  }
+
+  template <int kVectors>
+  void adjust(const Tile& tile, Range keys) {
+    const Scoring scoring = scoring_;
+    for (int v = 0; v < kVectors; ++v) {
+      const QueryLanes lanes = tile.lanes[v].within(task_.keys);
+      Vec* score = scores_ + v;
+      for (Index j = keys.begin; j < keys.end; ++j, score += kTileVectors) {
+        *score = scoring.adjust(*score, Ints{} + std::int32_t(j), lanes);
+      }
+    }
+  }
+
+  // Turns scores into operands in place. `decay` is what earlier weights shrink by.
+  template <int kVectors>
+  [[gnu::noinline]] void weigh(Tile& tile, Index count, Vec (&decay)[kVectors]) {
+    Vec* const scores = scores_;
+    Vec top[kVectors];
+    UNROLL for (int v = 0; v < kVectors; ++v) top[v] = tile.top[v];
+    for (Index j = 0; j < count; j += 2) {
+      UNROLL for (int v = 0; v < kVectors; ++v) {
+        const Vec* const score = scores + j * kTileVectors + v;
+        top[v] = larger(larger(score[0], score[kTileVectors]), top[v]);
+      }
+    }
+    const Vec to_log2 = splat(scoring_.to_log2());
+    UNROLL for (int v = 0; v < kVectors; ++v) {
+      Vec total{};
+      for (Index j = 0; j < count; j += 2) {
+        Vec* const score = scores + j * kTileVectors + v;
+        const Vec even = exp2<T>((score[0] - top[v]) * to_log2);
+        const Vec odd = exp2<T>((score[kTileVectors] - top[v]) * to_log2);
+        if constexpr (kPaired<T>) {
+          // The total is that of the rounded weights, so that they still add up to one.
+          const Bits low = (Bits(even) + 0x8000) & 0xffff0000;
+          const Bits high = (Bits(odd) + 0x8000) & 0xffff0000;
+          scores[j / 2 * kTileVectors + v] = Vec(low >> 16 | high);
+          total += Vec(low) + Vec(high);
+        } else {
+          score[0] = even;
+          score[kTileVectors] = odd;
+          total += even + odd;
+        }
+      }
+      decay[v] = exp2<T>((tile.top[v] - top[v]) * to_log2);
+      tile.total[v] = multiply_add(tile.total[v], decay[v], total);
+      tile.top[v] = top[v];
+    }
+  }
+
+  template <int kColumns, int kVectors>
+  [[gnu::noinline]] void add_values(const Tile& tile, Range keys, const Vec (&decay)[kVectors]) {
+    const float* const v_rows = v_ + keys.begin % kBlockKeys / kPerOperand<T> * v_stride_;
+    Vec* values = tile.values;
+    for (Index d = 0; d < p_.v.dim; d += kColumns) {
+      Vec sums[kColumns][kVectors];
+      multiply<T>(v_rows + d, 1, v_stride_, scores_, keys.size() / kPerOperand<T>, sums);
+      UNROLL for (int c = 0; c < kColumns; ++c, values += kTileVectors) {
+        UNROLL for (int v = 0; v < kVectors; ++v) {
+          values[v] = multiply_add(values[v], decay[v], sums[c][v]);
+        }
+      }
+    }
+  }
+
+  void finish_tile(const Tile& tile, float* partials) {
+    for (Index v = 0; v * kLanes < tile.rows.size(); ++v) {
+      for (Index d = 0; d < value_dim_; d += kLanes) {
+        Vec square[kLanes];
+        UNROLL for (int i = 0; i < kLanes; ++i) square[i] = tile.values[(d + i) * kTileVectors + v];
+        transpose(square);
+        UNROLL for (int i = 0; i < kLanes; ++i) store(finished_ + i * value_dim_ + d, square[i]);
+      }
+      const Index first = tile.rows.begin + v * kLanes;
+      for (int lane = 0; lane < kLanes && first + lane < tile.rows.end; ++lane) {
+        deliver<T>(p_, task_, partials, task_.heads.begin, first + lane,
+                   {finished_ + lane * value_dim_, tile.top[v][lane], tile.total[v][lane]});
+      }
+    }
+  }
+
+  // A tile of few vectors takes more columns at a time, to keep enough sums in flight.
+  static constexpr int kMaxColumns = kLanes < 8 ? 4 : 8;
+
+  const Problem& p_;
+  const Task& task_;
+  const Scoring scoring_;
+  const Index depth_, k_stride_, value_dim_, v_stride_, tile_count_;
+  Tile* const tiles_;
+  Vec* const queries_;
+  Vec* const values_;
+  Vec* const scores_;  // [key][kTileVectors]
+  float* const k_;     // [key][operand]
+  float* const v_;     // [key, or pair of keys][channel]
+  float* const finished_;
+};
+
+}  // namespace attnmux::ATTNMUX_ISA

@@ -1,0 +1,131 @@
+// Only the choice of kernel and the key splits change a result's bits, and both follow from the
+// sequence alone. How heads and rows are grouped may follow the batch and the thread count.
+#include "schedule.h"
+
+#include <algorithm>
+
+namespace attnmux {
+namespace {
+
+constexpr Index kMinSplitKeys = 512;
+constexpr Index kMaxSplits = 64;
+// With more rows than this there are enough tasks without splitting keys.
+constexpr Index kMaxSplitRows = 128;
+
+// Costs count multiply-adds. Fetching a key costs about as much as this many rows do.
+constexpr Index kFetchRows = 4;
+constexpr Index kMinThreadCost = Index{1} << 17;
+constexpr Index kMinTaskCost = Index{1} << 16;
+constexpr Index kTasksPerThread = 16;
+
+Index cost_of(const Problem& p, Index rows, Index keys) {
+  // Capped so that no length can overflow it: such a task is the longest either way.
+  constexpr double kCap = 1e15;
+  const double cost = double(rows + kFetchRows) * double(keys + 1) * double(p.k.dim + p.v.dim);
+  return Index(std::min(cost, kCap));
+}
+
+class Builder {
+ public:
+  Builder(const Problem& p, const Kernels& kernels) : p_(p), kernels_(kernels), group_(p.group()) {}
+
+  Schedule build(int max_threads) {
+    double total = 0;
+    for (Index i = 0; i < p_.sequence_count; ++i) {
+      const Range rows = all_rows(i);
+      total += double(cost_of(p_, rows.size(), keys_of(i, rows).size())) * double(p_.k.heads);
+    }
+    const int threads = int(std::clamp(total / kMinThreadCost, 1.0, double(max_threads)));
+    const double share = threads == 1 ? total : total / threads / kTasksPerThread;
+    task_cost_ = Index(std::clamp(share, double(kMinTaskCost), 1e18));
+    for (Index i = 0; i < p_.sequence_count; ++i) add_sequence(i);
+
+    auto& tasks = schedule_.tasks;
+    std::stable_sort(tasks.begin(), tasks.end(),
+                     [](const Task& a, const Task& b) { return a.cost > b.cost; });
+    schedule_.threads = int(std::clamp<Index>(Index(tasks.size()), 1, threads));
+    return std::move(schedule_);
+  }
+
+ private:
+  Range all_rows(Index sequence) const { return {0, p_.sequences[sequence].query_len * group_}; }
+
+  Range keys_of(Index sequence, Range rows) const {
+    const Index start = p_.sequences[sequence].query_start;
+    return keys_seen(p_, {start + rows.begin / group_, start + ceil_div(rows.end, group_)});
+  }
+
+  void add_sequence(Index sequence) {
+    const Range rows = all_rows(sequence), keys = keys_of(sequence, rows);
+    if (rows.size() > kMaxSplitRows || keys.size() <= kMinSplitKeys) {
+      add_split(sequence, keys, -1);
+      return;
+    }
+    // Splits end at multiples of their length, so that they tend to end where pages do.
+    const Index length = round_up(ceil_div(keys.size(), kMaxSplits), kMinSplitKeys);
+    const Index first = keys.begin / length, end = ceil_div(keys.end, length);
+    for (Index head = 0; head < p_.k.heads; ++head) {
+      schedule_.merges.push_back({sequence, head, end - first, schedule_.partial_floats});
+    }
+    for (Index i = first; i < end; ++i) {
+      add_split(sequence, overlap(keys, {i * length, (i + 1) * length}), schedule_.partial_floats);
+      schedule_.partial_floats += p_.k.heads * rows.size() * record_floats(p_.v.dim);
+    }
+  }
+
+  void add_split(Index sequence, Range keys, Index partial) {
+    const Range rows = all_rows(sequence);
+    const Task whole{sequence,
+                     {0, p_.k.heads},
+                     rows,
+                     keys,
+                     rows.size() <= kernels_.narrow_rows,
+                     partial,
+                     cost_of(p_, rows.size(), keys.size())};
+    whole.narrow ? add_by_heads(whole) : add_by_rows(whole);
+  }
+
+  void add_by_heads(const Task& whole) {
+    const Index heads = p_.k.heads;
+    const Index parts = ceil_div(heads, std::clamp<Index>(task_cost_ / whole.cost, 1, heads));
+    for (Index i = 0; i < parts; ++i) {
+      Task task = whole;
+      task.heads = {i * heads / parts, (i + 1) * heads / parts};
+      task.cost = whole.cost * task.heads.size();
+      schedule_.tasks.push_back(task);
+    }
+  }
+
+  void add_by_rows(const Task& whole) {
+    const Index tile = kernels_.tile_rows, tiles = ceil_div(whole.rows.size(), tile);
+    const Index to_fit = ceil_div(tiles, kernels_.wide_task_rows(p_) / tile);
+    // Each part fetches its keys again, so balance is allowed coarser tasks than elsewhere.
+    const Index to_balance = whole.cost / task_cost_ / 4;
+    const Index parts = std::min(tiles, std::max(to_fit, to_balance));
+    for (Index i = 0; i < parts; ++i) {
+      Task task = whole;
+      task.rows = {i * tiles / parts * tile,
+                   std::min((i + 1) * tiles / parts * tile, whole.rows.end)};
+      task.keys = overlap(keys_of(whole.sequence, task.rows), whole.keys);
+      task.cost = cost_of(p_, task.rows.size(), task.keys.size());
+      for (Index head = 0; head < p_.k.heads; ++head) {
+        task.heads = {head, head + 1};
+        schedule_.tasks.push_back(task);
+      }
+    }
+  }
+
+  const Problem& p_;
+  const Kernels& kernels_;
+  const Index group_;
+  Index task_cost_ = 0;
+  Schedule schedule_;
+};
+
+}  // namespace
+
+Schedule make_schedule(const Problem& p, const Kernels& kernels, int max_threads) {
+  return Builder(p, kernels).build(max_threads);
+}
+
+}  // namespace attnmux

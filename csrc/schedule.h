@@ -1,0 +1,19 @@
+// Cuts a problem into tasks for the threads.
+#pragma once
+
+#include <vector>
+
+#include "task.h"
+
+namespace attnmux {
+
+struct Schedule {
+  std::vector<Task> tasks;  // Longest first.
+  std::vector<Merge> merges;
+  Index partial_floats = 0;
+  int threads = 1;
+};
+
+Schedule make_schedule(const Problem& p, const Kernels& kernels, int max_threads);
+
+}  // namespace attnmux

@@ -1,0 +1,26 @@
+// AVX2 with FMA and F16C: 16 registers of 8 floats.
+#pragma once
+
+#include <immintrin.h>
+
+#include <cstdint>
+
+namespace attnmux::ATTNMUX_ISA {
+
+constexpr int kLanes = 8;
+constexpr int kTileVectors = 3;
+constexpr int kAccumulators = 8;
+constexpr int kTaskKilobytes = 256;
+
+typedef float Vec __attribute__((vector_size(32)));
+typedef std::uint16_t Halves __attribute__((vector_size(16)));
+typedef std::uint32_t Bits __attribute__((vector_size(32)));
+
+inline Vec splat(float x) { return _mm256_set1_ps(x); }
+inline Vec multiply_add(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+inline Vec larger(Vec a, Vec b) { return _mm256_max_ps(a, b); }
+inline Bits widen(Halves h) { return Bits(_mm256_cvtepu16_epi32(__m128i(h))); }
+inline Vec from_float16(Halves h) { return _mm256_cvtph_ps(__m128i(h)); }
+inline Halves to_float16(Vec v) { return Halves(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
+
+}  // namespace attnmux::ATTNMUX_ISA

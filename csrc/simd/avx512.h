@@ -1,0 +1,33 @@
+// AVX-512 F, BW, DQ and VL: 32 registers of 16 floats.
+#pragma once
+
+// GCC 12 warns about the vectors that its own intrinsics leave undefined on purpose.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+
+#include <cstdint>
+
+namespace attnmux::ATTNMUX_ISA {
+
+constexpr int kLanes = 16;
+constexpr int kTileVectors = 4;
+constexpr int kAccumulators = 16;
+constexpr int kTaskKilobytes = 384;
+
+typedef float Vec __attribute__((vector_size(64)));
+typedef std::uint16_t Halves __attribute__((vector_size(32)));
+typedef std::uint32_t Bits __attribute__((vector_size(64)));
+
+inline Vec splat(float x) { return _mm512_set1_ps(x); }
+inline Vec multiply_add(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+inline Vec larger(Vec a, Vec b) { return _mm512_max_ps(a, b); }
+inline Bits widen(Halves h) { return Bits(_mm512_cvtepu16_epi32(__m256i(h))); }
+inline Vec from_float16(Halves h) { return _mm512_cvtph_ps(__m256i(h)); }
+inline Halves to_float16(Vec v) { return Halves(_mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
+
+}  // namespace attnmux::ATTNMUX_ISA

@@ -1,0 +1,92 @@
+// Vector operations that read the same for every instruction set. The build names the set:
+// ATTNMUX_ISA is its namespace and ATTNMUX_ISA_HEADER its file. generic.h describes the contents.
+#pragma once
+
+#include <cstring>
+#include <utility>
+
+#include ATTNMUX_ISA_HEADER
+
+// Register tiles are arrays, which stay in registers only if every loop over them is unrolled.
+#define UNROLL _Pragma("GCC unroll 16")
+#define ALWAYS_INLINE [[gnu::always_inline]] inline
+
+namespace attnmux::ATTNMUX_ISA {
+
+typedef std::int32_t Ints __attribute__((vector_size(sizeof(Vec))));
+
+template <class V = Vec>
+ALWAYS_INLINE V load(const void* from) {
+  V v;
+  std::memcpy(&v, from, sizeof v);
+  return v;
+}
+
+template <class V>
+ALWAYS_INLINE void store(void* to, V v) {
+  std::memcpy(to, &v, sizeof v);
+}
+
+ALWAYS_INLINE Vec absolute(Vec x) { return Vec(Bits(x) & 0x7fffffff); }
+
+// Lanes from kLanes up are those of b.
+template <int... kIndices>
+ALWAYS_INLINE Vec shuffle(Vec a, Vec b) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, kIndices...);
+#else
+  return __builtin_shuffle(a, b, Ints{kIndices...});
+#endif
+}
+
+template <int kStep, int... i>
+ALWAYS_INLINE void exchange(Vec& a, Vec& b, std::integer_sequence<int, i...>) {
+  const Vec low = shuffle<(i & kStep ? kLanes + i - kStep : i)...>(a, b);
+  b = shuffle<(i & kStep ? kLanes + i : i + kStep)...>(a, b);
+  a = low;
+}
+
+// Swaps the odd runs of kStep lanes in a with the even runs in b: one stage of a transpose.
+template <int kStep>
+ALWAYS_INLINE void exchange(Vec& a, Vec& b) {
+  exchange<kStep>(a, b, std::make_integer_sequence<int, kLanes>());
+}
+
+// Takes lanes from a and b in turn: the first half goes to a, the second to b.
+template <int kStep = kLanes / 2>
+ALWAYS_INLINE void interleave(Vec& a, Vec& b) {
+  if constexpr (kStep > 1) interleave<kStep / 2>(a, b);
+  exchange<kStep>(a, b);
+}
+
+template <int kStep = 1>
+ALWAYS_INLINE void transpose(Vec (&v)[kLanes]) {
+  UNROLL for (int i = 0; i < kLanes; ++i) {
+    if (!(i & kStep)) exchange<kStep>(v[i], v[i | kStep]);
+  }
+  if constexpr (2 * kStep < kLanes) transpose<2 * kStep>(v);
+}
+
+// Lane i of the result is the sum of v[i]'s lanes.
+template <int kStep = kLanes / 2>
+ALWAYS_INLINE Vec sum_each(Vec (&v)[kLanes]) {
+  UNROLL for (int i = 0; i < kStep; ++i) {
+    exchange<kStep>(v[i], v[i + kStep]);
+    v[i] += v[i + kStep];
+  }
+  if constexpr (kStep > 1) return sum_each<kStep / 2>(v);
+  return v[0];
+}
+
+// Each lane becomes the largest of the lanes that lie a multiple of kPeriod from it.
+template <int kPeriod>
+ALWAYS_INLINE Vec largest_every(Vec v) {
+  if constexpr (kPeriod < kLanes) {
+    Vec other = v;
+    exchange<kPeriod>(v, other);
+    return largest_every<2 * kPeriod>(larger(v, other));
+  }
+  return v;
+}
+
+}  // namespace attnmux::ATTNMUX_ISA

@@ -1,0 +1,62 @@
+"""Attention over a paged KV cache, on the fastest backend that is right for it."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from attnmux.backends.catalog import register
+from attnmux.backends.limits import Limits
+from attnmux.errors import AttnmuxError, FallbackWarning, InputError, SelectionError
+from attnmux.selection import Selection, select
+from attnmux.specs import DenseSpec
+
+if TYPE_CHECKING:
+    from attnmux.attention import DenseAttention, build
+    from attnmux.backends.protocol import Backend, DenseCall
+    from attnmux.batch import Batch
+    from attnmux.cache import PagedCache
+    from attnmux.lse import merge
+    from attnmux.plan import Plan
+
+__all__ = [
+    "AttnmuxError",
+    "Backend",
+    "Batch",
+    "DenseAttention",
+    "DenseCall",
+    "DenseSpec",
+    "FallbackWarning",
+    "InputError",
+    "Limits",
+    "PagedCache",
+    "Plan",
+    "Selection",
+    "SelectionError",
+    "build",
+    "merge",
+    "register",
+    "select",
+]
+
+# These need torch or numpy, so they load on first use.
+_MODULE_OF = {
+    "Backend": "backends.protocol",
+    "Batch": "batch",
+    "DenseAttention": "attention",
+    "DenseCall": "backends.protocol",
+    "PagedCache": "cache",
+    "Plan": "plan",
+    "build": "attention",
+    "merge": "lse",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULE_OF:
+            raise AttributeError(f"module 'attnmux' has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(f"attnmux.{_MODULE_OF[name]}"), name)
+        return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,1 @@
+"""The backends and their catalog. Importing this package loads none of them."""

@@ -1,0 +1,28 @@
+"""What the library raises and warns."""
+
+import inspect
+import warnings
+
+
+class AttnmuxError(Exception):
+    """Base of every error that attnmux raises."""
+
+
+class InputError(AttnmuxError, ValueError):
+    """A bad spec, batch, option or tensor. Nothing has been written."""
+
+
+class SelectionError(AttnmuxError):
+    """Nothing can serve the request, or strict mode forbids what could."""
+
+
+class FallbackWarning(UserWarning):
+    """Something other than what was asked for, or than the usual choice, runs instead."""
+
+
+def warn_fallback(message: str) -> None:
+    """Warn at the caller's own line, however deep in the library the fallback was decided."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] == "attnmux":
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, FallbackWarning, stacklevel=level)

@@ -1,0 +1,63 @@
+"""Reading the names, numbers and switches that users type."""
+
+import difflib
+import operator
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+from attnmux.errors import InputError
+
+T = TypeVar("T")
+
+# Tokens in a sequence or a call. The kernels compare positions in 32-bit lanes.
+MAX_LENGTH = 1 << 30
+
+_SWITCHES = {
+    **dict.fromkeys(["1", "true", "yes", "on"], True),
+    **dict.fromkeys(["0", "false", "no", "off"], False),
+}
+
+
+def fold(name: str) -> str:
+    """Drop what never matters in a name: letter case, outer spaces, hyphens and underscores."""
+    return name.strip().lower().replace("-", "").replace("_", "")
+
+
+def nearest(name: str, valid: Iterable[str]) -> str:
+    return max(valid, key=lambda other: difflib.SequenceMatcher(None, fold(name), fold(other)).ratio())
+
+
+def one_of(what: str, name: object, meanings: Mapping[str, T]) -> T:
+    if isinstance(name, str):
+        for spelling, meaning in meanings.items():
+            if fold(spelling) == fold(name):
+                return meaning
+    raise InputError(f"{what} must be one of {', '.join(meanings)}; got {name!r}")
+
+
+def positive_int(what: str, value: Any, limit: int = MAX_LENGTH) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        number = 0
+    if isinstance(value, bool) or not 0 < number <= limit:
+        raise InputError(f"{what} must be an integer from 1 to {limit}; got {value!r}")
+    return number
+
+
+def flag(what: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise InputError(f"{what} must be True or False; got {value!r}")
+    return value
+
+
+def variable(name: str) -> str | None:
+    """An environment variable; one that is empty counts as unset."""
+    return os.environ.get(name, "").strip() or None
+
+
+def strict_mode(argument: bool | None) -> bool:
+    if argument is not None:
+        return flag("strict", argument)
+    return one_of("ATTNMUX_STRICT", variable("ATTNMUX_STRICT") or "0", _SWITCHES)

@@ -1,0 +1,80 @@
+"""What was chosen, and why nothing else was."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any
+
+from attnmux.specs import DenseSpec
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One phase's backend. `source` is "argument", "ATTNMUX_BACKEND" or "priority"."""
+
+    backend: str
+    source: str
+    _detail: str
+    _rejected: tuple[tuple[str, tuple[str, ...]], ...]
+
+    @property
+    def rejected(self) -> Mapping[str, tuple[str, ...]]:
+        """Every other backend, with its reasons."""
+        return MappingProxyType(dict(self._rejected))
+
+    def __str__(self) -> str:
+        return f"{self.backend}{f' [{self._detail}]' if self._detail else ''} (by {self.source})"
+
+
+@dataclass(frozen=True, repr=False)
+class Selection:
+    prefill: Choice
+    decode: Choice
+    layout: str
+    page_size: int
+    _spec: DenseSpec
+    _platform: str
+    _layout_source: str
+    _page_size_source: str
+
+    def to_dict(self) -> dict[str, Any]:
+        """The same as plain data, ready for JSON."""
+        return {
+            "family": self._spec.family,
+            "spec": dict(vars(self._spec)),
+            "platform": self._platform,
+            **{
+                phase: {
+                    "backend": choice.backend,
+                    "detail": choice._detail,
+                    "source": choice.source,
+                    "rejected": {name: list(reasons) for name, reasons in choice._rejected},
+                }
+                for phase, choice in (("prefill", self.prefill), ("decode", self.decode))
+            },
+            "layout": self.layout,
+            "layout_source": self._layout_source,
+            "page_size": self.page_size,
+            "page_size_source": self._page_size_source,
+        }
+
+    def _summary(self) -> str:
+        return (
+            f"{self._spec} on {self._platform}: prefill {self.prefill}, decode {self.decode}, "
+            f"layout {self.layout}, page size {self.page_size}"
+        )
+
+    def __repr__(self) -> str:
+        return f"<Selection {self._summary()}>"
+
+    def __str__(self) -> str:
+        phases = {"prefill": self.prefill, "decode": self.decode}
+        if self.prefill == self.decode:
+            phases = {"prefill and decode": self.prefill}
+        lines = [f"{self._spec} on {self._platform}"]
+        for phase, choice in phases.items():
+            lines.append(f"  {phase}: {choice}")
+            lines += [f"    not {name}: {'; '.join(reasons)}" for name, reasons in choice._rejected]
+        lines.append(f"  layout: {self.layout} (by {self._layout_source})")
+        lines.append(f"  page size: {self.page_size} (by {self._page_size_source})")
+        return "\n".join(lines)

@@ -1,0 +1,67 @@
+"""What the caller and the environment ask for. This is where selection reads the environment."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from attnmux.backends.limits import PHASES
+from attnmux.errors import InputError
+from attnmux.layout import MAX_PAGE_SIZE, parse_layout
+from attnmux.options import fold, one_of, positive_int, strict_mode, variable
+from attnmux.specs import FAMILIES
+
+_SCOPES = {**{phase: phase for phase in PHASES}, **FAMILIES}
+_EVERYWHERE = ""
+
+
+class Named(NamedTuple):
+    name: str  # As it was typed.
+    source: str
+
+
+@dataclass(frozen=True)
+class Request:
+    named: dict[str, Named]  # By phase; a phase that is left to priority is absent.
+    layout: str | None
+    variable_layout: str | None
+    page_size: int | None
+    strict: bool
+
+
+def read_request(
+    family: str, backend: str | None, layout: str | None, page_size: int | str | None, strict: bool | None
+) -> Request:
+    named = _names_by_phase(family, backend, "argument")
+    if len(named) < len(PHASES):
+        named = _names_by_phase(family, variable("ATTNMUX_BACKEND"), "ATTNMUX_BACKEND") | named
+    layout_argument = None if _is_auto(layout) else parse_layout("layout", layout)
+    from_variable = None if layout_argument else variable("ATTNMUX_KV_LAYOUT")
+    return Request(
+        named={phase: choice for phase, choice in named.items() if not _is_auto(choice.name)},
+        layout=layout_argument,
+        variable_layout=None if _is_auto(from_variable) else parse_layout("ATTNMUX_KV_LAYOUT", from_variable),
+        page_size=None if _is_auto(page_size) else positive_int("page_size", page_size, MAX_PAGE_SIZE),
+        strict=strict_mode(strict),
+    )
+
+
+def _is_auto(value: object) -> bool:
+    return value is None or (isinstance(value, str) and fold(value) == "auto")
+
+
+def _names_by_phase(family: str, text: str | None, source: str) -> dict[str, Named]:
+    """A family's scope wins over a phase's, and that over a bare name."""
+    what = "backend" if source == "argument" else source
+    if not isinstance(text, str | None):
+        raise InputError(f"backend must be a string such as 'cpu' or 'prefill=sdpa,decode=cpu'; got {text!r}")
+    by_scope: dict[str, str] = {}
+    for part in filter(str.strip, (text or "").split(",")):
+        typed, scoped, name = part.rpartition("=")
+        scope = one_of(f"a scope in {what}={text!r}", typed, _SCOPES) if scoped else _EVERYWHERE
+        if not name.strip():
+            raise InputError(f"{what}={text!r} names no backend for {scope}")
+        if fold(by_scope.setdefault(scope, name.strip())) != fold(name):
+            raise InputError(f"{what}={text!r} names two backends for {scope or 'everything'}")
+    names = {
+        phase: by_scope.get(family) or by_scope.get(phase) or by_scope.get(_EVERYWHERE) for phase in PHASES
+    }
+    return {phase: Named(name, source) for phase, name in names.items() if name}
