@@ -119,6 +119,14 @@ class PagedCache:
             target.copy_(source)
         return copy
 
+    def _grown(self, pages: int) -> "PagedCache":
+        """A larger cache that starts with a copy of this one's pages."""
+        larger = self._allocate(
+            pages, self._layout, self._sizes(), self._k.dtype, self._k.device, self._store
+        )
+        larger.k[: len(self._k)], larger.v[: len(self._v)] = self._k, self._v
+        return larger
+
     def _holds(self, tensor: torch.Tensor) -> bool:
         return share_storage(tensor, self._k) or share_storage(tensor, self._v)
 

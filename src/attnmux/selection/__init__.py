@@ -1,6 +1,6 @@
 """Choosing backends, a layout and a page size for a spec."""
 
 from attnmux.selection.report import Selection
-from attnmux.selection.resolver import resolve, select
+from attnmux.selection.resolver import resolve, select, unknown_names
 
-__all__ = ["Selection", "resolve", "select"]
+__all__ = ["Selection", "resolve", "select", "unknown_names"]

@@ -2,6 +2,7 @@
 
 import importlib
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -48,14 +49,25 @@ def resolve(
     layout: str | None,
     page_size: int | str | None,
     strict: bool | None,
+    warn: Callable[[str], None] = warn_fallback,
+    log: bool = True,
 ) -> "tuple[Selection, dict[str, Backend]]":
     """The selection, and the backends that were loaded for it by name."""
     if not isinstance(spec, DenseSpec):
         raise InputError(f"spec must be an attnmux.DenseSpec; got {type(spec).__name__}")
     resolver = _Resolver(spec, platform, read_request(spec.family, backend, layout, page_size, strict))
-    selection = resolver.run()
-    _logger.info("%s", selection._summary())
+    selection = resolver.run(warn)
+    if log:
+        _logger.info("%s", selection._summary())
     return selection, resolver.loaded
+
+
+def unknown_names(
+    family: str, backend: str | None, layout: str | None, page_size: int | str | None, strict: bool | None
+) -> list[str]:
+    """Checks the options without a spec, and returns the names in them that no backend has."""
+    request = read_request(family, backend, layout, page_size, strict)
+    return [named.name for named in request.named.values() if catalog.find(named.name) is None]
 
 
 class _Resolver:
@@ -67,7 +79,7 @@ class _Resolver:
         self.loaded: dict[str, Backend] = {}
         self.load_failures: dict[str, str] = {}
 
-    def run(self) -> Selection:
+    def run(self, warn: Callable[[str], None]) -> Selection:
         # Named backends come first, because a layout that they require wins over the variable's.
         refused = {}
         for phase in _ORDER:
@@ -80,7 +92,7 @@ class _Resolver:
             if phase not in self.chosen and not any(self._try(phase, entry) for entry in catalog.entries()):
                 raise SelectionError(self._nothing_serves(phase))
         for warning in [*self._fallbacks(refused), *overruled]:
-            warn_fallback(warning)
+            warn(warning)
 
         layout, layout_source = self.storage.settle_layout()
         page_size, page_size_source = self.storage.settle_page_size()

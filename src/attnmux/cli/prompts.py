@@ -1,0 +1,52 @@
+"""Reading the prompt as the user typed or saved it."""
+
+import codecs
+import sys
+from pathlib import Path
+
+from attnmux.errors import InputError
+
+MAX_PROMPT_BYTES = 64 << 20
+# UTF-32's little-endian mark starts with UTF-16's.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+def read_prompt(prompt: str | None, file: Path | None) -> str:
+    if prompt is not None and file is None:
+        # Bytes that the locale could not decode arrive as surrogates.
+        source, data = "--prompt", prompt.encode(errors="surrogateescape")
+    elif file is not None and prompt is None:
+        source, data = "standard input" if str(file) == "-" else str(file), _read(file)
+    else:
+        raise InputError("give either --prompt or --prompt-file")
+    text = _decode(source, data)
+    if not text.strip():
+        raise InputError(f"{source} is empty")
+    return text if file is None else text.replace("\r\n", "\n").replace("\r", "\n").rstrip()
+
+
+def _read(file: Path) -> bytes:
+    try:
+        with sys.stdin.buffer if str(file) == "-" else file.open("rb") as stream:
+            data = stream.read(MAX_PROMPT_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot read {file}: {error.strerror}") from error
+    if len(data) > MAX_PROMPT_BYTES:
+        raise InputError(f"{file} is larger than {MAX_PROMPT_BYTES >> 20} MiB, the limit for a prompt")
+    return data
+
+
+def _decode(source: str, data: bytes) -> str:
+    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        raise InputError(f"{source} is not valid text at byte {error.start}; save it as UTF-8") from error
+    if "\0" in text:
+        raise InputError(f"{source} holds NUL bytes, so it is not text; save it as UTF-8")
+    return text

@@ -1,0 +1,68 @@
+"""The mask that transformers asks for, kept as its description."""
+
+import functools
+from typing import Any
+
+import torch
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, causal_mask_function
+
+from attnmux.hf.deferred import Deferred
+from attnmux.hf.visibility import Visibility, read_mask
+
+_ALWAYS_BUILD = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+
+
+class Mask(Deferred):
+    """To other code it is eager attention's float mask, which is the one kind that every model accepts."""
+
+    arguments: dict[str, Any]
+
+    @classmethod
+    def of(cls, arguments: dict[str, Any]) -> "Mask":
+        shape = (arguments["batch_size"], 1, arguments["q_length"], arguments["kv_length"])
+        mask = cls._shell(shape, arguments["dtype"], torch.device(arguments["device"]))
+        mask.arguments = arguments
+        return mask
+
+    @functools.cached_property
+    def visibility(self) -> Visibility | str:
+        """Or the reason why attnmux cannot serve it."""
+        return read_mask(self.arguments)
+
+    def for_stock(self, implementation: str) -> torch.Tensor | None:
+        """What that implementation would have been given. Built once for all layers."""
+        built = vars(self).setdefault("_built", {})
+        if implementation not in built:
+            built[implementation] = ALL_MASK_ATTENTION_FUNCTIONS[implementation](**self.arguments)
+        return built[implementation]  # type: ignore[no-any-return]
+
+    def _compute(self) -> torch.Tensor:
+        return _eager_mask(self.arguments)
+
+    def _sliced(self, dim: int, part: range) -> "Mask | None":
+        if len(part) == self.shape[dim]:
+            return self
+        if dim < 2 or part.step != 1 or not part:
+            return None
+        axis = "q" if dim == 2 else "kv"
+        changes = {
+            f"{axis}_offset": self.arguments[f"{axis}_offset"] + part.start,
+            f"{axis}_length": len(part),
+        }
+        return Mask.of(self.arguments | changes | _ALWAYS_BUILD)
+
+
+def _eager_mask(arguments: dict[str, Any]) -> torch.Tensor:
+    mask: torch.Tensor = ALL_MASK_ATTENTION_FUNCTIONS["eager"](**arguments | _ALWAYS_BUILD)
+    return mask
+
+
+@torch.compiler.disable
+def describe_mask(
+    batch_size: int, q_length: int, kv_length: int, q_offset: Any = 0, kv_offset: Any = 0, **arguments: Any
+) -> torch.Tensor:
+    """The mask function that transformers calls, once per forward and kind of layer."""
+    defaults = {"mask_function": causal_mask_function, "dtype": torch.float32, "device": "cpu"}
+    sizes = {"batch_size": batch_size, "q_length": q_length, "kv_length": kv_length}
+    # A static cache passes its live counter as the offset, and then advances it.
+    return Mask.of(defaults | arguments | sizes | {"q_offset": int(q_offset), "kv_offset": int(kv_offset)})
