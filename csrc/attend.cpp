@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "schedule.h"
+#include "threads.h"
 #include "validate.h"
 
 #ifdef __SSE2__
@@ -50,23 +51,20 @@ void attend(const Problem& p, const Kernels& kernels, int max_threads) {
   std::atomic<Index> next_share{0};
   std::atomic<std::size_t> next_task{0}, next_merge{0};
 
-  // The whole team starts even where few members have work: libgomp would end the threads that a
-  // smaller team leaves out, and torch's next operation would have to start them again.
-#pragma omp parallel num_threads(max_threads) if (schedule.threads > 1)
-  {
+  run_on(schedule.threads > 1 ? max_threads : 1, [&] {
     [[maybe_unused]] const FlushToZero flush;
     if (const Index mine = next_share++; mine < schedule.threads) {
       for (std::size_t i; (i = next_task++) < schedule.tasks.size();) {
         kernels.run(p, schedule.tasks[i], scratch + mine * share, partials.get());
       }
     }
-    if (!schedule.merges.empty()) {
+    if (schedule.threads > 1 && !schedule.merges.empty()) {
 #pragma omp barrier
-      for (std::size_t i; (i = next_merge++) < schedule.merges.size();) {
-        kernels.merge(p, schedule.merges[i], partials.get());
-      }
     }
-  }
+    for (std::size_t i; (i = next_merge++) < schedule.merges.size();) {
+      kernels.merge(p, schedule.merges[i], partials.get());
+    }
+  });
 }
 
 }  // namespace attnmux

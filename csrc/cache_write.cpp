@@ -1,13 +1,16 @@
 #include "cache_write.h"
 
+#include <algorithm>
+#include <atomic>
 #include <cstring>
 
+#include "threads.h"
 #include "validate.h"
 
 namespace attnmux {
 namespace {
 
-constexpr Index kMinParallelBytes = Index{1} << 16;
+constexpr Index kShareBytes = Index{1} << 16;  // What a thread takes at a time.
 
 void validate_write(const Write& w, const Rows& rows, const Pages& pages) {
   require(rows.tokens == w.k.tokens && rows.heads == pages.heads && rows.dim == pages.dim &&
@@ -36,17 +39,21 @@ void store_token(const Rows& rows, Index token, const Pages& pages, Index locati
 
 }  // namespace
 
-void write_cache(const Write& w, [[maybe_unused]] int max_threads) {
+void write_cache(const Write& w, int max_threads) {
   validate_write(w, w.k, w.k_pages);
   validate_write(w, w.v, w.v_pages);
-  [[maybe_unused]] const bool large =
-      w.k.tokens * w.k.heads * (w.k.dim + w.v.dim) * w.element_bytes >= kMinParallelBytes;
-#pragma omp parallel for schedule(static) num_threads(max_threads) if (large)
-  for (Index t = 0; t < w.k.tokens; ++t) {
-    if (w.locations[t] < 0) continue;
-    store_token(w.k, t, w.k_pages, w.locations[t], w.element_bytes);
-    store_token(w.v, t, w.v_pages, w.locations[t], w.element_bytes);
-  }
+  const Index token_bytes = std::max<Index>(w.k.heads * (w.k.dim + w.v.dim) * w.element_bytes, 1);
+  const Index tokens = w.k.tokens, share = ceil_div(kShareBytes, token_bytes);
+  std::atomic<Index> next{0};
+  run_on(tokens > share ? max_threads : 1, [&] {
+    for (Index first; (first = next.fetch_add(share)) < tokens;) {
+      for (Index t = first; t < std::min(first + share, tokens); ++t) {
+        if (w.locations[t] < 0) continue;
+        store_token(w.k, t, w.k_pages, w.locations[t], w.element_bytes);
+        store_token(w.v, t, w.v_pages, w.locations[t], w.element_bytes);
+      }
+    }
+  });
 }
 
 }  // namespace attnmux

@@ -7,6 +7,7 @@
 namespace attnmux {
 namespace {
 
+constexpr Index kMaxNarrowRows = 16;
 constexpr Index kMinSplitKeys = 512;
 constexpr Index kMaxSplits = 64;
 // With more rows than this there are enough tasks without splitting keys.
@@ -17,6 +18,8 @@ constexpr Index kFetchRows = 4;
 constexpr Index kMinThreadCost = Index{1} << 17;
 constexpr Index kMinTaskCost = Index{1} << 16;
 constexpr Index kTasksPerThread = 16;
+// Where cutting a task costs memory traffic, it may be this many times as long.
+constexpr Index kCoarser = 4;
 
 Index cost_of(const Problem& p, Index rows, Index keys) {
   // Capped so that no length can overflow it: such a task is the longest either way.
@@ -79,7 +82,7 @@ class Builder {
                      {0, p_.k.heads},
                      rows,
                      keys,
-                     rows.size() <= kernels_.narrow_rows,
+                     rows.size() <= kMaxNarrowRows,
                      partial,
                      cost_of(p_, rows.size(), keys.size())};
     whole.narrow ? add_by_heads(whole) : add_by_rows(whole);
@@ -87,7 +90,9 @@ class Builder {
 
   void add_by_heads(const Task& whole) {
     const Index heads = p_.k.heads;
-    const Index parts = ceil_div(heads, std::clamp<Index>(task_cost_ / whole.cost, 1, heads));
+    // In NHD, some of a token's heads are read more slowly than all of them.
+    const Index limit = task_cost_ * (p_.k.token_major() ? kCoarser : 1);
+    const Index parts = ceil_div(heads, std::clamp<Index>(limit / whole.cost, 1, heads));
     for (Index i = 0; i < parts; ++i) {
       Task task = whole;
       task.heads = {i * heads / parts, (i + 1) * heads / parts};
@@ -99,8 +104,8 @@ class Builder {
   void add_by_rows(const Task& whole) {
     const Index tile = kernels_.tile_rows, tiles = ceil_div(whole.rows.size(), tile);
     const Index to_fit = ceil_div(tiles, kernels_.wide_task_rows(p_) / tile);
-    // Each part fetches its keys again, so balance is allowed coarser tasks than elsewhere.
-    const Index to_balance = whole.cost / task_cost_ / 4;
+    const Index to_balance =
+        whole.cost / task_cost_ / kCoarser;  // Each part fetches its keys anew.
     const Index parts = std::min(tiles, std::max(to_fit, to_balance));
     for (Index i = 0; i < parts; ++i) {
       Task task = whole;

@@ -26,8 +26,7 @@ struct Merge {
 constexpr Index record_floats(Index value_dim) { return value_dim + 2; }
 
 struct Kernels {
-  Index narrow_rows;  // Sequences with at most this many rows go to the narrow kernel.
-  Index tile_rows;    // The wide kernel's tasks start at multiples of this.
+  Index tile_rows;  // The wide kernel's tasks start at multiples of this.
   Index (*wide_task_rows)(const Problem&);
   Index (*scratch_bytes)(const Problem&, const Task&);
   void (*run)(const Problem&, const Task&, char* scratch, float* partials);

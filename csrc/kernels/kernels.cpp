@@ -42,7 +42,6 @@ void merge(const Problem& p, const Merge& job, const float* partials) {
 
 }  // namespace
 
-extern const Kernels kernels{std::max(kLanes, 8), kTileRows, wide_task_rows,
-                             scratch_bytes,       run,       merge};
+extern const Kernels kernels{kTileRows, wide_task_rows, scratch_bytes, run, merge};
 
 }  // namespace attnmux::ATTNMUX_ISA

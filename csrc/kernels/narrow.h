@@ -47,7 +47,7 @@ class NarrowKernel {
   // many as share the token rows that are being fetched.
   void run(float* partials) {
     const bool token_major = p_.k.token_major();
-    const Index block_keys = token_major ? kBlockKeys / 2 : kBlockKeys;
+    const Index block_keys = token_major ? kBlockKeys / 4 : kBlockKeys;
     const Index token_bytes = (p_.k.dim + p_.v.dim) * kBytes<T>;
     const Index together = token_major ? std::max<Index>(kTokenFetchBytes / token_bytes, 1) : 1;
     const auto heads_from = [&](Index head) {
@@ -157,8 +157,18 @@ class NarrowKernel {
       for (Index j = 0; j < count; ++j) rows[j] = tokens[j] + offset;
       return;
     }
+    constexpr Index kVec = sizeof(Vec);
+    const Index last = pages.dim * kBytes<T> - kVec;
     for (Index j = 0; j < count; ++j, staged += padded * kBytes<T>) {
-      gather<T>({tokens[j] + offset, pages.dim, pages.dim_stride}, 0, padded, staged);
+      const char* const from = tokens[j] + offset;
+      if (pages.dim_stride == kBytes<T> && last >= 0) {
+        // Whole vectors, the last one overlapping: a call to memcpy costs more than the row does.
+        std::memset(staged + padded * kBytes<T> - kChunkBytes, 0, kChunkBytes);
+        for (Index i = 0; i < last; i += kVec) store(staged + i, load(from + i));
+        store(staged + last, load(from + last));
+      } else {
+        gather<T>({tokens[j] + offset, pages.dim, pages.dim_stride}, 0, padded, staged);
+      }
       rows[j] = staged;
     }
   }
@@ -169,8 +179,9 @@ class NarrowKernel {
     const Index count = block.keys.size();
     find_rows(p_.k, block.k, head, count, staged_k_, rows.k);
     find_rows(p_.v, block.v, head, count, staged_v_, rows.v);
-    // The last vector of scores is filled up with a key that is safe to read, and then masked.
-    std::fill(rows.k + count, rows.k + round_up(count, kLanes), rows.k[0]);
+    // The loops take several keys at a time. The spare ones are zeros, and masked.
+    alignas(kCacheLine) static constexpr char kZeros[round_up(kMaxHeadDim, kChunk) * kBytes<T>]{};
+    for (Index j = count; j < round_up(count, kLanes); ++j) rows.k[j] = rows.v[j] = kZeros;
     Tile* const first = tiles_ + (head - task_.heads.begin) * tiles_per_head_;
     for (Index t = 0; t < tiles_per_head_; ++t) update_tile(first[t], rows, ahead);
   }
@@ -181,10 +192,11 @@ class NarrowKernel {
       if (tile.rows.size() < kRows) return update_tile<kRows - 1>(tile, rows, ahead);
     }
     constexpr int kKeys = kLanes / slots_for(kRows);
-    const Index vectors = ceil_div(rows.keys.size(), kKeys);
+    const Index padded = round_up(rows.keys.size(), std::max<Index>(kKeys, kKeysPerStep));
+    const Index vectors = padded / kKeys;
     Vec scores[kBlockKeys / kKeys];
     score<kRows>(tile, rows, vectors, scores, ahead);
-    if (scoring_.shaped() || tile.visibility.needs_mask(rows.keys) || rows.keys.size() % kKeys) {
+    if (scoring_.shaped() || tile.visibility.needs_mask(rows.keys) || padded > rows.keys.size()) {
       const QueryLanes lanes = tile.lanes.within(rows.keys);
       for (Index i = 0; i < vectors; ++i) {
         const Ints key = tile.key_of_lane + std::int32_t(rows.keys.begin + i * kKeys);
@@ -248,15 +260,17 @@ class NarrowKernel {
       UNROLL for (int c = 0; c < kChunks; ++c) {
         UNROLL for (int r = 0; r < kRows; ++r) sums[c][r][0] = sums[c][r][1] = Vec{};
       }
-      for (Index j = 0; j < count; ++j) {
-        if (j % kKeysPerStep == 0) ahead.step();
-        UNROLL for (int c = 0; c < kChunks; ++c) {
-          Vec value[2];
-          read_chunk<T>(rows.v[j] + (chunk + c) * kChunkBytes, value);
-          UNROLL for (int r = 0; r < kRows; ++r) {
-            const Vec weight = splat(weights[j * slots_for(kRows) + r]);
-            sums[c][r][0] = multiply_add(weight, value[0], sums[c][r][0]);
-            sums[c][r][1] = multiply_add(weight, value[1], sums[c][r][1]);
+      for (Index first = 0; first < count; first += kKeysPerStep) {
+        ahead.step();
+        UNROLL for (Index j = first; j < first + kKeysPerStep; ++j) {
+          UNROLL for (int c = 0; c < kChunks; ++c) {
+            Vec value[2];
+            read_chunk<T>(rows.v[j] + (chunk + c) * kChunkBytes, value);
+            UNROLL for (int r = 0; r < kRows; ++r) {
+              const Vec weight = splat(weights[j * slots_for(kRows) + r]);
+              sums[c][r][0] = multiply_add(weight, value[0], sums[c][r][0]);
+              sums[c][r][1] = multiply_add(weight, value[1], sums[c][r][1]);
+            }
           }
         }
       }

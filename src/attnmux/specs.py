@@ -28,7 +28,7 @@ def parse_dtype(dtype: object) -> str:
 
 def _positive_float(what: str, value: object) -> float:
     # The bounds keep its products and quotients with other factors inside float32.
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 1e-15 <= float(value) <= 1e15:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 1e-15 <= value <= 1e15:
         raise InputError(f"{what} must be a number from 1e-15 to 1e15; got {value!r}")
     return float(value)
 

@@ -5,6 +5,7 @@ and would round ALiBi's bias to the input's type: those calls are computed from 
 """
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -82,6 +83,12 @@ class SdpaBackend(Backend):
         return _Group(plan.locations(sequences, keys).to(self.device), tiles, square)
 
     def attend(self, prepared: list[_Group], call: DenseCall) -> None:
+        kind = self.device.type
+        # Autocast would lower the precision that the spec states.
+        with torch.autocast(kind, enabled=False) if torch.amp.is_autocast_available(kind) else nullcontext():
+            self._attend_groups(prepared, call)
+
+    def _attend_groups(self, prepared: list[_Group], call: DenseCall) -> None:
         spec = self.spec
         fused = call.lse is None and not (spec.softcap or spec.alibi or spec.sinks)
         # Elsewhere torch may hold all of a call's scores at once.

@@ -1,0 +1,54 @@
+import os
+
+import hypothesis
+import pytest
+import torch
+
+import attnmux as am
+from attnmux import _native
+from attnmux.backends import catalog
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+CPU_BUILDS = [f"cpu-{name}" for name in _native.instruction_sets()]
+
+
+@pytest.fixture(autouse=True)
+def isolated(monkeypatch):
+    """No settings from outside, a fixed seed, no gradients, and a catalog that a test may add to."""
+    for name in [name for name in os.environ if name.startswith("ATTNMUX_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setattr(catalog, "_entries", dict(catalog._entries))
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+def _builder(name, monkeypatch):
+    backend, _, instruction_set = name.partition("-")
+    monkeypatch.setenv("ATTNMUX_CPU_ISA", instruction_set)
+
+    def build(layout=None, page_size=16, **fields):
+        return am.build(
+            am.DenseSpec(**fields), backend=backend, layout=layout, page_size=page_size, strict=True
+        )
+
+    return build
+
+
+@pytest.fixture(params=["reference", "sdpa", *CPU_BUILDS])
+def build(request, isolated, monkeypatch):
+    """Builds a DenseSpec from its fields, on each backend and each instruction set in turn."""
+    return _builder(request.param, monkeypatch)
+
+
+@pytest.fixture(params=CPU_BUILDS)
+def build_cpu(request, isolated, monkeypatch):
+    return _builder(request.param, monkeypatch)

@@ -1,0 +1,67 @@
+// The AVX-512 intrinsics that csrc/simd uses, lane by lane, so that a CPU with only AVX2 can test
+// the 16-lane kernels. It shadows the compiler's header in builds with ATTNMUX_EMULATE_AVX512.
+#pragma once
+#pragma GCC system_header
+
+#include_next <immintrin.h>
+
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+
+namespace emulated {
+
+typedef float Floats __attribute__((vector_size(64)));
+typedef std::uint32_t Words __attribute__((vector_size(64)));
+typedef std::uint16_t Halves __attribute__((vector_size(32)));
+
+// Not inlined, which keeps the unrolled kernels quick to compile.
+template <class V, class Lane>
+[[gnu::noinline]] V each_lane(Lane lane) {
+  V result{};
+  for (int i = 0; i < 16; ++i) result[i] = lane(i);
+  return result;
+}
+
+inline float flushed(float x) { return std::fpclassify(x) == FP_SUBNORMAL ? 0 * x : x; }
+
+inline float from_bfloat16(std::uint32_t high_bits) {
+  float x;
+  std::memcpy(&x, &high_bits, sizeof x);
+  return flushed(x);
+}
+
+inline Floats set1(float x) {
+  return each_lane<Floats>([&](int) { return x; });
+}
+inline Floats fmadd(Floats a, Floats b, Floats c) {
+  return each_lane<Floats>([&](int i) { return std::fma(a[i], b[i], c[i]); });
+}
+inline Floats max(Floats a, Floats b) {
+  return each_lane<Floats>([&](int i) { return a[i] > b[i] ? a[i] : b[i]; });
+}
+inline Words widen(__m256i h) { return __builtin_convertvector(Halves(h), Words); }
+inline Floats from_float16(__m256i h) {
+  return each_lane<Floats>([&](int i) { return _cvtsh_ss(Halves(h)[i]); });
+}
+inline Halves to_float16(Floats v, int) {
+  return each_lane<Halves>([&](int i) { return _cvtss_sh(v[i], _MM_FROUND_TO_NEAREST_INT); });
+}
+inline Floats dpbf16(Floats c, __m512bh a, __m512bh b) {
+  return each_lane<Floats>([&](int i) {
+    const std::uint32_t x = Words(a)[i], y = Words(b)[i];
+    const float high = std::fma(from_bfloat16(x & 0xffff0000), from_bfloat16(y & 0xffff0000), c[i]);
+    return flushed(std::fma(from_bfloat16(x << 16), from_bfloat16(y << 16), flushed(high)));
+  });
+}
+
+}  // namespace emulated
+
+#undef _mm512_cvtps_ph
+#define _mm512_set1_ps emulated::set1
+#define _mm512_fmadd_ps emulated::fmadd
+#define _mm512_max_ps emulated::max
+#define _mm512_cvtepu16_epi32 emulated::widen
+#define _mm512_cvtph_ps emulated::from_float16
+#define _mm512_cvtps_ph emulated::to_float16
+#define _mm512_dpbf16_ps emulated::dpbf16
