@@ -52,3 +52,16 @@ def build(request, isolated, monkeypatch):
 @pytest.fixture(params=CPU_BUILDS)
 def build_cpu(request, isolated, monkeypatch):
     return _builder(request.param, monkeypatch)
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    """The real model's name, once it is downloaded."""
+    from huggingface_hub import snapshot_download
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    except OSError as error:
+        pytest.skip(f"cannot download {name}: {error}")
+    return name

@@ -81,7 +81,7 @@ class Case:
         )
 
     def with_cache(self, cache=None, **options):
-        """The past is put in the pages by hand. All that no query can see holds NaN, and has no page entry."""
+        """The past is put in the pages by hand. What no query sees holds NaN, and has no page entry."""
         attn, size = self.attn, self.attn.page_size
         cache = cache or attn.new_cache(self.pages)
         locations, new, needed, table = [], [], [], []

@@ -112,9 +112,10 @@ class Step:
         bad = seen & ((table < 0) | (table >= 1 << 31))
         if bad.any():
             i, column = np.argwhere(bad)[0]
+            entry = "missing" if table[i, column] == -1 else table[i, column]
             raise InputError(
                 f"sequence {self._numbers[i]} needs page_table[{self._numbers[i]}][{column}] (pages hold "
-                f"{self._page_size} tokens), which is {'missing' if table[i, column] == -1 else table[i, column]}"
+                f"{self._page_size} tokens), which is {entry}"
             )
         pages = np.full((len(table), max(width, 1)), -1, np.int64)
         np.copyto(pages[:, :width], table, where=seen)

@@ -2,7 +2,7 @@
 
 import numbers
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from attnmux.errors import InputError
 from attnmux.options import flag, one_of, positive_int
@@ -26,9 +26,10 @@ def parse_dtype(dtype: object) -> str:
     return one_of("dtype", str(dtype).removeprefix("torch."), {name: name for name in DTYPES})
 
 
-def _positive_float(what: str, value: object) -> float:
+def _positive_float(what: str, value: Any) -> float:
     # The bounds keep its products and quotients with other factors inside float32.
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 1e-15 <= value <= 1e15:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not is_number or not 1e-15 <= value <= 1e15:
         raise InputError(f"{what} must be a number from 1e-15 to 1e15; got {value!r}")
     return float(value)
 

@@ -32,7 +32,8 @@ def _instruction_set(available: list[str]) -> str:
     chosen = next(name for name in _INSTRUCTION_SETS[_INSTRUCTION_SETS.index(wanted) :] if name in available)
     if chosen != wanted:
         warn_fallback(
-            f"ATTNMUX_CPU_ISA asks for {wanted}, but this CPU and build have {', '.join(available)}; using {chosen}"
+            f"ATTNMUX_CPU_ISA asks for {wanted}, "
+            f"but this CPU and build have {', '.join(available)}; using {chosen}"
         )
     return chosen
 

@@ -36,6 +36,7 @@ def generate(
     context = getattr(config.get_text_config(decoder=True), "max_position_embeddings", None)
     prompt = encode(tokenizer, text, context).to(device)
     model = load_model(name, dtype, device)
+    hf.enable(model, backend=backend)
     if not tokenizer.chat_template:
         _tell("The model has no chat template, so it continues the prompt as it is.")
     if context is not None and max_new_tokens > context - prompt.shape[1]:
@@ -52,7 +53,6 @@ def generate(
         timed_generate(model, prompt[:, -2:], max_new_tokens=2, **options)
 
     seed = torch.seed()
-    hf.enable(model, backend=backend)
     warm_up()
     _tell("\n".join(map(str, selections(model))) or "attnmux serves no layer of this model.")
     ours = run(TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True))

@@ -73,7 +73,7 @@ class PagedLayer(DynamicLayer):
     @staticmethod
     def replacing(stock: DynamicLayer) -> "PagedLayer":
         layer = object.__new__(PagedSlidingLayer if stock.is_sliding else PagedLayer)
-        state = vars(layer)
+        state = layer.__dict__
         state.update(vars(stock), _pages=None, _updates=0)
         state["_dense"] = [state.pop("keys"), state.pop("values")]
         return layer
@@ -95,7 +95,9 @@ class PagedLayer(DynamicLayer):
         self.leave_pages()[1] = tensor
 
     def enter_pages(self, attn: DenseAttention) -> None:
-        keys, values = self.leave_pages()
+        if self._pages is not None:  # Layers that share their keys each offer.
+            return
+        keys, values = self._dense
         rows, _, count, _ = keys.shape
         if count:
             table = page_table.empty(rows, attn.page_size, self.get_seq_length() - count)
@@ -175,9 +177,10 @@ class PagedLayer(DynamicLayer):
         if self._pages is not None:
             pool, table = self._pages
             if self._can_crop_to(table, length := table.length + int(tokens_to_remove)):
-                return self._keep(pool, page_table.trimmed(table, table.start, length), trim=True)
+                self._keep(pool, page_table.trimmed(table, table.start, length), trim=True)
+                return
         # The stock layer knows what a positive count means in this version, and what is an error.
-        return super().crop(tokens_to_remove)
+        super().crop(tokens_to_remove)
 
     def reorder_cache(self, beam_idx: Any) -> None:
         if not self._select(beam_idx):

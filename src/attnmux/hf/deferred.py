@@ -14,7 +14,8 @@ from torch.utils._pytree import tree_map_only
 
 class Deferred(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-    _real: torch.Tensor | None = None
+    _concrete: torch.Tensor | None = None
+    _slice_of: "tuple[Deferred, int, range] | None" = None
 
     @classmethod
     def _shell(cls, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Self:
@@ -25,51 +26,56 @@ class Deferred(torch.Tensor):
         raise NotImplementedError
 
     def _sliced(self, dim: int, part: range) -> "Deferred | None":
-        """A stand-in for a slice, where the description can follow it."""
+        """A new stand-in for a slice, where the description can follow it."""
         return None
 
     @property
     def untouched(self) -> bool:
-        """Once the real tensor is out, it may have been changed in place."""
-        return self._real is None
+        """Once the real tensor is out, it may have been changed in place, also through a view."""
+        return self._concrete is None and (self._slice_of is None or self._slice_of[0].untouched)
 
-    def real(self) -> torch.Tensor:
-        if self._real is None:
-            self._real = self._compute()
-        return self._real
+    def concrete(self) -> torch.Tensor:
+        if self._concrete is None and self._slice_of is not None:
+            whole, dim, part = self._slice_of
+            self._concrete = whole.concrete().narrow(dim, part.start, len(part))
+        elif self._concrete is None:
+            self._concrete = self._compute()
+        return self._concrete
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.ops.aten.slice.Tensor and args[0].untouched and not kwargs:
-            tensor, dim, start, stop, step = (*args, *(None, 0, None, None, 1)[len(args) :])
-            sliced = tensor._sliced(dim % tensor.dim(), range(tensor.shape[dim])[start:stop:step])
-            if sliced is not None:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func in (torch.ops.aten.slice.Tensor, torch.ops.aten.alias.default) and not kwargs:
+            defaults: tuple[Any, ...] = (None, 0, None, None, 1)
+            whole, dim, start, stop, step = tuple(args) + defaults[len(args) :]
+            dim, part = dim % whole.dim(), range(whole.shape[dim])[start:stop:step]
+            if step == 1 and part and (sliced := whole._sliced(dim, part)) is not None:
+                sliced._slice_of = whole, dim, part
                 return sliced
         if func.overloadpacket is torch.ops.aten.to:
             # Inference mode sends it here even where it changes nothing.
             return func.decompose(*args, **(kwargs or {}))
-        args, kwargs = tree_map_only(Deferred, Deferred.real, (args, kwargs or {}))
+        args, kwargs = tree_map_only(Deferred, Deferred.concrete, (args, kwargs or {}))
         return func(*args, **kwargs)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
-        return repr(self.real())
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return repr(self.concrete())
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.real().__reduce_ex__(protocol)
+        return self.concrete().__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: Any) -> torch.Tensor:
-        return self.real().clone()
+        return self.concrete().clone()
 
     # These read memory without going through the dispatcher.
     def data_ptr(self) -> int:
-        return self.real().data_ptr()
+        return self.concrete().data_ptr()
 
     def numpy(self, *, force: bool = False) -> Any:
-        return self.real().numpy(force=force)
+        return self.concrete().numpy(force=force)
 
     def tolist(self) -> Any:
-        return self.real().tolist()
+        return self.concrete().tolist()
 
 
-def real(tensor: Any) -> Any:
-    return tensor.real() if isinstance(tensor, Deferred) else tensor
+def concrete(tensor: Any) -> Any:
+    return tensor.concrete() if isinstance(tensor, Deferred) else tensor

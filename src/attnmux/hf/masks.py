@@ -37,12 +37,13 @@ class Mask(Deferred):
         return built[implementation]  # type: ignore[no-any-return]
 
     def _compute(self) -> torch.Tensor:
-        return _eager_mask(self.arguments)
+        mask: torch.Tensor = ALL_MASK_ATTENTION_FUNCTIONS["eager"](**self.arguments | _ALWAYS_BUILD)
+        return mask
 
     def _sliced(self, dim: int, part: range) -> "Mask | None":
         if len(part) == self.shape[dim]:
-            return self
-        if dim < 2 or part.step != 1 or not part:
+            return Mask.of(self.arguments)
+        if dim < 2:
             return None
         axis = "q" if dim == 2 else "kv"
         changes = {
@@ -50,11 +51,6 @@ class Mask(Deferred):
             f"{axis}_length": len(part),
         }
         return Mask.of(self.arguments | changes | _ALWAYS_BUILD)
-
-
-def _eager_mask(arguments: dict[str, Any]) -> torch.Tensor:
-    mask: torch.Tensor = ALL_MASK_ATTENTION_FUNCTIONS["eager"](**arguments | _ALWAYS_BUILD)
-    return mask
 
 
 @torch.compiler.disable

@@ -6,7 +6,8 @@ import torch
 
 from attnmux.errors import AttnmuxError
 from attnmux.hf.routing import Layer, layer_of
-from attnmux.hf.switch import NAME, Found, attention_modules
+from attnmux.hf.survey import Found, attention_modules
+from attnmux.hf.switch import NAME
 from attnmux.selection import Selection
 
 
@@ -15,7 +16,7 @@ def explain(model: torch.nn.Module) -> str:
 
     A layer shows its spec only when it is called, so a text model that has not run yet is run on two tokens.
     """
-    found = list(attention_modules(model))
+    found = attention_modules(model)
     if not any(layer.served_by for layer in _layers(found)):
         _try_two_tokens(model, found)
     numbered = selections(model)
@@ -26,7 +27,7 @@ def explain(model: torch.nn.Module) -> str:
 
 
 def selections(model: torch.nn.Module) -> list[Selection]:
-    layers = _layers(list(attention_modules(model)))
+    layers = _layers(attention_modules(model))
     return list(dict.fromkeys(attn.selection for layer in layers for attn in layer.served_by))
 
 

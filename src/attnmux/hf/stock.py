@@ -2,45 +2,44 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
-from types import FunctionType
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from attnmux.errors import SelectionError
-from attnmux.hf.deferred import real
+from attnmux.hf.deferred import concrete
 from attnmux.hf.masks import Mask
 
 
-def _interface_callers(module_type: type) -> Iterator[FunctionType]:
-    for base in module_type.__mro__:
-        for member in vars(base).values():
-            method = inspect.unwrap(member) if inspect.isfunction(member) else None
-            if inspect.isfunction(method) and "ALL_ATTENTION_FUNCTIONS" in method.__code__.co_names:
-                yield method
+class ModuleCode(NamedTuple):
+    calls_interface: bool
+    eager: Callable[..., Any] | None
+    eager_keywords: frozenset[str]
+
+
+def code_of(module: object) -> ModuleCode:
+    kind: type = type(module)
+    return _read_class(kind)
 
 
 @functools.cache
-def calls_interface(module_type: type) -> bool:
-    return any(_interface_callers(module_type))
-
-
-@functools.cache
-def eager_function(module_type: type) -> Callable[..., Any] | None:
-    """transformers does not register it: each model passes its own as the default."""
-    for method in _interface_callers(module_type):
+def _read_class(kind: type) -> ModuleCode:
+    """transformers does not register eager attention: each module passes its own as the default."""
+    members = [
+        member for base in kind.__mro__ for member in vars(base).values() if inspect.isfunction(member)
+    ]
+    callers = [
+        method
+        for method in map(inspect.unwrap, members)
+        if inspect.isfunction(method) and "ALL_ATTENTION_FUNCTIONS" in method.__code__.co_names
+    ]
+    for method in callers:
         for name in method.__code__.co_names:
-            if name.endswith("eager_attention_forward") and name in method.__globals__:
-                return method.__globals__[name]  # type: ignore[no-any-return]
-    return None
-
-
-@functools.cache
-def eager_keywords(module_type: type) -> frozenset[str]:
-    function = eager_function(module_type)
-    return frozenset(inspect.signature(function).parameters if function else ())
+            if name.endswith("eager_attention_forward") and (eager := method.__globals__.get(name)):
+                return ModuleCode(True, eager, frozenset(inspect.signature(eager).parameters))
+    return ModuleCode(bool(callers), None, frozenset())
 
 
 def run_stock(
@@ -51,7 +50,7 @@ def run_stock(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> Any:
-    eager = eager_function(type(module))
+    eager = code_of(module).eager
     # sdpa has no softcap or sinks, and in some versions drops them without a word.
     needs_eager = [name for name in ("softcap", "s_aux", "sinks") if kwargs.get(name) is not None]
     if eager is not None and (implementation == "eager" or needs_eager):
@@ -68,9 +67,9 @@ def run_stock(
             f'{type(module).__name__} is block-sparse: load it with attn_implementation="eager"'
         )
     if kwargs.get("indices") is not None:
-        mask = _restricted(real(mask), kwargs["indices"], tensors[0], tensors[1].shape[2])
-    mask = mask.for_stock(implementation) if isinstance(mask, Mask) and mask.untouched else real(mask)
-    return function(module, *map(real, tensors), mask, *args, **kwargs)
+        mask = _restricted(concrete(mask), kwargs["indices"], tensors[0], tensors[1].shape[2])
+    mask = mask.for_stock(implementation) if isinstance(mask, Mask) and mask.untouched else concrete(mask)
+    return function(module, *map(concrete, tensors), mask, *args, **kwargs)
 
 
 def _restricted(
@@ -81,5 +80,5 @@ def _restricted(
     chosen = indices.new_zeros((*indices.shape[:-1], keys + 1), dtype=torch.bool)
     chosen = chosen.scatter_(-1, indices.long() % (keys + 1), True)[..., :keys]
     if mask is not None and mask.dtype is torch.bool:
-        mask, chosen = None, chosen & mask
+        chosen, mask = chosen & mask, None
     return torch.where(chosen, query.new_zeros(()) if mask is None else mask, torch.finfo(query.dtype).min)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from transformers import masking_utils
 
@@ -32,6 +33,12 @@ class Visibility:
     parts: list[Ranges]
     kv_length: int
     _batches: dict[object, list[Batch]] = field(default_factory=dict)
+
+    @functools.cached_property
+    def blind(self) -> torch.Tensor | None:
+        """[rows, queries]: true for a query that sees no key. None where there is no such query."""
+        blind = np.all([hi == 0 for _, hi in self.parts], axis=0)
+        return torch.from_numpy(blind) if blind.any() else None
 
     def paged_batches(self, table: PageTable) -> list[Batch]:
         """For keys that are the last `kv_length` of each row of the table."""

@@ -37,7 +37,7 @@ def select(
     strict: bool | None = None,
     platform: str | None = None,
 ) -> Selection:
-    """What `build` would choose. With `platform`, for hardware that is not here, from declared limits alone."""
+    """What `build` would choose. With `platform`, for absent hardware, from declared limits alone."""
     hardware = local_platform(device) if platform is None else named_platform(platform)
     return resolve(spec, hardware, backend, layout, page_size, strict)[0]
 
@@ -147,7 +147,8 @@ class _Resolver:
             self.storage = replace(storage, layout=wanted, layout_source="ATTNMUX_KV_LAYOUT")
             return []
         return [
-            f"ATTNMUX_KV_LAYOUT={wanted} is overruled: the layout is {storage.layout} by {storage.layout_source}"
+            f"ATTNMUX_KV_LAYOUT={wanted} is overruled: "
+            f"the layout is {storage.layout} by {storage.layout_source}"
         ]
 
     def _choice(self, phase: str, refused: bool) -> Choice:

@@ -1,0 +1,174 @@
+"""`attnmux generate`, on a small model in a folder and on the real one."""
+
+import io
+import re
+import shutil
+import subprocess
+import sys
+import warnings
+
+import pytest
+import tokenizers
+import transformers
+from small_models import make
+
+from attnmux import cli
+from attnmux.cli import prompts
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Each character is a token, and the context is 64."""
+    folder = tmp_path_factory.mktemp("model")
+    characters = ["¤", "«", "»", "é", "\n", *map(chr, range(32, 123))]
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.BPE({c: i for i, c in enumerate(characters)}, [], unk_token="¤")
+    )
+    tokenizer.decoder = tokenizers.decoders.Fuse()
+    template = "«{{ messages[0].content }}{% if add_generation_prompt %}:{% endif %}"
+    wrapped = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="»", chat_template=template
+    )
+    wrapped.save_pretrained(folder)
+    model = make("llama", max_position_embeddings=64)
+    model.generation_config.update(do_sample=True, suppress_tokens=[0, 1, 2])
+    model.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["attnmux", "generate", *map(str, arguments)])
+        capsys.readouterr()
+        with warnings.catch_warnings(action="default"), pytest.raises(SystemExit) as ended:
+            cli.main()
+        return ended.value.code, *capsys.readouterr()
+
+    return run
+
+
+def stock_answer(folder, text, tokens=8):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+    inputs = tokenizer(text, return_tensors="pt", return_token_type_ids=False)
+    return (
+        tokenizer.decode(model.generate(**inputs, max_new_tokens=tokens, do_sample=False)[0, -tokens:]) + "\n"
+    )
+
+
+def test_the_answer_is_greedy_templated_and_alone_on_stdout(run, folder):
+    code, out, err = run(folder, "--prompt", "[b]hi[/b]", "--max-new-tokens", 8, "--compare")
+    assert (code, out) == (0, stock_answer(folder, "«[b]hi[/b]:"))
+    assert "prefill and decode: cpu" in err and "the answers are the same" in err
+    for who in ("attnmux", "transformers"):
+        assert re.search(rf"{who}: +prefill 11 tokens at [\d,]+ tokens/s, decode 7 at [\d,.]+ tokens/s", err)
+
+
+def test_options_reach_the_selection(run, folder):
+    options = ["--backend", "prefill=SDPA,decode=cpuu", "--dtype", "bfloat16", "--device", "cpu"]
+    code, _, err = run(folder, "--prompt", "hi", "--max-new-tokens", 1, *options)
+    assert code == 0 and "bfloat16 on cpu" in err and "prefill: sdpa (by argument)" in err
+    assert err.count("warning: backend 'cpuu'") == 1
+
+
+def test_a_temperature_samples(run, folder):
+    answers = {run(folder, "--prompt", "hi", "--max-new-tokens", 20, "--temperature", 5)[1] for _ in range(2)}
+    assert len(answers) == 2
+
+
+def test_the_answer_stops_at_the_end_of_the_context(run, folder):
+    code, out, err = run(folder, "--prompt", "x" * 59)
+    assert (code, len(out)) == (0, 3 + 1) and "room for 3 new tokens" in err
+
+
+def test_a_model_without_a_chat_template(run, folder, tmp_path):
+    shutil.copytree(folder, tmp_path / "base", ignore=shutil.ignore_patterns("*.jinja"))
+    _, out, err = run(tmp_path / "base", "--prompt", "hi", "--max-new-tokens", 8)
+    assert out == stock_answer(folder, "hi") and "no chat template" in err
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_a_prompt_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
+    (tmp_path / "prompt").write_text("  café\nau lait\n", encoding=encoding, newline=newline)
+    assert prompts.read_prompt(None, tmp_path / "prompt") == "  café\nau lait"
+
+
+def test_a_prompt_from_standard_input(run, folder, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("café\n".encode())))
+    assert run(folder, "--prompt-file", "-", "--max-new-tokens", 8)[1] == stock_answer(folder, "«café:")
+
+
+def assert_one_line(result, cause):
+    message, out, err = result
+    assert re.fullmatch(f"error: .*{cause}.*", message) and out == err == ""
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ([], "either --prompt or --prompt-file"),
+        (["--prompt", "a", "--prompt-file", "b"], "either --prompt or --prompt-file"),
+        (["--prompt", " "], "empty"),
+        (["--prompt", "caf\udce9"], "not valid text"),
+        (["--prompt-file", "no such file"], "cannot read no such file"),
+        (["--prompt", "x" * 62], "64 tokens; the model's context is 64"),
+        (["--prompt", "x" * 100_000], "more than 128 tokens"),
+        (["--prompt", "a", "--dtype", "int8"], "dtype"),
+        (["--prompt", "a", "--device", "gpu"], "device 'gpu'"),
+        (["--prompt", "a", "--backend", "first=cpu"], "scope"),
+        (["--prompt", "a", "--temperature", "inf"], "temperature"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_arguments(run, folder, arguments, cause):
+    assert_one_line(run(folder, *arguments), cause)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [("café!".encode("latin-1"), "byte 3"), ("hi".encode("utf-16-le"), "NUL"), (b"x" * 101, "the limit")],
+)
+def test_bad_prompt_files(run, folder, tmp_path, monkeypatch, content, cause):
+    monkeypatch.setattr(prompts, "MAX_PROMPT_BYTES", 100)
+    (tmp_path / "prompt").write_bytes(content)
+    assert_one_line(run(folder, "--prompt-file", tmp_path / "prompt"), cause)
+
+
+@pytest.mark.parametrize(
+    ("lost", "cause"),
+    [("*", "no config.json"), ("*.safetensors", "cannot load the weights"), ("tokenizer*", "tokenizer")],
+)
+def test_an_incomplete_model(run, folder, tmp_path, lost, cause):
+    shutil.copytree(folder, tmp_path / "model", ignore=shutil.ignore_patterns(lost))
+    assert_one_line(run(tmp_path / "model", "--prompt", "hi"), cause)
+
+
+def test_a_missing_or_unsuitable_model(run, tmp_path):
+    assert_one_line(run(tmp_path / "nowhere", "--prompt", "hi"), "not a folder")
+    make("t5").config.save_pretrained(tmp_path)
+    assert_one_line(run(tmp_path, "--prompt", "hi"), "decoder-only")
+
+
+@pytest.mark.parametrize(
+    ("setting", "cause"),
+    [
+        ("sys.modules['transformers'] = None", "'hf' extra"),
+        ("os.environ['HF_HUB_OFFLINE'] = '1'", "cannot load the config of 'no/such-model'"),
+    ],
+)
+def test_the_process_ends_with_one_line(setting, cause):
+    program = f"import os, sys; {setting}; from attnmux.cli import main; main()"
+    command = [sys.executable, "-c", program, "generate", "no/such-model", "--prompt", "hi"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (1, "") and re.fullmatch(f"error: .*{cause}.*\n", done.stderr)
+
+
+def test_the_real_model_finds_a_fact_in_a_long_prompt(run, smollm):
+    filler = "".join(f"Crate {i} holds {i * 7 % 31} apples. " for i in range(60))
+    prompt = f"The keeper of the lighthouse is called Marigold. {filler}What is the keeper called?"
+    code, out, err = run(
+        smollm, "--prompt", prompt, "--dtype", "float32", "--max-new-tokens", 16, "--compare"
+    )
+    assert code == 0 and "Marigold" in out and "the answers are the same" in err

@@ -1,0 +1,153 @@
+"""The paged layers of a DynamicCache behave as the stock ones, and use memory as promised."""
+
+import copy
+import operator
+import pickle
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from small_models import assert_same, cache_of, generate, make, prompts, with_cache
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+import attnmux as am
+from attnmux import hf
+from attnmux.cache import PagedCache
+from attnmux.hf.cache import PagedLayer
+
+
+def enabled(name):
+    model = make(name)
+    hf.enable(model, strict=True, page_size=4)
+    return model
+
+
+def pages_in_use(layer):
+    pages = layer._pages[1].pages
+    return len(np.unique(pages[pages >= 0]))
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma4_text"])
+@pytest.mark.parametrize("padding", ["left", "right"])
+def test_the_cache_grows_but_no_step_copies_it(name, padding, monkeypatch):
+    growths, grow = [], PagedCache._grown
+    monkeypatch.setattr(PagedCache, "_gather", lambda *_: pytest.fail("the cache was gathered"))
+    monkeypatch.setattr(PagedCache, "_grown", lambda self, pages: growths.append(pages) or grow(self, pages))
+    cache = cache_of(generate(enabled(name), prompts(padding), steps=100))
+    assert cache.get_seq_length() == 120 and pages_in_use(cache.layers[1]) == 2 * 30
+    assert len(growths) <= 2 * 5
+
+
+def test_pages_behind_the_window_are_reused():
+    layer = cache_of(generate(enabled("mistral"), prompts(), steps=100)).layers[0]
+    assert pages_in_use(layer) <= 2 * 2 and len(layer._pages[0].k) <= 12
+
+
+def test_beams_share_their_prompts_pages():
+    cache = cache_of(generate(enabled("llama"), prompts(length=80), steps=4, num_beams=4))
+    assert pages_in_use(cache.layers[0]) <= 2 * (20 + 4)
+
+
+def test_all_layers_share_one_plan(monkeypatch):
+    plans, plan = [], am.DenseAttention._plan
+    monkeypatch.setattr(am.DenseAttention, "_plan", lambda *args: plans.append(1) or plan(*args))
+    generate(enabled("llama"), prompts(), steps=7)
+    assert len(plans) == 7
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+@pytest.mark.parametrize(
+    "then", ["the same model", "stock attention", "another layout", "a copy", "a pickle"]
+)
+def test_a_filled_cache_can_be_continued(name, then):
+    model, inputs = enabled(name), prompts("none")
+    first = generate(model, inputs)
+    cache = cache_of(first)
+    if then == "stock attention":
+        hf.disable(model)
+    elif then == "another layout":
+        hf.enable(model, layout="NHD", page_size=7, strict=True)
+    elif then == "a copy":
+        cache = copy.deepcopy(cache)
+    elif then == "a pickle":
+        assert b"attnmux" not in pickle.dumps(cache)
+        cache = pickle.loads(pickle.dumps(cache))
+    longer = {"input_ids": torch.cat([first.sequences, inputs["input_ids"]], 1)}
+    longer["attention_mask"] = torch.ones_like(longer["input_ids"])
+    assert_same(generate(model, longer, **with_cache(cache)).logits, generate(make(name), longer).logits)
+
+
+def test_editing_the_keys_in_place_takes_effect():
+    def run(model):
+        first = generate(model, prompts("none"))
+        cache = cache_of(first)
+        cache.layers[0].values[:, :, :9] *= -3
+        return model(first.sequences[:, -1:], **with_cache(cache)).logits
+
+    assert_same(run(enabled("llama")), run(make("llama")))
+
+
+def test_a_cache_made_without_a_config():
+    cache = transformers.DynamicCache()
+    actual = generate(enabled("llama"), prompts(), **with_cache(cache))
+    assert_same(actual.logits, generate(make("llama"), prompts()).logits)
+    assert pages_in_use(cache.layers[1]) > 0
+
+
+def paged_twin(stock):
+    layer = PagedLayer.replacing(copy.deepcopy(stock))
+    layer.enter_pages(am.build(am.DenseSpec(heads=2, head_dim=4), page_size=3))
+    return layer
+
+
+def test_keys_that_are_first_used_too_late_are_an_error_not_garbage():
+    stock, new = DynamicLayer(), torch.randn(1, 2, 1, 4)
+    stock.update(new, new)
+    layer = paged_twin(stock)
+    keys, _ = layer.update(new, new)
+    layer.update(new, new)
+    with pytest.raises(am.AttnmuxError, match="after its next update"):
+        keys + 1
+
+
+def outcome(action, layer):
+    try:
+        return action(layer)
+    except (ValueError, RuntimeError) as error:
+        return str(error)
+
+
+@settings(max_examples=150)
+@given(st.none() | st.integers(2, 9), st.booleans(), st.data())
+def test_any_sequence_of_operations_matches_the_stock_layer(window, record, data):
+    stock = DynamicLayer() if window is None else DynamicSlidingWindowLayer(window)
+    if window and record:
+        stock.activate_past_recording()
+    stock.update(*torch.randn(2, 2, 2, data.draw(st.integers(1, 12)), 4))
+    paged = paged_twin(stock)
+    for _ in range(data.draw(st.integers(1, 12))):
+        rows, held = stock.keys.shape[0], stock.keys.shape[2]
+        name = data.draw(
+            st.sampled_from(["update"] * 3 + ["crop", "reorder_cache", "batch_repeat_interleave"])
+        )
+        if name == "update":
+            new = torch.randn(2, rows, 2, data.draw(st.integers(1, 7)), 4)
+            expected = stock.update(*new)
+            assert all(map(torch.equal, paged.update(*new), expected))
+            continue
+        argument = {
+            # transformers 5.19 takes a positive length; later versions refuse it.
+            "crop": st.integers(-max(held - (window or 1), 0), 0) | st.just(stock.get_seq_length()),
+            "reorder_cache": st.lists(st.integers(0, rows - 1), min_size=1, max_size=4).map(torch.tensor),
+            "batch_repeat_interleave": st.integers(1, 2 if rows < 4 else 1),
+        }[name]
+        action = operator.methodcaller(name, data.draw(argument))
+        assert outcome(action, paged) == outcome(action, stock)
+        assert (paged.get_seq_length(), paged.get_mask_sizes(2)) == (
+            stock.get_seq_length(),
+            stock.get_mask_sizes(2),
+        )
+    assert torch.equal(paged.keys, stock.keys) and torch.equal(paged.values, stock.values)

@@ -1,0 +1,166 @@
+"""What attnmux cannot serve runs as before, and is reported."""
+
+import pytest
+import torch
+import transformers
+from small_models import assert_same, logits, make, prompts
+from transformers.masking_utils import causal_mask_function
+
+import attnmux as am
+from attnmux import hf
+
+attend = transformers.AttentionInterface()["attnmux"]
+mask_for = transformers.AttentionMaskInterface()["attnmux"]
+
+
+def check(model, run, reason, **options):
+    expected = run(model)
+    with pytest.warns(am.FallbackWarning) as caught:
+        hf.enable(model, **options)
+        assert torch.equal(run(model), expected) and torch.equal(run(model), expected)
+    assert sum(reason in str(warning.message) for warning in caught) == 1
+    assert reason in hf.explain(model)
+    with pytest.raises(am.SelectionError, match=reason):
+        hf.enable(model, strict=True, **options)
+        run(model)
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("bloom", "does not call"),
+        ("mpt", "does not call"),
+        ("deepseek_v32", "indexer"),
+        ("deepseek_v4", "only its own eager"),
+    ],
+)
+def test_models_that_are_left_alone(name, reason):
+    check(
+        make(name), lambda model: logits(model, prompts("none" if name == "deepseek_v4" else "left")), reason
+    )
+
+
+@pytest.mark.filterwarnings("ignore::attnmux.FallbackWarning")
+@pytest.mark.parametrize("name", ["bloom", "mpt", "deepseek_v32", "deepseek_v4", "t5"])
+def test_such_models_are_not_corrupted_when_loaded_by_name(name):
+    inputs = prompts("none" if name == "deepseek_v4" else "left")
+    assert_same(logits(make(name, "attnmux"), inputs), logits(make(name), inputs))
+
+
+def test_a_position_bias():
+    check(make("t5"), lambda model: logits(model, prompts("right")), "position bias")
+
+
+@pytest.mark.parametrize("implementation", ["eager", "sdpa"])
+def test_an_arbitrary_mask(implementation):
+    mask = torch.randn(2, 1, 21, 21)
+    ids = prompts()["input_ids"]
+    check(
+        make("llama", implementation), lambda model: model(ids, attention_mask=mask).logits, "arbitrary mask"
+    )
+
+
+def test_padding_in_very_many_pieces():
+    ids = torch.randint(3, 96, (1, 200))
+    mask = torch.arange(200)[None] % 2
+    check(make("llama"), lambda model: model(ids, attention_mask=mask).logits, "separate runs")
+
+
+@pytest.mark.parametrize("implementation", ["eager", "sdpa"])
+@pytest.mark.parametrize("padding", ["none", "left"])
+def test_gradients(implementation, padding):
+    @torch.enable_grad()
+    def gradient(model):
+        weight = model.model.layers[0].self_attn.k_proj.weight
+        return torch.autograd.grad(model(**prompts(padding)).logits.square().mean(), weight)[0]
+
+    check(make("mistral", implementation), gradient, "gradients")
+
+
+def test_dropout():
+    def run(model):
+        torch.manual_seed(0)
+        return model.train()(**prompts()).logits
+
+    check(make("llama", attention_dropout=0.5), run, "dropout")
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_attention_weights(name):
+    check(
+        make(name),
+        lambda model: model(**prompts(), output_attentions=True).attentions[1],
+        "output_attentions",
+    )
+
+
+def test_a_dtype_without_kernels():
+    check(make("llama").double(), lambda model: logits(model, prompts("none")), "float64")
+
+
+def test_a_backend_that_knows_only_the_specs_mask_is_not_given_padding():
+    am.register("plain", "attnmux.backends.reference:ReferenceBackend", families=["dense"])
+    model = make("llama")
+    hf.enable(model, backend="plain", strict=True)
+    assert_same(logits(model, prompts("none")), logits(make("llama"), prompts("none")))
+    check(make("llama"), lambda model: model(**prompts()).logits, "key_ranges", backend="plain")
+
+
+@pytest.fixture
+def module():
+    return make("llama", "attnmux").model.layers[0].self_attn
+
+
+def tensors(queries=6, keys=6):
+    return torch.randn(1, 4, queries, 16), *torch.randn(2, 1, 2, keys, 16)
+
+
+@pytest.mark.parametrize(
+    ("queries", "keywords", "reason"),
+    [
+        (3, {}, "unclear which keys are the past"),
+        (6, {"sliding_window": 3}, "window without a mask"),
+        (6, {"cu_seq_lens_q": torch.tensor([0, 2, 6])}, "cu_seq_lens"),
+        (6, {"indices": torch.zeros(1, 6, 2, dtype=torch.int32)}, "indices"),
+        (6, {"block_indices": torch.zeros(1)}, "block_indices"),
+        (6, {"s_aux": torch.zeros(1, 4, 6, 1)}, "sinks"),
+        (6, {"scaling": torch.tensor(0.5)}, "tensor"),
+    ],
+)
+def test_no_keyword_is_dropped(module, monkeypatch, queries, keywords, reason):
+    monkeypatch.setenv("ATTNMUX_STRICT", "1")
+    with pytest.raises(am.SelectionError, match=reason):
+        attend(module, *tensors(queries), None, **{"scaling": 0.25} | keywords)
+
+
+@pytest.mark.parametrize("keyword", [None, True, False])
+def test_is_causal_comes_from_the_keyword_or_else_the_module(module, keyword):
+    q, k, v = tensors()
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        q, k, v, is_causal=keyword is not False, enable_gqa=True
+    )
+    assert_same(attend(module, q, k, v, None, is_causal=keyword)[0], expected.transpose(1, 2))
+
+
+def test_a_mask_survives_what_models_do_to_it_on_the_way(module):
+    q, k, v = tensors()
+    mask = mask_for(1, 6, 6, attention_mask=torch.arange(6)[None] != 2)
+    whole = attend(module, q, k, v, mask.contiguous().to("cpu")[:, :, :, :6])[0]
+    assert_same(attend(module, q[:, :, -2:], k, v, mask[:, :, -2:, :])[0], whole[:, -2:])
+
+
+def test_a_mask_that_the_model_changes_in_place_is_followed(module):
+    q, k, v = tensors()
+    mask = mask_for(1, 6, 6)
+    mask[..., 1:] = -torch.inf
+    with pytest.warns(am.FallbackWarning, match="arbitrary mask"):
+        out = attend(module, q, k, v, mask, scaling=0.25)[0]
+    assert_same(out, v[:, :, 0].repeat_interleave(2, 1).expand(6, -1, -1)[None])
+
+
+def test_a_mask_function_with_gaps(module):
+    q, k, v = tensors()
+    mask = mask_for(1, 6, 6, mask_function=lambda b, h, i, j: causal_mask_function(b, h, i, j) & (j % 2 == 0))
+    with pytest.warns(am.FallbackWarning, match="not one range"):
+        out = attend(module, q, k, v, mask, scaling=0.25)[0]
+    assert_same(out[:, -1:], attend(module, q[:, :, -1:], k[:, :, ::2], v[:, :, ::2], None)[0])

@@ -1,0 +1,53 @@
+"""The docs' examples run, and their links lead somewhere."""
+
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import attnmux as am
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def pages_with(pattern):
+    found = {page.name: re.findall(pattern, page.read_text(), re.MULTILINE) for page in PAGES}
+    return [pytest.param(matches, id=name) for name, matches in found.items() if matches]
+
+
+def run(arguments, folder, request):
+    if any("SmolLM2" in argument for argument in arguments):
+        request.getfixturevalue("smollm")
+    done = subprocess.run([sys.executable, *arguments], cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0 and "attnmux cannot" not in done.stderr, done.stderr
+    assert "FallbackWarning" not in done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("blocks", pages_with(r"^```python\n((?s:.*?))^```"))
+def test_a_pages_python_runs_from_top_to_bottom(blocks, tmp_path, request):
+    run(["-c", "\n".join(blocks)], tmp_path, request)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("commands", pages_with(r"^attnmux generate Hugging.*"))
+def test_a_pages_commands_run(commands, tmp_path, request):
+    for command in commands:
+        run(["-m", *shlex.split(command, comments=True)], tmp_path, request)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_every_public_name_and_variable_is_documented():
+    docs = "".join(page.read_text() for page in PAGES)
+    source = "".join(file.read_text() for file in ROOT.glob("src/**/*.py"))
+    names = {*am.__all__, *re.findall(r"ATTNMUX_[A-Z_]+", source)}
+    assert [name for name in names if name not in docs] == []
