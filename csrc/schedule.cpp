@@ -44,8 +44,8 @@ class Builder {
     for (Index i = 0; i < p_.sequence_count; ++i) add_sequence(i);
 
     auto& tasks = schedule_.tasks;
-    std::stable_sort(tasks.begin(), tasks.end(),
-                     [](const Task& a, const Task& b) { return a.cost > b.cost; });
+    std::sort(tasks.begin(), tasks.end(),
+              [](const Task& a, const Task& b) { return a.cost > b.cost; });
     schedule_.threads = int(std::clamp<Index>(Index(tasks.size()), 1, threads));
     return std::move(schedule_);
   }

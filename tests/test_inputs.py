@@ -117,7 +117,7 @@ def other_cache(page_size=16, **fields):
         ({"v": None}, "v must be a tensor"),
         ({"v": torch.ones(3, 2, 8, requires_grad=True)}, "inference only"),
         ({"batch": [3]}, "attnmux.Batch"),
-        ({"cache": None}, "no cache was passed"),
+        ({"cache": None, "batch": am.Batch([3], [20], [[0, 1]])}, "sum of kv_lens"),
         ({"cache": (1, 2)}, "attnmux.PagedCache"),
         ({"cache": other_cache(page_size=8)}, "page_size"),
         ({"cache": other_cache(dtype="bfloat16")}, "the cache is torch.bfloat16"),

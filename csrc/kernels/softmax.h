@@ -107,7 +107,8 @@ class Scoring {
       score = softcap_ != 0 ? softcap_ * tanh(score * (scale_ / softcap_)) : score * scale_;
       score -= q.slope * absolute(__builtin_convertvector(q.position - key, Vec));
     }
-    return (key >= q.key_lo) & (key < q.key_hi) ? score : splat(-kInfinity);
+    const Ints visible = (key >= q.key_lo) & (key < q.key_hi);
+    return visible ? score : splat(-kInfinity);
   }
 
  private:

@@ -182,8 +182,6 @@ class DenseAttention:
         q_shape = (batch._tokens, spec.heads, spec.head_dim)
         check_tensor("q", q, q_shape, "sum of query_lens, heads, head_dim", dtype, device)
         if cache is None:
-            if batch._page_table is not None:
-                raise InputError("the batch has a page table, but no cache was passed")
             mode, rows, axes = Mode.NO_CACHE, batch._keys, "sum of kv_lens, kv_heads, head size"
         else:
             self._check_cache(cache)

@@ -20,6 +20,10 @@ class FallbackWarning(UserWarning):
     """Something other than what was asked for, or than the usual choice, runs instead."""
 
 
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
 def warn_fallback(message: str) -> None:
     """Warn at the caller's own line, however deep in the library the fallback was decided."""
     frame, level = inspect.currentframe(), 1

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from attnmux.errors import InputError
+from attnmux.errors import InputError, first_line
 from attnmux.options import one_of
 
 if TYPE_CHECKING:
@@ -32,5 +32,5 @@ def local_platform(device: "str | torch.device") -> Platform:
         # Allocating proves that the device is there, and turns "cuda" into "cuda:0".
         found = torch.empty(0, device=torch.device(device)).device
     except Exception as error:  # torch raises half a dozen types here.
-        raise InputError(f"device {device!r} is not usable: {str(error).splitlines()[0]}") from error
+        raise InputError(f"device {device!r} is not usable: {first_line(error)}") from error
     return Platform(str(found), found.type, found)

@@ -11,16 +11,16 @@ from dataclasses import dataclass
 import torch
 
 from attnmux.backends.protocol import Backend, DenseCall
-from attnmux.options import MAX_LENGTH
 from attnmux.plan import Plan
 
 _MAX_TILE_QUERIES = 256
-_MAX_TILE_ELEMENTS = 1 << 23  # Of a tile's scores, and of the keys that decoding sequences gather at once.
+_MAX_TILE_SCORES = 1 << 23
+_MAX_GATHERED = 1 << 21  # Elements of K that decoding sequences gather at once.
 
 
 @dataclass(frozen=True)
 class _Tile:
-    """Queries of one sequence. Each tensor is [queries], and counts keys from the group's first."""
+    """Each tensor is [sequences, queries], and counts keys from the first that the group gathers."""
 
     rows: torch.Tensor
     positions: torch.Tensor
@@ -32,10 +32,7 @@ class _Tile:
 
 @dataclass(frozen=True)
 class _Group:
-    """One sequence in tiles, or sequences of like length with one query each in a single tile.
-
-    The tiles' tensors are [sequences, queries].
-    """
+    """One sequence in tiles, or sequences of like length with one query each in a single tile."""
 
     locations: torch.Tensor  # [sequences, keys]
     tiles: list[_Tile]
@@ -55,7 +52,7 @@ class SdpaBackend(Backend):
             if query_len == 1:
                 by_bits.setdefault(length.bit_length(), []).append(i)
         for bits, sequences in by_bits.items():
-            count = max(_MAX_TILE_ELEMENTS // (self.spec.kv_heads * self.spec.head_dim << bits), 1)
+            count = max(_MAX_GATHERED // (self.spec.kv_heads * self.spec.head_dim << bits), 1)
             yield from (sequences[i : i + count] for i in range(0, len(sequences), count))
 
     def _group(self, plan: Plan, numbers: list[int]) -> _Group:
@@ -71,16 +68,17 @@ class SdpaBackend(Backend):
         lo, hi = (lo - first).clamp(min=0), (hi - first).clamp(min=0)
         positions = plan.kv_lens[sequences] - len(steps) + steps - first
 
-        size = min(max(_MAX_TILE_ELEMENTS // (self.spec.heads * count + 1), 16), _MAX_TILE_QUERIES)
-        tiles = []
-        for part in zip(*(x.split(size, dim=1) for x in (rows, positions, lo, hi))):
-            stop = int(part[3].max())
-            start = min(int(torch.where(part[3] > 0, part[2], MAX_LENGTH).min()), stop)
-            masked = bool(((part[2] != start) | (part[3] != stop)).any())
-            tile_rows, tile_positions, tile_lo, tile_hi = (x.to(self.device) for x in part)
-            tiles.append(_Tile(tile_rows, tile_positions, tile_lo, tile_hi, slice(start, stop), masked))
+        size = min(max(_MAX_TILE_SCORES // (self.spec.heads * count + 1), 16), _MAX_TILE_QUERIES)
+        tiles = list(map(self._tile, *(x.split(size, dim=1) for x in (rows, positions, lo, hi))))
         square = len(steps) > 1 and bool(((lo == 0) & (hi == steps + 1)).all())
         return _Group(plan.locations(sequences, keys).to(self.device), tiles, square)
+
+    def _tile(self, rows: torch.Tensor, positions: torch.Tensor, lo: torch.Tensor, hi: torch.Tensor) -> _Tile:
+        stop = int(hi.max())
+        start = int(torch.where(hi > 0, lo, stop).min())
+        masked = bool(((lo != start) | (hi != stop)).any())
+        rows, positions, lo, hi = (x.to(self.device) for x in (rows, positions, lo, hi))
+        return _Tile(rows, positions, lo, hi, slice(start, stop), masked)
 
     def attend(self, prepared: list[_Group], call: DenseCall) -> None:
         kind = self.device.type

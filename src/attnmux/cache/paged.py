@@ -143,9 +143,22 @@ class PagedCache:
 
     def _gather(self, locations: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Copies of k and v as [*locations.shape, kv_heads, dim]."""
-        pages, offsets = locations // self.page_size, locations % self.page_size
-        k, v = self._as_nhd()
-        return k[pages, offsets], v[pages, offsets]
+        page_size, heads, _, _ = self._sizes()
+        pages, offsets = locations[..., None] // page_size, locations[..., None] % page_size
+
+        def gather(stored: torch.Tensor, by_token: torch.Tensor) -> torch.Tensor:
+            if not stored.is_contiguous():
+                return by_token[pages[..., 0], offsets[..., 0]]
+            # index_select copies whole rows, where indexing goes element by element.
+            dim, each_head = stored.shape[3], torch.arange(heads, device=stored.device)
+            if self._layout == "NHD":
+                rows = locations[..., None] * heads + each_head
+            else:
+                rows = (pages * heads + each_head) * page_size + offsets
+            return stored.view(-1, dim).index_select(0, rows.flatten()).view(*rows.shape, dim)
+
+        k, v = map(gather, (self._k, self._v), self._as_nhd())
+        return k, v
 
     def __repr__(self) -> str:
         return (

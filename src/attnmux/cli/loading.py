@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import transformers
 
-from attnmux.errors import InputError
+from attnmux.errors import InputError, first_line
 
 _CHARACTERS_PER_TOKEN = 16  # More than any real text has on average.
 
@@ -16,8 +16,7 @@ def _load(loader: Any, name: str, what: str, **options: Any) -> Any:
     try:
         return loader.from_pretrained(name, trust_remote_code=False, **options)
     except Exception as error:  # The hub client, safetensors and tokenizers each have types of their own.
-        cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
-        raise InputError(f"cannot load the {what} of {name!r}: {cause}") from error
+        raise InputError(f"cannot load the {what} of {name!r}: {first_line(error)}") from error
 
 
 def load_config(name: str) -> Any:
