@@ -32,7 +32,7 @@ format: $(VENV)/tools
 	$(VENV)/bin/clang-format -i $(NATIVE)
 
 bench: $(VENV)/installed
-	$(VENV)/bin/python benchmarks/kernels.py
+	$(VENV)/bin/python benchmarks/attention.py
 	$(VENV)/bin/python benchmarks/model.py $(MODEL)
 
 clean:
