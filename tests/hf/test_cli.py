@@ -100,6 +100,16 @@ def test_a_prompt_from_standard_input(run, folder, monkeypatch):
     assert run(folder, "--prompt-file", "-", "--max-new-tokens", 8)[1] == stock_answer(folder, "«café:")
 
 
+def test_an_answer_that_the_terminal_cannot_show(run, folder, tmp_path, monkeypatch):
+    shutil.copytree(folder, tmp_path / "model")
+    only_e_acute = transformers.GenerationConfig(suppress_tokens=[i for i in range(96) if i != 3])
+    only_e_acute.save_pretrained(tmp_path / "model")
+    terminal = io.TextIOWrapper(io.BytesIO(), "ascii")
+    monkeypatch.setattr(sys, "stdout", terminal)
+    assert run(tmp_path / "model", "--prompt", "hi", "--max-new-tokens", 2)[0] == 0
+    assert terminal.buffer.getvalue() == b"??\n"
+
+
 def assert_one_line(result, cause):
     message, out, err = result
     assert re.fullmatch(f"error: .*{cause}.*", message) and out == err == ""

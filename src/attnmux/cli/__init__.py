@@ -1,5 +1,6 @@
 """The `attnmux` command. torch and transformers load only inside a command, so that help is quick."""
 
+import io
 import sys
 import warnings
 from pathlib import Path
@@ -52,6 +53,8 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # An answer may not fit the terminal's encoding.
     warnings.showwarning = _show_warning
     try:
         app()

@@ -191,10 +191,10 @@ class PagedLayer(DynamicLayer):
             super().batch_select_indices(indices)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        if self._pages is None or not self._select(
-            torch.arange(len(self._pages[1].pages)).repeat_interleave(repeats)
-        ):
+        if self._pages is None:
             super().batch_repeat_interleave(repeats)
+        else:
+            self._select(torch.arange(len(self._pages[1].pages)).repeat_interleave(repeats))
 
     def _select(self, rows: Any) -> bool:
         if self._pages is None or not torch.is_tensor(rows) or rows.dim() != 1 or rows.dtype is torch.bool:
@@ -210,10 +210,10 @@ class PagedLayer(DynamicLayer):
             pool, table = self._pages
             keys, values = _gather(pool, table, table.length - table.start)
         state = {name: value for name, value in vars(self).items() if name not in PagedLayer.__annotations__}
-        stock = (
-            (DynamicSlidingWindowLayer, (state["sliding_window"],)) if self.is_sliding else (DynamicLayer, ())
-        )
-        return *stock, state | {"keys": keys, "values": values}
+        state |= {"keys": keys, "values": values}
+        if self.is_sliding:
+            return DynamicSlidingWindowLayer, (self.sliding_window,), state
+        return DynamicLayer, (), state
 
 
 class PagedSlidingLayer(PagedLayer, DynamicSlidingWindowLayer):
@@ -222,15 +222,13 @@ class PagedSlidingLayer(PagedLayer, DynamicSlidingWindowLayer):
 
     def _keep(self, pool: PagedCache, table: PageTable, trim: bool) -> None:
         self.cumulative_length = table.length
-        self._pages = (
-            pool,
-            page_table.trimmed(table, self._window_start(table), table.length) if trim else table,
-        )
+        if trim:
+            table = page_table.trimmed(table, self._window_start(table), table.length)
+        self._pages = pool, table
 
     def _can_crop_to(self, table: PageTable, length: int) -> bool:
-        return super()._can_crop_to(table, length) and (
-            self.record_past or table.length < self.sliding_window
-        )
+        has_past = self.record_past or table.length < self.sliding_window
+        return has_past and super()._can_crop_to(table, length)
 
 
 def layer_that_returned(keys: torch.Tensor, values: torch.Tensor) -> PagedLayer | None:
