@@ -66,8 +66,9 @@ struct Row {
 };
 
 // Copies elements [first, first + count) of a row side by side, with zeros past its end.
+// This and `scatter` are the slow paths, kept out of the unrolled loops that may need them.
 template <class T>
-inline void gather(const Row& row, Index first, Index count, void* to) {
+[[gnu::noinline]] void gather(Row row, Index first, Index count, void* to) {
   const Index present = std::clamp<Index>(row.dim - first, 0, count);
   char* const bytes = static_cast<char*>(to);
   if (row.stride == kBytes<T> && present > 0) {
@@ -108,17 +109,22 @@ ALWAYS_INLINE Vec read_operands(const Row& row, Index first) {
   }
 }
 
+template <class T>
+[[gnu::noinline]] void scatter(Row row, Index first, Vec v) {
+  typename T::Stored stored[kLanes];
+  T::write(stored, v);
+  for (Index i = 0; i < kLanes && first + i < row.dim; ++i) {
+    std::memcpy(row.data + (first + i) * row.stride, stored + i, kBytes<T>);
+  }
+}
+
 // Stores what the row has room for of elements [first, first + kLanes).
 template <class T>
 ALWAYS_INLINE void write_floats(const Row& row, Index first, Vec v) {
   if (row.stride == kBytes<T> && first + kLanes <= row.dim) {
     T::write(row.data + first * kBytes<T>, v);
-    return;
-  }
-  typename T::Stored stored[kLanes];
-  T::write(stored, v);
-  for (Index i = 0; i < kLanes && first + i < row.dim; ++i) {
-    std::memcpy(row.data + (first + i) * row.stride, stored + i, kBytes<T>);
+  } else {
+    scatter<T>(row, first, v);
   }
 }
 

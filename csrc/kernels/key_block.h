@@ -15,6 +15,13 @@ inline Range block_from(Index key, Range keys, Index size = kBlockKeys) {
   return {key, std::min(keys.end, (key / size + 1) * size)};
 }
 
+ALWAYS_INLINE void prefetch(const char* row, Index bytes) {
+  const auto address = reinterpret_cast<std::uintptr_t>(row);
+  for (auto line = address & -kCacheLine; line < address + bytes; line += kCacheLine) {
+    __builtin_prefetch(reinterpret_cast<const void*>(line));
+  }
+}
+
 // The addresses of KV head 0 for each key.
 struct KeyBlock {
   Range keys;
@@ -61,8 +68,8 @@ class Lookahead {
 
   ALWAYS_INLINE void step() {
     for (owed_ += rows_; owed_ > 0 && key_ < block_.keys.size(); owed_ -= steps_) {
-      fetch(block_.k[key_] + head_ * k_stride_, k_bytes_);
-      fetch(block_.v[key_] + head_ * v_stride_, v_bytes_);
+      prefetch(block_.k[key_] + head_ * k_stride_, k_bytes_);
+      prefetch(block_.v[key_] + head_ * v_stride_, v_bytes_);
       if (++head_ == heads_.end) {
         head_ = heads_.begin;
         ++key_;
@@ -71,13 +78,6 @@ class Lookahead {
   }
 
  private:
-  ALWAYS_INLINE static void fetch(const char* row, Index bytes) {
-    const auto address = reinterpret_cast<std::uintptr_t>(row);
-    for (auto line = address & -kCacheLine; line < address + bytes; line += kCacheLine) {
-      __builtin_prefetch(reinterpret_cast<const void*>(line), 0, 3);
-    }
-  }
-
   const KeyBlock& block_;
   const Range heads_;
   Index head_, key_ = 0, owed_ = 0;

@@ -106,6 +106,10 @@ class WideKernel {
         tile.lanes[v].set(lane, query);
         tile.visibility.add(overlap(query.keys, task_.keys));
         rows[lane] = {p_.q.at(query.token, query.head), p_.q.dim, p_.q.dim_stride};
+        // A short prompt's time goes partly to fetching its queries and its output's cache lines.
+        const Index later = std::min(query.token + kTileRows / p_.group(), p_.q.tokens - 1);
+        prefetch(p_.q.at(later, query.head), p_.q.dim * kBytes<T>);
+        prefetch(p_.out.at(query.token, query.head), p_.out.dim * kBytes<T>);
       }
       for (Index d = 0; d < depth_; d += kLanes) {
         Vec square[kLanes];
