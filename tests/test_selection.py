@@ -241,6 +241,7 @@ def test_a_registered_backend_plans_once_per_batch(monkeypatch):
     ("source", "cause"),
     [
         ("raise OSError('undefined symbol: cudaFree')", "OSError: undefined symbol"),
+        ("raise DeprecationWarning('as under -W error')", "DeprecationWarning"),
         ("raise SystemExit(3)", "SystemExit"),
         ("", "no attribute 'Mine'"),
         ("Mine = lambda spec, device: None", "not a subclass"),

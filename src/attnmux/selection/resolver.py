@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from attnmux.backends import catalog
 from attnmux.backends.catalog import Entry
 from attnmux.backends.limits import unmet
-from attnmux.errors import InputError, SelectionError, warn_fallback
+from attnmux.errors import FallbackWarning, InputError, SelectionError, warn_fallback
 from attnmux.options import nearest
 from attnmux.platform import Platform, local_platform, named_platform
 from attnmux.selection.report import Choice, Selection
@@ -118,9 +118,8 @@ class _Resolver:
     def _declared_reasons(self, phase: str, entry: Entry) -> list[str]:
         if self.spec.family not in entry.families:
             return [f"does not serve the {self.spec.family} family"]
-        return unmet(entry.limits, self.spec, self.platform.device_type, phase) + self.storage.conflicts(
-            entry
-        )
+        reasons = unmet(entry.limits, self.spec, self.platform.device_type, phase)
+        return reasons + self.storage.conflicts(entry)
 
     def _load(self, entry: Entry) -> list[str]:
         device = self.platform.device
@@ -133,7 +132,7 @@ class _Resolver:
                 if not isinstance(backend, Backend):
                     raise TypeError(f"{entry.target} is not a subclass of attnmux.Backend")
                 self.loaded[entry.name] = backend
-            except (InputError, Warning):  # The user's own setting, or a warning made into an error.
+            except (InputError, FallbackWarning):  # The user's own setting, or warning made an error.
                 raise
             except (Exception, SystemExit) as error:
                 self.load_failures[entry.name] = f"failed to load: {type(error).__name__}: {error}"
@@ -164,9 +163,7 @@ class _Resolver:
 
     def _refusal(self, named: Named, phases: list[str]) -> str:
         entry = catalog.find(named.name)
-        request = (
-            f"backend {named.name!r} (from {'the argument' if named.source == 'argument' else named.source})"
-        )
+        request = f"backend {named.name!r} (by {named.source})"
         valid = [
             other.name
             for other in catalog.entries()
@@ -194,9 +191,8 @@ class _Resolver:
         return messages
 
     def _instead(self, phases: list[str]) -> str:
-        return (
-            "Using " + " and ".join(f"{self.chosen[p].name} for {p}" for p in reversed(phases)) + " instead."
-        )
+        uses = (f"{self.chosen[phase].name} for {phase}" for phase in reversed(phases))
+        return f"Using {' and '.join(uses)} instead."
 
     def _nothing_serves(self, phase: str) -> str:
         lines = [f"  {name}: {'; '.join(reasons)}" for name, reasons in self.rejected[phase].items()]
