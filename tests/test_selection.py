@@ -118,6 +118,10 @@ def test_an_unknown_name_warns_once_or_is_an_error(monkeypatch):
     warned("sdap", backend="sdap", strict=False)
 
 
+def test_a_name_like_none_is_pointed_to_the_best_backend():
+    warned("'FLASH_ATTN'.*nearest valid name is 'sdpa'", backend="FLASH_ATTN", platform="h100")
+
+
 def test_a_named_backend_that_cannot_serve_the_spec():
     wide = am.DenseSpec(heads=1, head_dim=577)
     assert warned("'CPU'.*577 is above its limit of 576.*sdpa", wide, backend="CPU").decode.backend == "sdpa"

@@ -25,7 +25,12 @@ def fold(name: str) -> str:
 
 
 def nearest(name: str, valid: Iterable[str]) -> str:
-    return max(valid, key=lambda other: difflib.SequenceMatcher(None, fold(name), fold(other)).ratio())
+    """The first valid name, where none is much like this one."""
+
+    def likeness(other: str) -> float:
+        return max(difflib.SequenceMatcher(None, fold(name), fold(other)).ratio(), 0.5)
+
+    return max(valid, key=likeness)
 
 
 def one_of(what: str, name: object, meanings: Mapping[str, T]) -> T:
