@@ -13,8 +13,8 @@ NATIVE := $(shell find csrc tests/emulation -name '*.cpp' -o -name '*.h')
 .PHONY: demo test lint format bench clean
 
 demo: $(VENV)/installed
-	{ cat LICENSE; echo; echo 'In three sentences, what does this licence allow me to do?'; } | \
-		$(VENV)/bin/attnmux generate $(MODEL) --prompt-file - --max-new-tokens 96 --compare
+	{ cat LICENSE; echo; echo 'Summarise the text above in two sentences.'; } | \
+		$(VENV)/bin/attnmux generate $(MODEL) --prompt-file - --max-new-tokens 64 --compare
 
 test: lint $(OLDEST)/installed
 	$(VENV)/bin/pytest

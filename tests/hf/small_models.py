@@ -30,6 +30,7 @@ SMALL = {"vocab_size": 96, "d_model": 48, "pad_token_id": 0, "decoder_start_toke
 DECODERS = {
     "llama": GROUPED,
     "gpt2": {name: COMMON[name] for name in COMMON if name != "intermediate_size"},
+    "falcon": {name: COMMON[name] for name in COMMON if name != "intermediate_size"},
     "mistral": GROUPED | {"sliding_window": 6},
     "gemma2": HYBRID | {"attn_logit_softcapping": 1.5, "query_pre_attn_scalar": 9},
     "gpt_oss": HYBRID | EXPERTS,

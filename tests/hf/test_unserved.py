@@ -94,6 +94,14 @@ def test_attention_weights(name):
     )
 
 
+@pytest.mark.filterwarnings("ignore::attnmux.FallbackWarning")
+def test_attention_weights_that_a_model_collects_by_hand():
+    model = make("falcon")
+    expected = model(**prompts(), output_attentions=True).attentions
+    hf.enable(model)
+    assert_same(model(**prompts(), output_attentions=True).attentions, expected)
+
+
 def test_a_dtype_without_kernels():
     check(make("llama").double(), lambda model: logits(model, prompts("none")), "float64")
 

@@ -1,5 +1,6 @@
 """Whether attnmux can serve one call of the attention interface. Nothing that changes a result is dropped."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -38,10 +39,21 @@ def screen_keywords(module: Any, kwargs: dict[str, Any]) -> None:
             raise Unserved(_UNSERVED.get(name, f"the keyword {name}"))
         if name in ("scaling", "softcap") and isinstance(value, torch.Tensor):
             raise Unserved(f"{name} given as a tensor")
-    # GPT-2 and others keep that keyword to themselves, and collect the weights with hooks.
+    if _weights_are_wanted(module):
+        raise Unserved("output_attentions")
+
+
+def _weights_are_wanted(module: Any) -> bool:
+    """Some models keep that keyword to themselves. GPT-2 collects the weights by hook, and Falcon by hand."""
     collector = getattr(output_capturing, "_active_collector", None)
     if collector is not None and any(name.endswith("attentions") for name in collector.get() or ()):
-        raise Unserved("output_attentions")
+        return True
+    frame = inspect.currentframe() if code_of(module).names_output_attentions else None
+    while frame is not None and not (
+        "output_attentions" in frame.f_code.co_varnames and frame.f_locals.get("self") is module
+    ):
+        frame = frame.f_back
+    return frame is not None and bool(frame.f_locals.get("output_attentions"))
 
 
 def screen_tensors(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, sinks: torch.Tensor | None) -> None:

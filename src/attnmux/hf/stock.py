@@ -17,6 +17,7 @@ class ModuleCode(NamedTuple):
     calls_interface: bool
     eager: Callable[..., Any] | None
     eager_keywords: frozenset[str]
+    names_output_attentions: bool  # As a parameter of its own, which it may not pass on.
 
 
 def code_of(module: object) -> ModuleCode:
@@ -35,11 +36,19 @@ def _read_class(kind: type) -> ModuleCode:
         for method in map(inspect.unwrap, members)
         if inspect.isfunction(method) and "ALL_ATTENTION_FUNCTIONS" in method.__code__.co_names
     ]
-    for method in callers:
-        for name in method.__code__.co_names:
-            if name.endswith("eager_attention_forward") and (eager := method.__globals__.get(name)):
-                return ModuleCode(True, eager, frozenset(inspect.signature(eager).parameters))
-    return ModuleCode(bool(callers), None, frozenset())
+    defaults = (
+        method.__globals__.get(name)
+        for method in callers
+        for name in method.__code__.co_names
+        if name.endswith("eager_attention_forward")
+    )
+    eager = next(filter(None, defaults), None)
+    return ModuleCode(
+        bool(callers),
+        eager,
+        frozenset(inspect.signature(eager).parameters if eager else ()),
+        any("output_attentions" in method.__code__.co_varnames for method in callers),
+    )
 
 
 def run_stock(
