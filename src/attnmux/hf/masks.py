@@ -7,9 +7,7 @@ import torch
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, causal_mask_function
 
 from attnmux.hf.deferred import Deferred
-from attnmux.hf.visibility import Visibility, read_mask
-
-_ALWAYS_BUILD = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+from attnmux.hf.visibility import ALWAYS_BUILD, Visibility, read_mask
 
 
 class Mask(Deferred):
@@ -37,7 +35,7 @@ class Mask(Deferred):
         return built[implementation]  # type: ignore[no-any-return]
 
     def _compute(self) -> torch.Tensor:
-        mask: torch.Tensor = ALL_MASK_ATTENTION_FUNCTIONS["eager"](**self.arguments | _ALWAYS_BUILD)
+        mask: torch.Tensor = ALL_MASK_ATTENTION_FUNCTIONS["eager"](**self.arguments | ALWAYS_BUILD)
         return mask
 
     def _sliced(self, dim: int, part: range) -> "Mask | None":
@@ -50,7 +48,7 @@ class Mask(Deferred):
             f"{axis}_offset": self.arguments[f"{axis}_offset"] + part.start,
             f"{axis}_length": len(part),
         }
-        return Mask.of(self.arguments | changes | _ALWAYS_BUILD)
+        return Mask.of(self.arguments | changes | ALWAYS_BUILD)
 
 
 @torch.compiler.disable

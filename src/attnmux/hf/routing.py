@@ -10,8 +10,8 @@ from torch.utils.hooks import RemovableHandle
 from attnmux.attention import DenseAttention
 from attnmux.errors import InputError, SelectionError, warn_fallback
 from attnmux.options import strict_mode
-from attnmux.platform import local_platform, named_platform
-from attnmux.selection import resolve, unknown_names
+from attnmux.platform import local_platform
+from attnmux.selection import check_options, resolve
 from attnmux.specs import DenseSpec
 
 
@@ -32,9 +32,7 @@ class Routing:
         self.hooks: list[RemovableHandle] = []
         self.switched: list[tuple[Any, str | None]] = []  # Each config, with its earlier implementation.
         # Specs show only in the first call, but a misspelt option should not wait for that.
-        if unknown_names(DenseSpec.family, *self._options):
-            any_spec = DenseSpec(heads=1, head_dim=1)
-            resolve(any_spec, named_platform("cpu"), *self._options, warn=self.warn_once, log=False)
+        check_options(*self._options, self.warn_once)
 
     def attention(self, device: torch.device, **fields: Any) -> DenseAttention | str:
         """For the spec with these fields, or the reason why there is none."""

@@ -17,6 +17,8 @@ from attnmux.masks import clipped, visible_range
 # Each run of real tokens costs a call; a mask with more is as good as arbitrary.
 MAX_RUNS = 64
 _MASK_ELEMENTS_AT_ONCE = 1 << 22
+# Without these, a mask function may return None for a mask that a kernel could imply.
+ALWAYS_BUILD = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
 
 Ranges = tuple[Integers, Integers]
 
@@ -130,8 +132,7 @@ def _evaluate(arguments: dict[str, Any]) -> Ranges | None:
     starts, ends = [], []
     for first in range(0, queries, step):
         tile = {"q_offset": arguments["q_offset"] + first, "q_length": min(step, queries - first)}
-        whole = {"attention_mask": None, "allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-        mask = masking_utils.sdpa_mask(**arguments | tile | whole)
+        mask = masking_utils.sdpa_mask(**arguments | tile | ALWAYS_BUILD | {"attention_mask": None})
         assert mask is not None
         seen = mask[:, 0].numpy(force=True)
         lo, count = seen.argmax(-1), np.count_nonzero(seen, axis=-1)

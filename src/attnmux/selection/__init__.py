@@ -1,6 +1,6 @@
 """Choosing backends, a layout and a page size for a spec."""
 
 from attnmux.selection.report import Selection
-from attnmux.selection.resolver import resolve, select, unknown_names
+from attnmux.selection.resolver import check_options, resolve, select
 
-__all__ = ["Selection", "resolve", "select", "unknown_names"]
+__all__ = ["Selection", "check_options", "resolve", "select"]

@@ -50,24 +50,28 @@ def resolve(
     page_size: int | str | None,
     strict: bool | None,
     warn: Callable[[str], None] = warn_fallback,
-    log: bool = True,
 ) -> "tuple[Selection, dict[str, Backend]]":
     """The selection, and the backends that were loaded for it by name."""
     if not isinstance(spec, DenseSpec):
         raise InputError(f"spec must be an attnmux.DenseSpec; got {type(spec).__name__}")
     resolver = _Resolver(spec, platform, read_request(spec.family, backend, layout, page_size, strict))
     selection = resolver.run(warn)
-    if log:
-        _logger.info("%s", selection._summary())
+    _logger.info("%s", selection._summary())
     return selection, resolver.loaded
 
 
-def unknown_names(
-    family: str, backend: str | None, layout: str | None, page_size: int | str | None, strict: bool | None
-) -> list[str]:
-    """Checks the options without a spec, and returns the names in them that no backend has."""
-    request = read_request(family, backend, layout, page_size, strict)
-    return [named.name for named in request.named.values() if catalog.find(named.name) is None]
+def check_options(
+    backend: str | None,
+    layout: str | None,
+    page_size: int | str | None,
+    strict: bool | None,
+    warn: Callable[[str], None],
+) -> None:
+    """Before any spec is known: refuses invalid options, and reports unknown names as `resolve` will."""
+    any_spec = DenseSpec(heads=1, head_dim=1)
+    request = read_request(any_spec.family, backend, layout, page_size, strict)
+    if any(catalog.find(named.name) is None for named in request.named.values()):
+        _Resolver(any_spec, named_platform("cpu"), request).run(warn)
 
 
 class _Resolver:
