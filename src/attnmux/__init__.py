@@ -7,13 +7,22 @@ from attnmux.backends.catalog import register
 from attnmux.backends.limits import Limits
 from attnmux.errors import AttnmuxError, FallbackWarning, InputError, SelectionError
 from attnmux.selection import Selection, select
-from attnmux.specs import DenseSpec
+from attnmux.specs import (
+    ConvSpec,
+    DenseSpec,
+    IndexerSpec,
+    LinearSpec,
+    MLASpec,
+    NeoSpec,
+    SparseSpec,
+    VisionSpec,
+)
 
 if TYPE_CHECKING:
     from attnmux.attention import DenseAttention, build
     from attnmux.backends.protocol import Backend, DenseCall
     from attnmux.batch import Batch
-    from attnmux.cache import PagedCache
+    from attnmux.cache import LatentCache, PagedCache, StateCache
     from attnmux.lse import merge
     from attnmux.plan import Plan
 
@@ -21,16 +30,25 @@ __all__ = [
     "AttnmuxError",
     "Backend",
     "Batch",
+    "ConvSpec",
     "DenseAttention",
     "DenseCall",
     "DenseSpec",
     "FallbackWarning",
+    "IndexerSpec",
     "InputError",
+    "LatentCache",
     "Limits",
+    "LinearSpec",
+    "MLASpec",
+    "NeoSpec",
     "PagedCache",
     "Plan",
     "Selection",
     "SelectionError",
+    "SparseSpec",
+    "StateCache",
+    "VisionSpec",
     "build",
     "merge",
     "register",
@@ -43,8 +61,10 @@ _MODULE_OF = {
     "Batch": "batch",
     "DenseAttention": "attention",
     "DenseCall": "backends.protocol",
+    "LatentCache": "cache",
     "PagedCache": "cache",
     "Plan": "plan",
+    "StateCache": "cache",
     "build": "attention",
     "merge": "lse",
 }

@@ -1,6 +1,7 @@
-"""The lengths and pages of one step."""
+"""The lengths, pages and state slots of one step."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
@@ -13,6 +14,8 @@ from attnmux.options import MAX_LENGTH
 Integers: TypeAlias = NDArray[np.int64]
 IntegersLike: TypeAlias = Sequence[int] | torch.Tensor | NDArray[np.integer[Any]]
 TableLike: TypeAlias = Sequence[IntegersLike] | torch.Tensor | NDArray[np.integer[Any]]
+RowsLike: TypeAlias = Sequence[Any] | torch.Tensor | NDArray[np.integer[Any]]
+Spans: TypeAlias = tuple[tuple[int, int], ...]
 
 
 def integers(what: str, values: Any, dims: int = 1) -> Integers:
@@ -28,12 +31,14 @@ def integers(what: str, values: Any, dims: int = 1) -> Integers:
     return array.astype(np.int64, order="C")
 
 
-def _lengths(what: str, values: IntegersLike) -> Integers:
-    lengths = integers(what, values)
-    bad = (lengths < 0) | (lengths > MAX_LENGTH)
+def _bounded(what: str, values: IntegersLike, lowest: int = 0) -> Integers:
+    array = integers(what, values)
+    bad = (array < lowest) | (array > MAX_LENGTH)
     if bad.any():
-        raise InputError(f"{what}[{bad.argmax()}] is {lengths[bad][0]}; it must be from 0 to {MAX_LENGTH}")
-    return lengths
+        raise InputError(
+            f"{what}[{bad.argmax()}] is {array[bad][0]}; it must be from {lowest} to {MAX_LENGTH}"
+        )
+    return array
 
 
 def _table(rows: TableLike) -> Integers:
@@ -46,11 +51,59 @@ def _table(rows: TableLike) -> Integers:
     return table
 
 
+def _has_length(values: Any) -> bool:
+    return isinstance(values, Sequence) or (isinstance(values, torch.Tensor | np.ndarray) and values.ndim > 0)
+
+
+def _rows(what: str, rows: RowsLike | None, count: int) -> list[tuple[int, Any]]:
+    """One for each sequence, numbered. None stands for an empty row."""
+    if rows is None:
+        return []
+    if not _has_length(rows):
+        raise InputError(f"{what} must have a row for each sequence; got {rows!r}")
+    if len(rows) != count:
+        raise InputError(f"query_lens has {count} sequences, but {what} has {len(rows)}")
+    return [(i, [] if row is None else row) for i, row in enumerate(rows)]
+
+
+def _spans(what: str, row: Any, query_len: int, kv_len: int) -> Spans:
+    is_empty = _has_length(row) and not len(row)
+    pairs = np.empty((0, 2), np.int64) if is_empty else integers(what, row, dims=2)
+    if pairs.shape[1] != 2:
+        raise InputError(f"{what} must list (start, end) pairs; got shape {list(pairs.shape)}")
+    spans = sorted(map(tuple, pairs.tolist()))
+    for start, end in spans:
+        if not 0 <= start < end <= MAX_LENGTH:
+            raise InputError(f"{what} has ({start}, {end}); a span needs 0 <= start < end <= {MAX_LENGTH}")
+        if query_len and start < kv_len < end:
+            raise InputError(
+                f"kv_len {kv_len} cuts through ({start}, {end}) of {what}; a span's tokens see each "
+                "other, so they must come in one step"
+            )
+    for earlier, later in pairwise(spans):
+        if later[0] < earlier[1]:
+            raise InputError(f"{earlier} and {later} of {what} overlap")
+    return tuple(spans)
+
+
+def _snapshots(what: str, row: Any, query_len: int) -> tuple[int, ...]:
+    """A tensor's rows are padded with -1."""
+    slots = _bounded(what, row, lowest=-1).tolist()
+    while slots and slots[-1] == -1:
+        slots.pop()
+    if slots and query_len and (len(slots) != query_len or -1 in slots):
+        raise InputError(f"{what} must name one slot for each of {query_len} new tokens; got {slots}")
+    return tuple(slots)
+
+
 class Batch:
     """One step's sequences: how many new tokens and keys each has, and which pages hold them.
 
     `kv_lens` counts the new tokens too, and defaults to `query_lens`. Everything is copied. Pass the
-    same batch to every layer: each attention plans for it once.
+    same batch to every layer: each attention plans for it once, and reads only what its family needs.
+
+    `spans` lists each sequence's images as (start, end), for the neo family. `slots` gives its linear
+    state, or -1 for a padding row, and `snapshots` the slots that take the state after each new token.
     """
 
     _query_lens: Integers
@@ -58,6 +111,9 @@ class Batch:
     _page_table: Integers | None
     _tokens: int
     _keys: int
+    _spans: tuple[Spans, ...] = ()
+    _slots: Integers | None = None
+    _snapshots: tuple[tuple[int, ...], ...] = ()
     _key_ranges: tuple[Integers, Integers] | None = None
     _plans: dict[Any, Any]
 
@@ -66,13 +122,20 @@ class Batch:
         query_lens: IntegersLike,
         kv_lens: IntegersLike | None = None,
         page_table: TableLike | None = None,
+        *,
+        spans: RowsLike | None = None,
+        slots: IntegersLike | None = None,
+        snapshots: RowsLike | None = None,
     ) -> None:
-        queries = _lengths("query_lens", query_lens)
-        keys = queries if kv_lens is None else _lengths("kv_lens", kv_lens)
+        queries = _bounded("query_lens", query_lens)
+        keys = queries if kv_lens is None else _bounded("kv_lens", kv_lens)
         table = None if page_table is None else _table(page_table)
-        for what, rows in (("kv_lens", keys), ("page_table", table)):
+        states = None if slots is None else _bounded("slots", slots, lowest=-1)
+        for what, rows in (("kv_lens", keys), ("page_table", table), ("slots", states)):
             if rows is not None and len(rows) != len(queries):
                 raise InputError(f"query_lens has {len(queries)} sequences, but {what} has {len(rows)}")
+        if snapshots is not None and slots is None:
+            raise InputError("snapshots need slots, to say which state each sequence starts from")
         tokens = int(queries.sum())
         if tokens > MAX_LENGTH:
             raise InputError(f"a batch holds at most {MAX_LENGTH} query tokens; got {tokens}")
@@ -82,6 +145,14 @@ class Batch:
             _page_table=table,
             _tokens=tokens,
             _keys=int(keys.sum()),
+            _spans=tuple(
+                _spans(f"spans[{i}]", row, queries[i], keys[i]) for i, row in _rows("spans", spans, len(keys))
+            ),
+            _slots=states,
+            _snapshots=tuple(
+                _snapshots(f"snapshots[{i}]", row, queries[i])
+                for i, row in _rows("snapshots", snapshots, len(keys))
+            ),
             _plans={},
         )
 

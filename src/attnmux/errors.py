@@ -25,8 +25,12 @@ def first_line(error: BaseException) -> str:
 
 
 def warn_fallback(message: str) -> None:
-    """Warn at the caller's own line, however deep in the library the fallback was decided."""
+    warn_caller(message, FallbackWarning)
+
+
+def warn_caller(message: str, category: type[Warning]) -> None:
+    """Warn at the caller's own line, however deep in the library the cause was found."""
     frame, level = inspect.currentframe(), 1
     while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] == "attnmux":
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, FallbackWarning, stacklevel=level)
+    warnings.warn(message, category, stacklevel=level)

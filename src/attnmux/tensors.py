@@ -1,5 +1,7 @@
 """Checks on the tensors that callers hand in."""
 
+import contextlib
+
 import torch
 
 from attnmux.errors import InputError
@@ -46,6 +48,13 @@ def check_writable(what: str, tensor: torch.Tensor) -> None:
                 f"{what} is written to, but its elements overlap (strides {list(tensor.stride())})"
             )
         reach += stride * (size - 1)
+
+
+def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Autocast would lower the precision that a spec states."""
+    if torch.amp.is_autocast_available(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return contextlib.nullcontext()
 
 
 def share_storage(a: torch.Tensor, b: torch.Tensor) -> bool:

@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from attnmux.backends.limits import FEATURES, Limits, listed
 from attnmux.errors import InputError
 from attnmux.options import fold, one_of
-from attnmux.specs import FAMILIES
+from attnmux.specs import FAMILIES, KV_DTYPES
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Entry:
 
 # Other engines' spellings. A backend that is registered under one of them takes it over.
 _ALIASES = {"flash_attn": "fa2", "triton_attn": "triton", "torch_sdpa": "sdpa", "vanilla": "reference"}
-_entries: dict[str, Entry] = {}
+_entries: dict[str, tuple[Entry, ...]] = {}  # A name has one for each of its registrations.
 
 
 def register(
@@ -29,7 +29,8 @@ def register(
 ) -> None:
     """Add a backend, given as "module:Class". Nothing is imported unless selection chooses it.
 
-    The highest priority that can serve a spec wins; the built-in backends have 10 to 999.
+    The highest priority that can serve a spec wins; the built-in backends have 10 to 999. Register a name
+    again for other families, to give those a target, a priority or limits of their own.
     """
     if not isinstance(name, str) or not re.fullmatch(r"[a-z][a-z0-9_-]*", name.strip().lower()):
         raise InputError(f"a backend's name is a letter, then letters, digits, '_' or '-'; got {name!r}")
@@ -41,42 +42,56 @@ def register(
         raise InputError(f"limits must be an attnmux.Limits; got {limits!r}")
     served = tuple(one_of("families", family, FAMILIES) for family in listed("families", families))
     entry = Entry(name.strip().lower(), target, served, priority, limits or Limits())
-    taken = _entries.get(fold(name))
-    if fold(name) == "auto" or (taken is not None and taken.target != target):
-        raise InputError(f"the backend name {name!r} is taken" + (f" by {taken.target}" if taken else ""))
-    _entries[fold(name)] = entry
+    if fold(name) == "auto":
+        raise InputError(f"the backend name {name!r} is taken")
+    kept = []
+    for earlier in _entries.get(fold(name), ()):
+        others = tuple(family for family in earlier.families if family not in served)
+        if others != earlier.families and earlier.target != target:
+            raise InputError(f"the backend name {name!r} is taken by {earlier.target}")
+        kept += [replace(earlier, families=others)] if others else []
+    _entries[fold(name)] = (*kept, entry)
 
 
-def entries() -> list[Entry]:
-    """Highest priority first."""
-    return sorted(_entries.values(), key=lambda entry: -entry.priority)
+def _for_family(registrations: tuple[Entry, ...], family: str) -> Entry:
+    """Where none serves the family, any one, to be rejected for that."""
+    return next((entry for entry in registrations if family in entry.families), registrations[0])
 
 
-def find(name: str) -> Entry | None:
+def entries(family: str) -> list[Entry]:
+    """One for each name, in the family's order of priority."""
+    found = (_for_family(registrations, family) for registrations in _entries.values())
+    return sorted(found, key=lambda entry: -entry.priority)
+
+
+def find(name: str, family: str) -> Entry | None:
     aliases = {fold(alias): meant for alias, meant in _ALIASES.items()}
-    return _entries.get(fold(name)) or _entries.get(aliases.get(fold(name), ""))
+    registrations = _entries.get(fold(name)) or _entries.get(aliases.get(fold(name), ""))
+    return _for_family(registrations, family) if registrations else None
 
 
+_EVERYTHING = Limits(features=FEATURES, kv_dtypes=list(KV_DTYPES.values()))
 register(
     "cpu",
-    "attnmux.backends.cpu:CpuBackend",
-    families=["dense"],
+    "attnmux.backends.cpu:load",
+    families=["dense", "neo", "vision"],
     priority=500,
-    limits=Limits(
-        devices=["cpu"], features=FEATURES, max_head_dim=576, preferred_layout="HND", preferred_page_size=64
+    limits=replace(
+        _EVERYTHING,
+        devices=["cpu"],
+        max_head_dim=576,
+        preferred_layout="HND",
+        preferred_page_size=64,
+        kv_dtypes=["auto"],
     ),
 )
 register(
     "sdpa",
-    "attnmux.backends.sdpa:SdpaBackend",
-    families=["dense"],
+    "attnmux.backends.sdpa:load",
+    families=["dense", "neo", "vision", "mla"],
     priority=100,
-    limits=Limits(features=FEATURES),
+    limits=_EVERYTHING,
 )
 register(
-    "reference",
-    "attnmux.backends.reference:ReferenceBackend",
-    families=["dense"],
-    priority=10,
-    limits=Limits(features=FEATURES),
+    "reference", "attnmux.backends.reference:load", families=list(FAMILIES), priority=10, limits=_EVERYTHING
 )

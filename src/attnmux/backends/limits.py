@@ -6,10 +6,13 @@ from dataclasses import dataclass
 from attnmux.errors import InputError
 from attnmux.layout import LAYOUTS, MAX_PAGE_SIZE, parse_layout
 from attnmux.options import one_of, positive_int
-from attnmux.specs import DTYPES, KV_DTYPES, DenseSpec, parse_dtype
+from attnmux.specs import DTYPES, KV_DTYPES, Spec, parse_dtype
 
 PHASES = ("prefill", "decode")
-FEATURES = ("non_causal", "window", "chunk", "softcap", "alibi", "sinks", "value_dim", "key_ranges")
+FEATURES = (
+    *("non_causal", "window", "chunk", "softcap", "alibi", "sinks", "value_dim", "key_ranges"),
+    *("ratio", "indexer", "convolution"),
+)
 
 
 def listed(what: str, values: Sequence[object]) -> Sequence[object]:
@@ -20,7 +23,7 @@ def listed(what: str, values: Sequence[object]) -> Sequence[object]:
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    """The default is causal attention with grouped heads, on any device, in any layout and page size."""
+    """The default is a family's plainest form, on any device, in any layout and page size."""
 
     devices: Sequence[str] | None = None
     """torch's device types, such as "cuda". None for any."""
@@ -61,7 +64,7 @@ class Limits:
                 fields[what] = positive_int(what, fields[what], MAX_PAGE_SIZE)
 
 
-def unmet(limits: Limits, spec: DenseSpec, device_type: str, phase: str) -> list[str]:
+def unmet(limits: Limits, spec: Spec, device_type: str, phase: str) -> list[str]:
     """Every reason why a backend with these limits cannot serve the spec."""
     reasons = []
     if limits.devices is not None and device_type not in limits.devices:
@@ -72,6 +75,6 @@ def unmet(limits: Limits, spec: DenseSpec, device_type: str, phase: str) -> list
         reasons.append(f"does not support dtype {spec.dtype}")
     if spec.kv_dtype not in limits.kv_dtypes:
         reasons.append(f"does not support kv_dtype {spec.kv_dtype}")
-    if limits.max_head_dim is not None and (size := max(spec.head_dim, spec.value_dim)) > limits.max_head_dim:
+    if limits.max_head_dim is not None and (size := spec._head_size()) > limits.max_head_dim:
         reasons.append(f"head size {size} is above its limit of {limits.max_head_dim}")
     return reasons + [f"does not support {name}" for name in spec._features() if name not in limits.features]

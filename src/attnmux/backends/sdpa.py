@@ -5,13 +5,17 @@ and would round ALiBi's bias to the input's type: those calls are computed from 
 """
 
 from collections.abc import Iterator
-from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
+from attnmux.backends.mla import ComposedMLA
 from attnmux.backends.protocol import Backend, DenseCall
 from attnmux.plan import Plan
+from attnmux.specs import MLASpec
+from attnmux.specs.softmax import GroupedSpec
+from attnmux.tensors import without_autocast
 
 _MAX_TILE_QUERIES = 256
 _MAX_TILE_SCORES = 1 << 23
@@ -39,7 +43,11 @@ class _Group:
     square: bool  # Query i sees keys 0 to i, which the kernel does without a mask.
 
 
-class SdpaBackend(Backend):
+def load(spec: GroupedSpec | MLASpec, device: torch.device) -> Backend[Any]:
+    return ComposedMLA(spec, device, SdpaBackend) if isinstance(spec, MLASpec) else SdpaBackend(spec, device)
+
+
+class SdpaBackend(Backend[GroupedSpec]):
     def prepare(self, plan: Plan) -> list[_Group]:
         prefill = [[i] for i, length in enumerate(plan.query_lens.tolist()) if length > 1]
         return [self._group(plan, sequences) for sequences in (*prefill, *self._decode_groups(plan))]
@@ -81,9 +89,7 @@ class SdpaBackend(Backend):
         return _Tile(rows, positions, lo, hi, slice(start, stop), masked)
 
     def attend(self, prepared: list[_Group], call: DenseCall) -> None:
-        kind = self.device.type
-        # Autocast would lower the precision that the spec states.
-        with torch.autocast(kind, enabled=False) if torch.amp.is_autocast_available(kind) else nullcontext():
+        with without_autocast(self.device):
             self._attend_groups(prepared, call)
 
     def _attend_groups(self, prepared: list[_Group], call: DenseCall) -> None:
@@ -92,12 +98,11 @@ class SdpaBackend(Backend):
         # Elsewhere torch may hold all of a call's scores at once.
         flash = fused and spec.head_dim == spec.value_dim and self.device.type in ("cpu", "cuda")
         for group in prepared:
-            k, v = (x.transpose(1, 2) for x in call.gather(group.locations))
+            dtype = call.q.dtype if fused else torch.float32
+            k, v = (x.transpose(1, 2).to(dtype) for x in call.gather(group.locations))
             if flash and group.square:
                 self._attend_square(call, torch.cat([tile.rows for tile in group.tiles], dim=1), k, v)
                 continue
-            if not fused:
-                k, v = k.float(), v.float()
             for tile in group.tiles:
                 self._attend_tile(call, tile, k[:, :, tile.keys], v[:, :, tile.keys], fused)
 

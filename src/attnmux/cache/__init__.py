@@ -1,5 +1,7 @@
-"""Storage for keys and values."""
+"""Storage for keys, values and linear state."""
 
+from attnmux.cache.latent import LatentCache
 from attnmux.cache.paged import PagedCache
+from attnmux.cache.state import StateCache
 
-__all__ = ["PagedCache"]
+__all__ = ["LatentCache", "PagedCache", "StateCache"]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
 
-from attnmux.specs import DenseSpec
+from attnmux.specs import Spec
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Selection:
     decode: Choice
     layout: str
     page_size: int
-    _spec: DenseSpec
+    _spec: Spec
     _platform: str
     _layout_source: str
     _page_size_source: str
@@ -59,10 +59,14 @@ class Selection:
         }
 
     def _summary(self) -> str:
-        return (
-            f"{self._spec} on {self._platform}: prefill {self.prefill}, decode {self.decode}, "
-            f"layout {self.layout}, page size {self.page_size}"
-        )
+        storage = "".join(f", {what} {value}" for what, value, _ in self._storage())
+        return f"{self._spec} on {self._platform}: prefill {self.prefill}, decode {self.decode}{storage}"
+
+    def _storage(self) -> list[tuple[str, object, str]]:
+        """What matters to this spec's cache, if it has one, with each value's source."""
+        layout = [("layout", self.layout, self._layout_source)] if self._spec._has_layout else []
+        pages = [("page size", self.page_size, self._page_size_source)] if self._spec._has_pages else []
+        return [*layout, *pages]
 
     def __repr__(self) -> str:
         return f"<Selection {self._summary()}>"
@@ -75,6 +79,5 @@ class Selection:
         for phase, choice in phases.items():
             lines.append(f"  {phase}: {choice}")
             lines += [f"    not {name}: {'; '.join(reasons)}" for name, reasons in choice._rejected]
-        lines.append(f"  layout: {self.layout} (by {self._layout_source})")
-        lines.append(f"  page size: {self.page_size} (by {self._page_size_source})")
+        lines += [f"  {what}: {value} (by {source})" for what, value, source in self._storage()]
         return "\n".join(lines)

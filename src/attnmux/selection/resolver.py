@@ -4,7 +4,7 @@ import importlib
 import logging
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from attnmux.backends import catalog
 from attnmux.backends.catalog import Entry
@@ -15,7 +15,7 @@ from attnmux.platform import Platform, local_platform, named_platform
 from attnmux.selection.report import Choice, Selection
 from attnmux.selection.request import Named, Request, read_request
 from attnmux.selection.storage import Storage
-from attnmux.specs import DenseSpec
+from attnmux.specs import DenseSpec, Spec
 
 if TYPE_CHECKING:
     import torch
@@ -28,7 +28,7 @@ _ORDER = ("decode", "prefill")
 
 
 def select(
-    spec: DenseSpec,
+    spec: Spec,
     device: "str | torch.device" = "cpu",
     *,
     backend: str | None = None,
@@ -43,17 +43,19 @@ def select(
 
 
 def resolve(
-    spec: DenseSpec,
+    spec: Spec,
     platform: Platform,
     backend: str | None,
     layout: str | None,
     page_size: int | str | None,
     strict: bool | None,
     warn: Callable[[str], None] = warn_fallback,
-) -> "tuple[Selection, dict[str, Backend]]":
+) -> "tuple[Selection, dict[str, Backend[Any]]]":
     """The selection, and the backends that were loaded for it by name."""
-    if not isinstance(spec, DenseSpec):
-        raise InputError(f"spec must be an attnmux.DenseSpec; got {type(spec).__name__}")
+    if not isinstance(spec, Spec):
+        raise InputError(
+            f"spec must be an attnmux.DenseSpec or another of its specs; got {type(spec).__name__}"
+        )
     resolver = _Resolver(spec, platform, read_request(spec.family, backend, layout, page_size, strict))
     selection = resolver.run(warn)
     _logger.info("%s", selection._summary())
@@ -70,17 +72,18 @@ def check_options(
     """Before any spec is known: refuses invalid options, and reports unknown names as `resolve` will."""
     any_spec = DenseSpec(heads=1, head_dim=1)
     request = read_request(any_spec.family, backend, layout, page_size, strict)
-    if any(catalog.find(named.name) is None for named in request.named.values()):
+    if any(catalog.find(named.name, any_spec.family) is None for named in request.named.values()):
         _Resolver(any_spec, named_platform("cpu"), request).run(warn)
 
 
 class _Resolver:
-    def __init__(self, spec: DenseSpec, platform: Platform, request: Request) -> None:
+    def __init__(self, spec: Spec, platform: Platform, request: Request) -> None:
         self.spec, self.platform, self.request = spec, platform, request
+        self.entries = catalog.entries(spec.family)
         self.storage = Storage(request.layout, "argument", request.page_size)
         self.chosen: dict[str, Entry] = {}
         self.rejected: dict[str, dict[str, list[str]]] = {phase: {} for phase in _ORDER}
-        self.loaded: dict[str, Backend] = {}
+        self.loaded: dict[str, Backend[Any]] = {}
         self.load_failures: dict[str, str] = {}
 
     def run(self, warn: Callable[[str], None]) -> Selection:
@@ -93,7 +96,7 @@ class _Resolver:
             raise SelectionError("; ".join(self._refusal(*item) for item in _by_request(refused).items()))
         overruled = self._apply_variable_layout()
         for phase in _ORDER:
-            if phase not in self.chosen and not any(self._try(phase, entry) for entry in catalog.entries()):
+            if phase not in self.chosen and not any(self._try(phase, entry) for entry in self.entries):
                 raise SelectionError(self._nothing_serves(phase))
         for warning in [*self._fallbacks(refused), *overruled]:
             warn(warning)
@@ -106,7 +109,7 @@ class _Resolver:
         )
 
     def _try_named(self, phase: str, named: Named) -> bool:
-        entry = catalog.find(named.name)
+        entry = catalog.find(named.name, self.spec.family)
         if entry is None:
             self.rejected[phase][named.name.lower()] = ["no backend has this name"]
         return entry is not None and self._try(phase, entry)
@@ -158,7 +161,7 @@ class _Resolver:
         winner, rejected = self.chosen[phase], dict(self.rejected[phase])
         named = None if refused else self.request.named.get(phase)
         outranked = f"{named.source} names {winner.name}" if named else f"lower priority than {winner.name}"
-        for entry in catalog.entries():
+        for entry in self.entries:
             if entry is not winner and entry.name not in rejected:
                 rejected[entry.name] = self._declared_reasons(phase, entry) or [outranked]
         detail = self.loaded[winner.name].detail if winner.name in self.loaded else ""
@@ -166,11 +169,11 @@ class _Resolver:
         return Choice(winner.name, named.source if named else "priority", detail, reasons)
 
     def _refusal(self, named: Named, phases: list[str]) -> str:
-        entry = catalog.find(named.name)
+        entry = catalog.find(named.name, self.spec.family)
         request = f"backend {named.name!r} (by {named.source})"
         valid = [
             other.name
-            for other in catalog.entries()
+            for other in self.entries
             if other is not entry
             and other.name not in self.load_failures
             and not any(self._declared_reasons(phase, other) for phase in phases)
@@ -187,7 +190,9 @@ class _Resolver:
             f"{self._refusal(named, phases)}. {self._instead(phases)}"
             for named, phases in _by_request(refused).items()
         ]
-        told = {entry.name for named in refused.values() if (entry := catalog.find(named.name))}
+        told = {
+            entry.name for named in refused.values() if (entry := catalog.find(named.name, self.spec.family))
+        }
         for name, failure in self.load_failures.items():
             if name not in told:
                 phases = [phase for phase in _ORDER if failure in self.rejected[phase].get(name, [])]

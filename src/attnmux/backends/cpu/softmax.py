@@ -47,7 +47,7 @@ def _describe(tensor: torch.Tensor) -> tuple[int, Sequence[int], Sequence[int]]:
     return address, tensor.shape, tensor.stride()
 
 
-class CpuBackend(Backend):
+class CpuBackend(Backend[DenseSpec]):
     def __init__(self, spec: DenseSpec, device: torch.device) -> None:
         super().__init__(spec, device)
         available = native.instruction_sets()

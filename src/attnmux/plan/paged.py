@@ -1,4 +1,4 @@
-"""What is worked out and checked once per batch, for all the layers that share it."""
+"""Which keys a batch reads and writes, and where they lie."""
 
 import enum
 from dataclasses import dataclass
@@ -9,9 +9,8 @@ from numpy.typing import NDArray
 
 from attnmux.batch import Batch, Integers
 from attnmux.errors import InputError
-from attnmux.masks import clipped, visible_range
 from attnmux.options import MAX_LENGTH
-from attnmux.specs import DenseSpec
+from attnmux.plan.queries import Queries, Ranges
 
 
 @dataclass(frozen=True)
@@ -32,12 +31,22 @@ class Plan:
     page_size: int
 
     def locations(self, sequence: int | torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
-        """Where a sequence's keys are, for `DenseCall.gather`."""
+        """Where a sequence's keys are, for a call's `gather`."""
         if self.page_table is None:
             return self.key_starts[sequence] + keys
         return (
             self.page_table[sequence, keys // self.page_size].long() * self.page_size + keys % self.page_size
         )
+
+
+@dataclass(frozen=True)
+class SparsePlan:
+    """A query's softmax covers its keys in both plans, which hold the same sequences."""
+
+    ranged: Plan | None
+    """Raw tokens: all of the query's range."""
+    listed: Plan | None
+    """Those of its range that the call's indices name, or all of it without indices."""
 
 
 class Mode(enum.Enum):
@@ -55,67 +64,61 @@ def refuse_repeats(locations: Integers, page_size: int) -> None:
 
 
 class Step:
-    """A batch as one spec and page size see it. Making one checks all that needs no tensor."""
+    """A batch's reads and writes in one cache. Making one checks all that needs no tensor.
 
-    def __init__(self, batch: Batch, spec: DenseSpec, page_size: int, mode: Mode) -> None:
-        self._page_size = page_size
-        self._numbers = np.flatnonzero(batch._query_lens)  # Of the sequences that do anything.
-        self.query_lens, self._kv_lens = batch._query_lens[self._numbers], batch._kv_lens[self._numbers]
-        self._query_starts = self.query_lens.cumsum() - self.query_lens
-        self._key_starts = batch._kv_lens.cumsum()[self._numbers] - self._kv_lens
+    The keys are those of `source`, with one for every `ratio` of its tokens.
+    """
 
-        owners = np.repeat(np.arange(len(self._numbers)), self.query_lens)
-        kv_lens = self._kv_lens[owners]
-        positions = np.arange(batch._tokens) + (self._kv_lens - self.query_lens - self._query_starts)[owners]
-        if batch._key_ranges is None:
-            self._lo, self._hi = visible_range(positions, kv_lens, spec.causal, spec.window, spec.chunk)
-        else:
-            self._lo, self._hi = clipped(*batch._key_ranges, 0, kv_lens)
+    def __init__(
+        self, queries: Queries, seen: Ranges, source: Batch, page_size: int, mode: Mode, ratio: int = 1
+    ) -> None:
+        self._queries, self._page_size = queries, page_size
+        self._lo, self._hi = seen
+        counts = source._kv_lens // ratio
+        self._kv_lens = counts[queries.numbers]
+        self._key_starts = counts.cumsum()[queries.numbers] - self._kv_lens
 
         self._table: Integers | None = None
         self.last_page = -1
         self.locations: Integers | None = None
+        if mode is Mode.NO_CACHE:
+            return
+        first = np.minimum.reduceat(np.where(self._hi, self._lo, MAX_LENGTH), queries.starts)
+        end = np.maximum.reduceat(self._hi, queries.starts)
         if mode is Mode.WRITE:
-            self._refuse_short_sequences()
-        if mode is not Mode.NO_CACHE:
-            self._table = self._pages_seen(batch._page_table)
-            self.last_page = int(self._table.max(initial=-1))
-            if mode is Mode.WRITE:
-                # A new token sees itself, so its page was among those checked.
-                pages, offsets = np.divmod(positions, page_size)
-                self.locations = self._table[owners, pages] * page_size + offsets
+            queries.refuse_short_sequences()
+            first, end = np.minimum(first, (queries.kv_lens - queries.lens) // ratio), self._kv_lens
+        self._table = self._pages_of(source._page_table, first, end)
+        self.last_page = int(self._table.max(initial=-1))
+        if mode is Mode.WRITE:
+            completing = slice(None) if ratio == 1 else (queries.positions + 1) % ratio == 0
+            pages, offsets = np.divmod(queries.positions[completing] // ratio, page_size)
+            self.locations = self._table[queries.owners[completing], pages] * page_size + offsets
+            refuse_repeats(self.locations, page_size)
 
-    def _refuse_short_sequences(self) -> None:
-        short = self._kv_lens < self.query_lens
-        if short.any():
-            i = short.argmax()
-            raise InputError(
-                f"sequence {self._numbers[i]} has kv_len {self._kv_lens[i]} but {self.query_lens[i]} new "
-                "tokens; kv_lens counts the new tokens too"
-            )
-
-    def _pages_seen(self, table: Integers | None) -> Integers:
+    def _pages_of(self, table: Integers | None, first: Integers, end: Integers) -> Integers:
+        """The checked pages of each sequence's keys [first, end), with -1 for all others."""
         if table is None:
             raise InputError("a call with a cache needs a Batch with a page_table")
-        first = np.minimum.reduceat(np.where(self._hi, self._lo, MAX_LENGTH), self._query_starts)
-        end = -(-np.maximum.reduceat(self._hi, self._query_starts) // self._page_size)
+        numbers, size = self._queries.numbers, self._page_size
+        end = -(-end // size)
         width = int(end.max(initial=0))
         if width > table.shape[1]:
             i = end.argmax()
             raise InputError(
-                f"sequence {self._numbers[i]} needs {width} pages of {self._page_size} for its "
+                f"sequence {numbers[i]} needs {width} pages of {size} for its "
                 f"{self._kv_lens[i]} tokens, but its row of the page table has at most {table.shape[1]}"
             )
         columns = np.arange(width)
-        seen = (columns >= first[:, None] // self._page_size) & (columns < end[:, None])
-        table = table[self._numbers, :width]
+        seen = (columns >= first[:, None] // size) & (columns < end[:, None])
+        table = table[numbers, :width]
         bad = seen & ((table < 0) | (table >= 1 << 31))
         if bad.any():
             i, column = np.argwhere(bad)[0]
             entry = "missing" if table[i, column] == -1 else table[i, column]
             raise InputError(
-                f"sequence {self._numbers[i]} needs page_table[{self._numbers[i]}][{column}] (pages hold "
-                f"{self._page_size} tokens), which is {entry}"
+                f"sequence {numbers[i]} needs page_table[{numbers[i]}][{column}] (pages hold "
+                f"{size} tokens), which is {entry}"
             )
         pages = np.full((len(table), max(width, 1)), -1, np.int64)
         np.copyto(pages[:, :width], table, where=seen)
@@ -126,8 +129,8 @@ class Step:
             return torch.from_numpy(array.astype(np.int32))
 
         return Plan(
-            query_starts=torch.from_numpy(self._query_starts[chosen]),
-            query_lens=torch.from_numpy(self.query_lens[chosen]),
+            query_starts=torch.from_numpy(self._queries.starts[chosen]),
+            query_lens=torch.from_numpy(self._queries.lens[chosen]),
             kv_lens=torch.from_numpy(self._kv_lens[chosen]),
             key_starts=torch.from_numpy(self._key_starts[chosen]),
             key_lo=narrow(self._lo),

@@ -1,0 +1,216 @@
+"""The calls of the dense, neo and vision families."""
+
+from typing import Literal, TypedDict, TypeVar, Unpack, overload
+
+import torch
+
+from attnmux.attention.base import Attention, Planned, Result, check_batch, check_pages, delivered, untraced
+from attnmux.backends.protocol import DenseCall
+from attnmux.batch import Batch
+from attnmux.cache import PagedCache
+from attnmux.cache.codec import Codec, Scale
+from attnmux.cache.formats import BY_KV_DTYPE
+from attnmux.errors import InputError
+from attnmux.options import positive_int
+from attnmux.plan import Mode, Step
+from attnmux.specs import DenseSpec, VisionSpec
+from attnmux.specs.softmax import GroupedSpec
+from attnmux.tensors import check_tensor
+
+SpecT = TypeVar("SpecT", bound=GroupedSpec)
+
+
+class _GroupedAttention(Attention[SpecT]):
+    def _attend(
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor | None,
+        v: torch.Tensor | None,
+        batch: Batch,
+        cache: PagedCache | None,
+        sinks: torch.Tensor | None,
+        alibi_slopes: torch.Tensor | None,
+        out: torch.Tensor | None,
+        return_lse: bool,
+    ) -> Result:
+        spec = self._spec
+        mode = self._check_inputs(q, k, v, batch, cache)
+        sinks = self._per_head("sinks", sinks, "sinks", spec.sinks, spec.heads)
+        alibi_slopes = self._per_head("alibi_slopes", alibi_slopes, "alibi", spec.alibi, spec.heads)
+        planned = batch._plans.get((self, mode)) or self._plan(batch, mode)
+        if cache is not None:
+            check_pages(planned.last_page, cache._k)
+
+        keys, values = (k, v) if cache is None else (cache._k, cache._v)
+        assert keys is not None and values is not None
+        shape = (batch._tokens, spec.heads, spec.value_dim)
+        result = self._result(out, shape, "tokens, heads, value_dim", (q, keys, values))
+        lse = self._lse(return_lse, q)
+        if cache is not None and k is not None and v is not None and planned.locations is not None:
+            cache._write_checked(k, v, planned.locations, self._decode.write)
+        call = DenseCall(q, keys, values, cache, result, lse, sinks, alibi_slopes)
+        for backend, prepared in planned.parts:
+            backend.attend(prepared, call)
+        return delivered(result, out, lse)
+
+    def _check_inputs(self, q: object, k: object, v: object, batch: Batch, cache: PagedCache | None) -> Mode:
+        spec, dtype, device = self._spec, self._dtype, self._device
+        check_batch(batch)
+        q_shape = (batch._tokens, spec.heads, spec.head_dim)
+        check_tensor("q", q, q_shape, "sum of query_lens, heads, head_dim", dtype, device)
+        if cache is None:
+            mode, rows, axes = Mode.NO_CACHE, batch._keys, "sum of kv_lens, kv_heads, head size"
+        else:
+            self._check_cache(cache)
+            if k is None and v is None:
+                return Mode.READ
+            mode, rows, axes = Mode.WRITE, batch._tokens, "sum of query_lens, kv_heads, head size"
+        check_tensor("k", k, (rows, spec.kv_heads, spec.head_dim), axes, dtype, device)
+        check_tensor("v", v, (rows, spec.kv_heads, spec.value_dim), axes, dtype, device)
+        return mode
+
+    def _check_cache(self, cache: PagedCache) -> None:
+        if not isinstance(cache, PagedCache):
+            raise InputError(f"cache must be an attnmux.PagedCache; got {type(cache).__name__}")
+        if cache._layout != self._selection.layout:
+            raise InputError(
+                f"the cache's layout is {cache.layout} and this attention's is {self.layout}; "
+                f"build with layout={cache.layout!r} or use cache.to_layout({self.layout!r})"
+            )
+        spec = self._spec
+        sizes = (self._selection.page_size, spec.kv_heads, spec.head_dim, spec.value_dim)
+        if cache._sizes() != sizes:
+            raise InputError(
+                f"the cache's (page_size, kv_heads, head_dim, value_dim) is {cache._sizes()} "
+                f"and this attention's is {sizes}"
+            )
+        self._check_stored(cache._v if cache._v.requires_grad else cache._k, cache._codecs[0].format.kv_dtype)
+
+    def _plan(self, batch: Batch, mode: Mode) -> Planned:
+        spec, queries = self._spec, self._queries(batch)
+        seen = queries.keys_seen(spec.causal, spec.window, spec.chunk, spans=spec.family == "neo")
+        step = Step(queries, seen, batch, self.page_size, mode)
+        planned = batch._plans[self, mode] = self._planned(step, self._parts(queries, step.plan))
+        return planned
+
+
+class _Options(TypedDict, total=False):
+    sinks: torch.Tensor | None
+    alibi_slopes: torch.Tensor | None
+    out: torch.Tensor | None
+
+
+class DenseAttention(_GroupedAttention[DenseSpec]):
+    """The attention of a DenseSpec or a NeoSpec."""
+
+    def new_cache(
+        self,
+        pages: int,
+        *,
+        k_scale: Scale = None,
+        v_scale: Scale = None,
+        k_sample: torch.Tensor | None = None,
+    ) -> PagedCache:
+        """A cache of zeros for one layer.
+
+        fp8 stores x / scale, with one scale or one for each KV head. From `k_sample`, typical keys as
+        [tokens, kv_heads, head_dim], a quantised cache learns each channel's offset and leaves it out.
+        """
+        spec, stored_as = self._spec, BY_KV_DTYPE[self._spec.kv_dtype]
+        cache = PagedCache._allocate(
+            (positive_int("pages", pages), self.page_size, spec.kv_heads),
+            self.layout,
+            (Codec(stored_as(spec.head_dim)), Codec(stored_as(spec.value_dim))),
+            stored_as.stored_dtype or self._dtype,
+            self._device,
+            self._decode.write,
+        )
+        cache._calibrate(k_scale, v_scale, k_sample)
+        return cache
+
+    @overload
+    def __call__(
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor | None,
+        v: torch.Tensor | None,
+        batch: Batch,
+        cache: PagedCache | None = None,
+        *,
+        return_lse: Literal[False] = False,
+        **options: Unpack[_Options],
+    ) -> torch.Tensor: ...
+
+    @overload
+    def __call__(
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor | None,
+        v: torch.Tensor | None,
+        batch: Batch,
+        cache: PagedCache | None = None,
+        *,
+        return_lse: Literal[True],
+        **options: Unpack[_Options],
+    ) -> tuple[torch.Tensor, torch.Tensor]: ...
+
+    @untraced
+    def __call__(
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor | None,
+        v: torch.Tensor | None,
+        batch: Batch,
+        cache: PagedCache | None = None,
+        *,
+        sinks: torch.Tensor | None = None,
+        alibi_slopes: torch.Tensor | None = None,
+        out: torch.Tensor | None = None,
+        return_lse: bool = False,
+    ) -> Result:
+        """Store `k` and `v` in the cache, then attend: [tokens, heads, value_dim].
+
+        With a cache, `k` and `v` are the new tokens, or both None to only read. Without one they are
+        all the keys and values of the batch.
+        """
+        return self._attend(q, k, v, batch, cache, sinks, alibi_slopes, out, return_lse)
+
+
+class VisionAttention(_GroupedAttention[VisionSpec]):
+    @overload
+    def __call__(
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        batch: Batch,
+        *,
+        out: torch.Tensor | None = None,
+        return_lse: Literal[False] = False,
+    ) -> torch.Tensor: ...
+
+    @overload
+    def __call__(
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        batch: Batch,
+        *,
+        out: torch.Tensor | None = None,
+        return_lse: Literal[True],
+    ) -> tuple[torch.Tensor, torch.Tensor]: ...
+
+    @untraced
+    def __call__(
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        batch: Batch,
+        *,
+        out: torch.Tensor | None = None,
+        return_lse: bool = False,
+    ) -> Result:
+        """Each query sees all the keys of its own sequence: [tokens, heads, head_dim]."""
+        return self._attend(q, k, v, batch, None, None, None, out, return_lse)

@@ -1,0 +1,44 @@
+"""What the definitions share."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from attnmux.plan import Plan
+
+_QUERIES_AT_ONCE = 64  # Only so that long prompts fit in memory.
+
+
+def exact(x: torch.Tensor) -> torch.Tensor:
+    return x.to(torch.float32 if x.device.type == "mps" else torch.float64)  # MPS has no float64.
+
+
+class Tile(NamedTuple):
+    """Some queries of one sequence, and the keys that any of them sees."""
+
+    rows: torch.Tensor
+    keys: torch.Tensor
+    locations: torch.Tensor
+    visible: torch.Tensor  # [rows, keys], on the device.
+    distance: torch.Tensor
+
+
+def tiles(plan: Plan, device: torch.device) -> Iterator[Tile]:
+    sequences = zip(plan.query_starts.tolist(), plan.query_lens.tolist(), plan.kv_lens.tolist())
+    for sequence, (start, query_len, kv_len) in enumerate(sequences):
+        for rows in torch.arange(start, start + query_len, device="cpu").split(_QUERIES_AT_ONCE):
+            keys = torch.arange(kv_len, device="cpu")
+            visible = (keys >= plan.key_lo[rows, None]) & (keys < plan.key_hi[rows, None])
+            # What none of these queries sees may have no page, or hold NaN.
+            keys, visible = keys[visible.any(0)], visible[:, visible.any(0)]
+            distance = (rows - start + kv_len - query_len)[:, None] - keys
+            yield Tile(rows, keys, plan.locations(sequence, keys), visible.to(device), distance.to(device))
+
+
+def softmax(scores: torch.Tensor, sinks: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
+    """The weights and the LSE of [..., heads, keys], in which a hidden key has -inf."""
+    lse = scores.logsumexp(dim=-1)
+    if sinks is not None:
+        lse = torch.logaddexp(lse, exact(sinks))
+    return torch.where(scores == -torch.inf, 0, torch.exp(scores - lse[..., None])), lse

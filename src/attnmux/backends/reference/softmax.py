@@ -1,0 +1,44 @@
+"""Softmax over one range of keys for each query: dense, neo, vision and MLA."""
+
+import torch
+
+from attnmux.backends.protocol import Backend, DenseCall, MLACall
+from attnmux.backends.reference.common import exact, softmax, tiles
+from attnmux.plan import Plan
+from attnmux.specs import MLASpec
+from attnmux.specs.softmax import GroupedSpec
+
+
+class ReferenceBackend(Backend[GroupedSpec]):
+    def attend(self, prepared: Plan, call: DenseCall) -> None:
+        spec = self.spec
+        for tile in tiles(prepared, self.device):
+            group = spec.heads // spec.kv_heads
+            k, v = (exact(x).repeat_interleave(group, dim=1) for x in call.gather(tile.locations))
+            scores = spec.scale * torch.einsum("qhd,khd->qhk", exact(call.q[tile.rows]), k)
+            if spec.softcap is not None:
+                scores = spec.softcap * torch.tanh(scores / spec.softcap)
+            if call.alibi_slopes is not None:
+                scores = scores - exact(call.alibi_slopes)[:, None] * tile.distance.abs()[:, None]
+            weights, lse = softmax(torch.where(tile.visible[:, None], scores, -torch.inf), call.sinks)
+            call.out[tile.rows] = torch.einsum("qhk,khd->qhd", weights, v).to(call.out.dtype)
+            if call.lse is not None:
+                call.lse[tile.rows] = lse.float()
+
+
+class ReferenceMLA(Backend[MLASpec]):
+    """A key is (to_key @ latent, rope) and a value is to_value @ latent. Both products are taken on the
+    query's side, which is the same by associativity and never expands the cache."""
+
+    def attend(self, prepared: Plan, call: MLACall) -> None:
+        spec = self.spec
+        by_head = exact(call.up_proj).unflatten(0, (spec.heads, -1))
+        to_key, to_value = by_head.split([spec.nope_dim, spec.value_dim], dim=1)
+        for tile in tiles(prepared, self.device):
+            latent, rope = exact(call.kv.gather(tile.locations)).tensor_split([spec.latent_dim], dim=-1)
+            q_nope, q_rope = exact(call.q[tile.rows]).tensor_split([spec.nope_dim], dim=-1)
+            scores = spec.scale * (torch.einsum("qhn,hnl->qhl", q_nope, to_key) @ latent.T + q_rope @ rope.T)
+            weights, lse = softmax(torch.where(tile.visible[:, None], scores, -torch.inf), None)
+            call.out[tile.rows] = torch.einsum("qhl,hvl->qhv", weights @ latent, to_value).to(call.out.dtype)
+            if call.lse is not None:
+                call.lse[tile.rows] = lse.float()

@@ -1,0 +1,73 @@
+"""A format together with one cache's own scales and offsets."""
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import torch
+
+from attnmux.cache.formats import FP8, Format, Fp8
+from attnmux.errors import InputError
+from attnmux.specs.base import DTYPES, positive_float
+
+Scale: TypeAlias = float | torch.Tensor | None
+
+
+@dataclass(frozen=True, eq=False)
+class Codec:
+    """What the format stores is (x - offset) / scale."""
+
+    format: Format
+    scale: torch.Tensor | None = None  # float32 [heads]
+    offset: torch.Tensor | None = None  # float32 [heads, dim]
+
+    @property
+    def plain(self) -> bool:
+        return self.format.stored_dtype is None
+
+    def raw(self, stored: torch.Tensor) -> torch.Tensor:
+        """A view that torch can index: it has few operations for float8."""
+        return stored if self.plain else stored.view(torch.uint8)
+
+    def encode(self, x: torch.Tensor) -> torch.Tensor:
+        """[..., heads, dim] as it goes into the raw view."""
+        if self.plain:
+            return x
+        x = x.float() if self.offset is None else x.float() - self.offset
+        return self.format.encode(x if self.scale is None else x / self.scale[:, None])
+
+    def decode(self, raw: torch.Tensor) -> torch.Tensor:
+        if self.plain:
+            return raw
+        x = self.format.decode(raw)
+        x = x if self.scale is None else x * self.scale[:, None]
+        return x if self.offset is None else x + self.offset
+
+
+def format_of(tensor: torch.Tensor) -> Format:
+    """Of an engine's own tensor."""
+    if tensor.dtype in (FP8, torch.uint8):
+        return Fp8(tensor.shape[-1])
+    if str(tensor.dtype).removeprefix("torch.") not in DTYPES:
+        raise InputError(
+            f"a cache must be one of {', '.join(DTYPES)}, or fp8 as float8_e4m3fn or uint8; "
+            f"got {tensor.dtype}. int8 and int4 caches come only from new_cache"
+        )
+    return Format(tensor.shape[-1])
+
+
+def checked_scale(
+    what: str, scale: Scale, stored_as: Format, heads: int, device: torch.device
+) -> torch.Tensor | None:
+    """A float32 copy with one for each head."""
+    if scale is None:
+        return None
+    if not isinstance(stored_as, Fp8):
+        kind = "is not quantised" if stored_as.stored_dtype is None else "finds its own scales"
+        raise InputError(f"{what} is for quantised caches of plain fp8; this one {kind}")
+    values = scale.tolist() if hasattr(scale, "tolist") else scale
+    values = list(values) if isinstance(values, list | tuple) else [values]
+    if len(values) not in (1, heads):
+        raise InputError(f"{what} must be one number, or one for each of {heads} KV heads; got {len(values)}")
+    values = [positive_float(what, value) for value in values]
+    with torch.inference_mode(False):
+        return torch.tensor(values * (heads // len(values)), dtype=torch.float32, device=device)

@@ -1,0 +1,22 @@
+"""What a layer's attention computes, as plain data."""
+
+from attnmux.specs.base import DTYPES, FAMILIES, KV_DTYPES, Spec, parse_dtype
+from attnmux.specs.latent import IndexerSpec, MLASpec, SparseSpec
+from attnmux.specs.linear import ConvSpec, LinearSpec
+from attnmux.specs.softmax import DenseSpec, NeoSpec, VisionSpec
+
+__all__ = [
+    "DTYPES",
+    "FAMILIES",
+    "KV_DTYPES",
+    "ConvSpec",
+    "DenseSpec",
+    "IndexerSpec",
+    "LinearSpec",
+    "MLASpec",
+    "NeoSpec",
+    "SparseSpec",
+    "Spec",
+    "VisionSpec",
+    "parse_dtype",
+]

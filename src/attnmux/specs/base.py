@@ -1,0 +1,68 @@
+"""What all specs share, and the parsing of their fields."""
+
+import numbers
+from typing import Any, ClassVar
+
+from attnmux.errors import InputError
+from attnmux.options import one_of, positive_int
+
+DTYPES = ("float32", "bfloat16", "float16")
+FAMILIES = {
+    **{name: name for name in ("dense", "neo", "vision", "mla", "sparse", "linear")},
+    **{"regular": "dense", "nsa": "sparse", "vit": "vision"},
+}
+KV_DTYPES = {
+    **{name: name for name in ("auto", "fp8", "int8", "int4")},
+    **{"int8kv": "int8", "int4kv": "int4", "fp8kv_sph": "fp8", "fp8kv_spt": "fp8", "fp8kv_dsa": "fp8"},
+}
+MAX_SIZE = 1 << 16  # Of a head, and of the number of heads.
+
+
+def parse_dtype(dtype: object) -> str:
+    return one_of("dtype", str(dtype).removeprefix("torch."), {name: name for name in DTYPES})
+
+
+def sizes(**fields: Any) -> dict[str, int]:
+    return {name: positive_int(name, value, MAX_SIZE) for name, value in fields.items()}
+
+
+def positive_float(what: str, value: Any) -> float:
+    # The bounds keep its products and quotients with other factors inside float32.
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not is_number or not 1e-15 <= value <= 1e15:
+        raise InputError(f"{what} must be a number from 1e-15 to 1e15; got {value!r}")
+    return float(value)
+
+
+def require_multiple(spec: "Spec", many: str, few: str) -> None:
+    if getattr(spec, many) % getattr(spec, few):
+        raise InputError(f"{many} ({getattr(spec, many)}) must be a multiple of {few} ({getattr(spec, few)})")
+
+
+class Spec:
+    """Defaults are filled in, and `dtype` is kept as a name."""
+
+    family: ClassVar[str]
+    # What selection has to settle for this spec's cache.
+    _has_layout: ClassVar[bool] = False
+    _has_pages: ClassVar[bool] = False
+
+    dtype: str
+    kv_dtype: str = "auto"
+
+    def _shape(self) -> str:
+        raise NotImplementedError
+
+    def _head_size(self) -> int:
+        """The longest vector that a kernel handles, for `Limits.max_head_dim`."""
+        raise NotImplementedError
+
+    def _features(self) -> dict[str, object]:
+        """What the spec needs beyond its family's plainest form, by the names in Limits."""
+        return {}
+
+    def __str__(self) -> str:
+        parts = [f"{self.family} {self._shape()}", self.dtype]
+        parts += [f"{self.kv_dtype} cache"] if self.kv_dtype != "auto" else []
+        parts += [name if value is True else f"{name} {value}" for name, value in self._features().items()]
+        return ", ".join(parts)
