@@ -19,8 +19,9 @@ endif()
 set(warnings -Wall -Wextra -Wno-unknown-pragmas $<$<BOOL:${ATTNMUX_WERROR}>:-Werror>)
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
-  csrc/attend.cpp csrc/bindings.cpp csrc/cache_write.cpp csrc/instruction_sets.cpp
-  csrc/schedule.cpp csrc/validate.cpp)
+  csrc/attend.cpp csrc/bindings/module.cpp csrc/cache_write.cpp csrc/indexer.cpp
+  csrc/instruction_sets.cpp csrc/linear.cpp csrc/project.cpp csrc/schedule.cpp csrc/sparse.cpp
+  csrc/threads.cpp csrc/validate.cpp)
 target_compile_options(_native PRIVATE ${warnings})
 if(OpenMP_CXX_FOUND)
   target_link_libraries(_native PRIVATE OpenMP::OpenMP_CXX)

@@ -1,10 +1,13 @@
-// Checks a problem and runs it on up to `max_threads` threads.
+// Runs softmax attention on up to `max_threads` threads.
 #pragma once
 
-#include "task.h"
+#include "problem.h"
 
 namespace attnmux {
 
+struct Kernels;
+
 void attend(const Problem& p, const Kernels& kernels, int max_threads);
+void attend_checked(const Problem& p, const Kernels& kernels, int max_threads);
 
 }  // namespace attnmux

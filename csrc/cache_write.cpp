@@ -1,20 +1,18 @@
 #include "cache_write.h"
 
-#include <algorithm>
-#include <atomic>
 #include <cstring>
 
+#include "kernel_table.h"
 #include "threads.h"
 #include "validate.h"
 
 namespace attnmux {
 namespace {
 
-constexpr Index kShareBytes = Index{1} << 16;  // What a thread takes at a time.
+constexpr Index kShareElements = Index{1} << 15;  // What a thread takes at a time.
 
 void validate_write(const Write& w, const Rows& rows, const Pages& pages) {
-  require(rows.tokens == w.k.tokens && rows.heads == pages.heads && rows.dim == pages.dim &&
-              pages.page_size == w.k_pages.page_size,
+  require(rows.tokens == w.tokens && rows.heads == pages.heads && rows.dim == pages.dim,
           "the new tokens do not fit the cache's shape");
   for (Index t = 0; t < rows.tokens; ++t) {
     require(w.locations[t] >= -1 && w.locations[t] < pages.pages * pages.page_size,
@@ -22,16 +20,26 @@ void validate_write(const Write& w, const Rows& rows, const Pages& pages) {
   }
 }
 
-void store_token(const Rows& rows, Index token, const Pages& pages, Index location, Index bytes) {
-  char* const slot = pages.at(location / pages.page_size, location % pages.page_size);
-  for (Index head = 0; head < rows.heads; ++head) {
-    const char* from = rows.at(token, head);
-    char* to = slot + head * pages.head_stride;
-    if (rows.dim_stride == bytes && pages.dim_stride == bytes) {
-      std::memmove(to, from, rows.dim * bytes);
-    } else {
-      for (Index d = 0; d < rows.dim; ++d) {
-        std::memmove(to + d * pages.dim_stride, from + d * rows.dim_stride, bytes);
+void copy_row(Row from, char* to, Index to_stride, Index bytes) {
+  if (from.stride == bytes && to_stride == bytes) {
+    std::memmove(to, from.data, from.dim * bytes);
+    return;
+  }
+  for (Index d = 0; d < from.dim; ++d) {
+    std::memmove(to + d * to_stride, from.data + d * from.stride, bytes);
+  }
+}
+
+void store_token(const Write& w, const Kernels& kernels, Index token) {
+  for (const auto& [rows, pages] : w.parts) {
+    const Index page = w.locations[token] / pages.page_size;
+    const Index place = w.locations[token] % pages.page_size;
+    for (Index head = 0; head < rows.heads; ++head) {
+      if (pages.format == Format::plain) {
+        copy_row(rows.row(token, head), pages.at(page, place) + head * pages.head_stride,
+                 pages.dim_stride, element_bytes(w.dtype));
+      } else {
+        kernels.encode(w.dtype, rows.row(token, head), pages, page, place, head);
       }
     }
   }
@@ -39,18 +47,18 @@ void store_token(const Rows& rows, Index token, const Pages& pages, Index locati
 
 }  // namespace
 
-void write_cache(const Write& w, int max_threads) {
-  validate_write(w, w.k, w.k_pages);
-  validate_write(w, w.v, w.v_pages);
-  const Index token_bytes = std::max<Index>(w.k.heads * (w.k.dim + w.v.dim) * w.element_bytes, 1);
-  const Index tokens = w.k.tokens, share = ceil_div(kShareBytes, token_bytes);
+void write_cache(const Write& w, const Kernels& kernels, int max_threads) {
+  Index token_elements = 1;
+  for (const auto& [rows, pages] : w.parts) {
+    validate_write(w, rows, pages);
+    token_elements += rows.heads * rows.dim;
+  }
+  const Index share = ceil_div(kShareElements, token_elements);
   std::atomic<Index> next{0};
-  run_on(tokens > share ? max_threads : 1, [&] {
-    for (Index first; (first = next.fetch_add(share)) < tokens;) {
-      for (Index t = first; t < std::min(first + share, tokens); ++t) {
-        if (w.locations[t] < 0) continue;
-        store_token(w.k, t, w.k_pages, w.locations[t], w.element_bytes);
-        store_token(w.v, t, w.v_pages, w.locations[t], w.element_bytes);
+  run_on(w.tokens > share ? max_threads : 1, [&] {
+    for (Index first; (first = next.fetch_add(share)) < w.tokens;) {
+      for (Index t = first; t < std::min(first + share, w.tokens); ++t) {
+        if (w.locations[t] >= 0) store_token(w, kernels, t);
       }
     }
   });

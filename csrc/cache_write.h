@@ -1,17 +1,26 @@
 // Stores new keys and values in their pages.
 #pragma once
 
-#include "problem.h"
+#include <vector>
+
+#include "tensors.h"
 
 namespace attnmux {
 
+struct Kernels;
+
 struct Write {
-  Index element_bytes;
-  Rows k, v;
-  Pages k_pages, v_pages;
-  const Index* locations;  // page * page_size + offset for each token; -1 skips it.
+  struct Part {
+    Rows rows;
+    Pages pages;
+  };
+
+  Dtype dtype;
+  std::vector<Part> parts;  // Keys and values, or only latent rows.
+  const Index* locations;   // page * page_size + offset for each token; -1 skips it.
+  Index tokens;
 };
 
-void write_cache(const Write& w, int max_threads);
+void write_cache(const Write& w, const Kernels& kernels, int max_threads);
 
 }  // namespace attnmux

@@ -2,7 +2,7 @@
 // sequence alone. How heads and rows are grouped may follow the batch and the thread count.
 #include "schedule.h"
 
-#include <algorithm>
+#include "threads.h"
 
 namespace attnmux {
 namespace {
@@ -15,7 +15,6 @@ constexpr Index kMaxSplitRows = 128;
 
 // Costs count multiply-adds. Fetching a key costs about as much as this many rows do.
 constexpr Index kFetchRows = 4;
-constexpr Index kMinThreadCost = Index{1} << 17;
 constexpr Index kMinTaskCost = Index{1} << 16;
 constexpr Index kTasksPerThread = 16;
 // Where cutting a task costs memory traffic, it may be this many times as long.
@@ -38,7 +37,7 @@ class Builder {
       const Range rows = all_rows(i);
       total += double(cost_of(p_, rows.size(), keys_of(i, rows).size())) * double(p_.k.heads);
     }
-    const int threads = int(std::clamp(total / kMinThreadCost, 1.0, double(max_threads)));
+    const int threads = threads_for(total, max_threads);
     const double share = threads == 1 ? total : total / threads / kTasksPerThread;
     task_cost_ = Index(std::clamp(share, double(kMinTaskCost), 1e18));
     for (Index i = 0; i < p_.sequence_count; ++i) add_sequence(i);
@@ -82,7 +81,7 @@ class Builder {
                      {0, p_.k.heads},
                      rows,
                      keys,
-                     rows.size() <= kMaxNarrowRows,
+                     rows.size() <= kMaxNarrowRows && !has_scaled_rows(p_.k.format),
                      partial,
                      cost_of(p_, rows.size(), keys.size())};
     whole.narrow ? add_by_heads(whole) : add_by_rows(whole);
@@ -95,7 +94,7 @@ class Builder {
     const Index parts = ceil_div(heads, std::clamp<Index>(limit / whole.cost, 1, heads));
     for (Index i = 0; i < parts; ++i) {
       Task task = whole;
-      task.heads = {i * heads / parts, (i + 1) * heads / parts};
+      task.heads = piece({0, heads}, i, parts);
       task.cost = whole.cost * task.heads.size();
       schedule_.tasks.push_back(task);
     }

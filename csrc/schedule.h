@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "task.h"
+#include "kernel_table.h"
 
 namespace attnmux {
 

@@ -1,4 +1,4 @@
-// What the scheduler hands to the kernels, and what each instruction set offers it.
+// What the scheduler hands to the softmax kernels.
 #pragma once
 
 #include "problem.h"
@@ -24,13 +24,5 @@ struct Merge {
 // A split leaves [kv_heads, rows] records: value_dim weighted sums, the top score, the weights'
 // sum.
 constexpr Index record_floats(Index value_dim) { return value_dim + 2; }
-
-struct Kernels {
-  Index tile_rows;  // The wide kernel's tasks start at multiples of this.
-  Index (*wide_task_rows)(const Problem&);
-  Index (*scratch_bytes)(const Problem&, const Task&);
-  void (*run)(const Problem&, const Task&, char* scratch, float* partials);
-  void (*merge)(const Problem&, const Merge&, const float* partials);
-};
 
 }  // namespace attnmux

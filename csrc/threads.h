@@ -1,7 +1,23 @@
 // OpenMP's threads, which on Linux are the ones that torch uses.
 #pragma once
 
+#include <algorithm>
+#include <atomic>
+
+#include "tensors.h"
+
+#ifdef __SSE2__
+#include <xmmintrin.h>
+#endif
+
 namespace attnmux {
+
+// Multiply-adds that are worth waking another thread for.
+constexpr double kMinThreadCost = 1 << 17;
+
+inline int threads_for(double cost, int max_threads) {
+  return int(std::clamp(cost / kMinThreadCost, 1.0, double(max_threads)));
+}
 
 // Runs `work` on each thread of a team, or only on the caller: even a team of one costs
 // microseconds.
@@ -13,6 +29,48 @@ void run_on(int threads, Work work) {
   if (threads <= 1) return work();
 #pragma omp parallel num_threads(threads)
   work();
+}
+
+// Weights and states that decay underflow, and x86 multiplies subnormal numbers very slowly.
+class FlushToZero {
+#ifdef __SSE2__
+ public:
+  FlushToZero() { _mm_setcsr(saved_ | _MM_FLUSH_ZERO_ON); }
+  ~FlushToZero() { _mm_setcsr(saved_); }
+
+ private:
+  const unsigned saved_ = _mm_getcsr();
+#endif
+};
+
+// Kept by the calling thread: fresh memory would fault its pages in on every call, and an
+// allocation that fails inside a parallel region cannot be reported.
+char* scratch_of_at_least(Index bytes);
+
+// Hands the tasks out in order to `threads` of the team, then the follow-ups to all of it.
+// `run(task, scratch)` is a kernel: with null scratch it returns the bytes that it needs.
+template <class Run, class FollowUp>
+void run_tasks(int threads, int team, Index tasks, Run run, Index follow_ups, FollowUp follow_up) {
+  threads = int(std::min<Index>(threads, tasks));
+  Index share = kCacheLine;
+  for (Index i = 0; i < tasks; ++i) share = std::max(share, run(i, nullptr));
+  char* const scratch = scratch_of_at_least(share * threads);
+  std::atomic<Index> next_share{0}, next_task{0}, next_follow_up{0};
+  run_on(threads > 1 ? team : 1, [&] {
+    [[maybe_unused]] const FlushToZero flush;
+    if (const Index mine = next_share++; mine < threads) {
+      for (Index i; (i = next_task++) < tasks;) run(i, scratch + mine * share);
+    }
+    if (threads > 1 && follow_ups > 0) {
+#pragma omp barrier
+    }
+    for (Index i; (i = next_follow_up++) < follow_ups;) follow_up(i);
+  });
+}
+
+template <class Run>
+void run_tasks(int threads, int team, Index tasks, Run run) {
+  run_tasks(threads, team, tasks, run, 0, [](Index) {});
 }
 
 }  // namespace attnmux

@@ -1,4 +1,4 @@
-// Every size and index that the kernels will use is checked here first.
+// Every size and index that the kernels will use is checked first.
 #pragma once
 
 #include <stdexcept>
@@ -11,6 +11,12 @@ inline void require(bool holds, const char* what) {
   if (!holds) throw std::invalid_argument(what);
 }
 
-void validate(const Problem& p);
+inline void require_head_dim(Index dim) {
+  require(dim > 0 && dim <= kMaxHeadDim, "head size out of range");
+}
+
+void validate_shapes(const Problem& p);
+// That every key in a query's range lies inside `keys`.
+void validate_plan(const Plan& plan, Index tokens, const Pages& keys);
 
 }  // namespace attnmux

@@ -140,6 +140,9 @@ def test_python_runs_while_a_kernel_does():
     assert half_written
 
 
+RUNNER = _native.Runner(0, _native.Dtype.float32)
+
+
 def described(tensor):
     return tensor.data_ptr(), tensor.shape, tensor.stride()
 
@@ -170,8 +173,8 @@ def test_native_code_checks_its_indices_itself(change, cause):
             np.array(key_ranges, np.int32),
             page_table and np.array(page_table, np.int32),
         )
-        tensors = described(q), described(pages), described(pages), False, described(out)
-        _native.attend(0, 1, _native.Dtype.float32, 1.0, 0.0, *plan, *tensors, None, None, None)
+        cache = described(pages), False, None
+        RUNNER.attend(1, plan, described(q), cache, cache, described(out), 1.0, 0.0, None, None, None)
 
     with pytest.raises(ValueError, match=cause):
         call(**change)
@@ -184,7 +187,7 @@ def test_native_code_checks_its_indices_itself(change, cause):
 def test_the_native_write_checks_its_locations_itself(location):
     new, pages, locations = torch.ones(2, 1, 8), torch.zeros(2, 4, 1, 8), torch.tensor([0, location])
     with pytest.raises(ValueError, match="outside the cache"):
-        _native.write(1, 4, *map(described, (new, new, pages, pages)), False, described(locations))
+        RUNNER.write(1, [(described(new), (described(pages), False, None))], described(locations))
     assert not pages.any()
 
 

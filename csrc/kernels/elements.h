@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <type_traits>
 
-#include "../problem.h"
 #include "../simd/vector.h"
+#include "../tensors.h"
 
 namespace attnmux::ATTNMUX_ISA {
 
@@ -30,6 +30,13 @@ struct BFloat16 {
   }
 };
 
+template <class Action>
+auto with_element(Dtype dtype, Action action) {
+  if (dtype == Dtype::bfloat16) return action(BFloat16{});
+  if (dtype == Dtype::float16) return action(Float16{});
+  return action(Float32{});
+}
+
 template <class T>
 constexpr Index kBytes = sizeof(typename T::Stored);
 
@@ -47,6 +54,10 @@ constexpr bool kPaired = false;
 Vec pair_dot(Vec, Vec, Vec);  // Named only in discarded branches.
 #endif
 
+// T, with one element to an operand on every CPU.
+template <class T>
+struct Unpaired : T {};
+
 template <class T>
 constexpr Index kPerOperand = kPaired<T> ? 2 : 1;
 
@@ -58,12 +69,6 @@ ALWAYS_INLINE Vec accumulate(Vec a, Vec b, Vec sum) {
     return multiply_add(a, b, sum);
   }
 }
-
-// One head of one token.
-struct Row {
-  char* data;
-  Index dim, stride;
-};
 
 // Copies elements [first, first + count) of a row side by side, with zeros past its end.
 // This and `scatter` are the slow paths, kept out of the unrolled loops that may need them.
@@ -126,6 +131,23 @@ ALWAYS_INLINE void write_floats(const Row& row, Index first, Vec v) {
   } else {
     scatter<T>(row, first, v);
   }
+}
+
+// A whole row as floats, with zeros up to a whole vector.
+[[gnu::noinline]] inline void read_row(Dtype dtype, Row row, float* to) {
+  with_element(dtype, [=](auto element) {
+    for (Index d = 0; d < row.dim; d += kLanes) {
+      store(to + d, read_floats<decltype(element)>(row, d));
+    }
+  });
+}
+
+[[gnu::noinline]] inline void write_row(Dtype dtype, const float* from, Row row, float factor = 1) {
+  with_element(dtype, [=](auto element) {
+    for (Index d = 0; d < row.dim; d += kLanes) {
+      write_floats<decltype(element)>(row, d, load(from + d) * factor);
+    }
+  });
 }
 
 }  // namespace attnmux::ATTNMUX_ISA

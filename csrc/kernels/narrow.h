@@ -4,35 +4,22 @@
 // each load, and one transposing sum turns kLanes dot products into a vector of scores.
 #pragma once
 
+#include "formats.h"
 #include "key_block.h"
 #include "results.h"
 #include "scratch.h"
 
 namespace attnmux::ATTNMUX_ISA {
 
-// Two vectors of floats. Of bfloat16 they hold the even and the odd elements, which a shift and a
-// mask give more cheaply than widening does.
-constexpr Index kChunk = 2 * kLanes;
-
-template <class T>
-ALWAYS_INLINE void read_chunk(const char* from, Vec (&to)[2]) {
-  if constexpr (kIsBFloat16<T>) {
-    const Bits pairs = load<Bits>(from);
-    to[0] = Vec(pairs << 16);
-    to[1] = Vec(pairs & 0xffff0000);
-  } else {
-    to[0] = T::read(from);
-    to[1] = T::read(from + kLanes * kBytes<T>);
-  }
-}
-
+// T is what the cache stores.
 template <class T>
 class NarrowKernel {
  public:
   NarrowKernel(const Problem& p, const Task& task, Scratch& scratch)
       : p_(p),
         task_(task),
-        scoring_(p),
+        k_scales_(scales_start<T>(p.k.dim)),
+        v_scales_(scales_start<T>(p.v.dim)),
         k_chunks_(ceil_div(p.k.dim, kChunk)),
         v_chunks_(ceil_div(p.v.dim, kChunk)),
         tiles_per_head_(ceil_div(task.rows.size(), kMaxRows)),
@@ -48,7 +35,7 @@ class NarrowKernel {
   void run(float* partials) {
     const bool token_major = p_.k.token_major();
     const Index block_keys = token_major ? kBlockKeys / 4 : kBlockKeys;
-    const Index token_bytes = (p_.k.dim + p_.v.dim) * kBytes<T>;
+    const Index token_bytes = p_.k.row_bytes + p_.v.row_bytes;
     const Index together = token_major ? std::max<Index>(kTokenFetchBytes / token_bytes, 1) : 1;
     const auto heads_from = [&](Index head) {
       return Range{head, std::min(head + together, task_.heads.end)};
@@ -74,6 +61,7 @@ class NarrowKernel {
   static constexpr int kMaxRows = 4;
   static constexpr int kOperandVectors = 2 / kPerOperand<T>;  // For one chunk.
   static constexpr Index kChunkBytes = kChunk * kBytes<T>;
+  static constexpr float kFactor = kIsFp8<T> ? Fp8::kFactor : 1;
   static constexpr Index kTokenFetchBytes = 4096;
   static constexpr Index kKeysPerStep = 4;  // Of the lookahead, while values are added.
 
@@ -102,7 +90,7 @@ class NarrowKernel {
   };
 
   static bool in_place(const Pages& pages) {
-    return pages.dim_stride == kBytes<T> && pages.dim % kChunk == 0;
+    return kIsInt<T> || (pages.dim_stride == kBytes<T> && pages.dim % kChunk == 0);
   }
 
   Index steps_per_head(Index keys) const {
@@ -130,22 +118,32 @@ class NarrowKernel {
       const Query query = query_of(p_, task_.sequence, tile.head, first + r);
       for (int lane = r; lane < kLanes; lane += slots) tile.lanes.set(lane, query);
       tile.visibility.add(query.keys);
-      const Row row{p_.q.at(query.token, query.head), p_.q.dim, p_.q.dim_stride};
-      for (Index c = 0; c < k_chunks_; ++c) {
-        char stored[kChunkBytes];
-        gather<T>(row, c * kChunk, kChunk, stored);
-        Vec operands[kOperandVectors];
-        read_operand_chunk(stored, operands);
-        std::copy_n(operands, kOperandVectors, tile.queries + (c * kMaxRows + r) * kOperandVectors);
+      start_row(p_.q.row(query.token, query.head), tile.queries + r * kOperandVectors);
+    }
+  }
+
+  // Puts a query's channels in the order in which the keys' come.
+  void start_row(Row row, Vec* operands) const {
+    if constexpr (kPaired<T>) {
+      for (Index c = 0; c < k_chunks_; ++c)
+        operands[c * kMaxRows] = read_operands<T>(row, c * kLanes);
+    } else {
+      float q[kRowFloats];
+      store(q + k_chunks_ * kChunk - kLanes, Vec{});
+      read_row(p_.dtype, row, q);
+      for (Index c = 0; c < k_chunks_; ++c, operands += kMaxRows * 2) {
+        operands[0] = load(q + c * kChunk) * kFactor;
+        operands[1] = load(q + c * kChunk + kLanes) * kFactor;
+        if constexpr (kEvenOdd<T>) deinterleave(operands[0], operands[1]);
       }
     }
   }
 
-  ALWAYS_INLINE static void read_operand_chunk(const char* from, Vec (&to)[kOperandVectors]) {
+  ALWAYS_INLINE void read_key(const char* row, Index chunk, Vec (&to)[kOperandVectors]) const {
     if constexpr (kPaired<T>) {
-      to[0] = load(from);
+      to[0] = load(row + chunk * kChunkBytes);
     } else {
-      read_chunk<T>(from, to);
+      read_chunk<T>(row, chunk, k_scales_, to);
     }
   }
 
@@ -180,7 +178,7 @@ class NarrowKernel {
     find_rows(p_.k, block.k, head, count, staged_k_, rows.k);
     find_rows(p_.v, block.v, head, count, staged_v_, rows.v);
     // The loops take several keys at a time. The spare ones are zeros, and masked.
-    alignas(kCacheLine) static constexpr char kZeros[round_up(kMaxHeadDim, kChunk) * kBytes<T>]{};
+    alignas(kCacheLine) static constexpr char kZeros[kRowFloats * sizeof(float)]{};
     for (Index j = count; j < round_up(count, kLanes); ++j) rows.k[j] = rows.v[j] = kZeros;
     Tile* const first = tiles_ + (head - task_.heads.begin) * tiles_per_head_;
     for (Index t = 0; t < tiles_per_head_; ++t) update_tile(first[t], rows, ahead);
@@ -196,14 +194,15 @@ class NarrowKernel {
     const Index vectors = padded / kKeys;
     Vec scores[kBlockKeys / kKeys];
     score<kRows>(tile, rows, vectors, scores, ahead);
-    if (scoring_.shaped() || tile.visibility.needs_mask(rows.keys) || padded > rows.keys.size()) {
+    const Scoring scoring(p_, tile.head);
+    if (scoring.shaped() || tile.visibility.needs_mask(rows.keys) || padded > rows.keys.size()) {
       const QueryLanes lanes = tile.lanes.within(rows.keys);
       for (Index i = 0; i < vectors; ++i) {
         const Ints key = tile.key_of_lane + std::int32_t(rows.keys.begin + i * kKeys);
-        scores[i] = scoring_.adjust(scores[i], key, lanes);
+        scores[i] = scoring.adjust(scores[i], key, lanes);
       }
     }
-    const Vec decay = weigh<slots_for(kRows)>(tile, vectors, scores);
+    const Vec decay = weigh<slots_for(kRows)>(tile, vectors, scores, splat(scoring.to_log2()));
     add_values<kRows, panel_chunks(kRows)>(tile, rows, reinterpret_cast<const float*>(scores),
                                            decay, 0, ahead);
   }
@@ -212,17 +211,16 @@ class NarrowKernel {
   [[gnu::noinline]] void score(const Tile& tile, const HeadRows& rows, Index vectors, Vec* scores,
                                Lookahead& ahead) const {
     constexpr int kSlots = slots_for(kRows), kKeys = kLanes / kSlots;
-    const Index row_bytes = k_chunks_ * kChunkBytes;
     for (Index i = 0; i < vectors; ++i) {
       ahead.step();
       Vec dots[kLanes];
       UNROLL for (int lane = 0; lane < kLanes; ++lane) dots[lane] = Vec{};
       const Vec* queries = tile.queries;
-      Index offset = 0;
+      Index chunk = 0;
       do {
         UNROLL for (int j = 0; j < kKeys; ++j) {
           Vec key[kOperandVectors];
-          read_operand_chunk(rows.k[i * kKeys + j] + offset, key);
+          read_key(rows.k[i * kKeys + j], chunk, key);
           UNROLL for (int part = 0; part < kOperandVectors; ++part) {
             UNROLL for (int r = 0; r < kRows; ++r) {
               Vec& dot = dots[j * kSlots + r];
@@ -231,15 +229,14 @@ class NarrowKernel {
           }
         }
         queries += kMaxRows * kOperandVectors;
-      } while ((offset += kChunkBytes) < row_bytes);
+      } while (++chunk < k_chunks_);
       scores[i] = sum_each(dots);
     }
   }
 
   // Turns scores into weights in place, and returns what earlier weights shrink by.
   template <int kSlots>
-  Vec weigh(Tile& tile, Index vectors, Vec* scores) const {
-    const Vec to_log2 = splat(scoring_.to_log2());
+  Vec weigh(Tile& tile, Index vectors, Vec* scores, Vec to_log2) const {
     Vec top = tile.top, total{};
     for (Index i = 0; i < vectors; ++i) top = larger(scores[i], top);
     top = largest_every<kSlots>(top);
@@ -265,7 +262,7 @@ class NarrowKernel {
         UNROLL for (Index j = first; j < first + kKeysPerStep; ++j) {
           UNROLL for (int c = 0; c < kChunks; ++c) {
             Vec value[2];
-            read_chunk<T>(rows.v[j] + (chunk + c) * kChunkBytes, value);
+            read_chunk<T>(rows.v[j], chunk + c, v_scales_, value);
             UNROLL for (int r = 0; r < kRows; ++r) {
               const Vec weight = splat(weights[j * slots_for(kRows) + r]);
               sums[c][r][0] = multiply_add(weight, value[0], sums[c][r][0]);
@@ -291,22 +288,22 @@ class NarrowKernel {
   void finish_tile(const Tile& tile, float* partials) const {
     const int slots = slots_for(tile.rows.size());
     for (int r = 0; r < tile.rows.size(); ++r) {
-      float values[round_up(kMaxHeadDim, kChunk)], total = 0;
+      float values[kRowFloats], total = 0;
       for (Index c = 0; c < v_chunks_; ++c) {
         const Vec* const sums = tile.values + (c * kMaxRows + r) * 2;
-        Vec first = sums[0], second = sums[1];
-        if constexpr (kIsBFloat16<T>) interleave(first, second);
+        Vec first = sums[0] * kFactor, second = sums[1] * kFactor;
+        if constexpr (kEvenOdd<T>) interleave(first, second);
         store(values + c * kChunk, first);
         store(values + c * kChunk + kLanes, second);
       }
       for (int lane = r; lane < kLanes; lane += slots) total += tile.total[lane];
-      deliver<T>(p_, task_, partials, tile.head, tile.rows.begin + r, {values, tile.top[r], total});
+      deliver(p_, task_, partials, tile.head, tile.rows.begin + r, {values, tile.top[r], total});
     }
   }
 
   const Problem& p_;
   const Task& task_;
-  const Scoring scoring_;
+  const Index k_scales_, v_scales_;
   const Index k_chunks_, v_chunks_, tiles_per_head_, tile_count_;
   Tile* const tiles_;
   Vec* const queries_;

@@ -15,12 +15,13 @@ struct RowResult {
   float top, total;
 };
 
-template <class T>
-void write_output(const Problem& p, const Query& query, const RowResult& r) {
+inline void write_output(const Problem& p, const Query& query, const RowResult& r) {
+  const Index kv_head = query.head / p.group();
   const bool saw_nothing = r.total == 0;
   float factor = saw_nothing ? 0 : 1 / r.total;
   if (p.lse || p.sinks) {
-    const double top = double(r.top) * Scoring(p).to_log2() * kLn2;
+    const double bias = p.softcap != 0 ? 0 : query.bias;  // Or it is in already.
+    const double top = double(r.top) * Scoring(p, kv_head).to_log2() * kLn2 + bias;
     double lse = saw_nothing ? -kInfinity : top + std::log(r.total);
     if (p.sinks && p.sinks[query.head] != -kInfinity) {
       const double sink = p.sinks[query.head];
@@ -29,21 +30,19 @@ void write_output(const Problem& p, const Query& query, const RowResult& r) {
     }
     if (p.lse) p.lse[query.token * p.q.heads + query.head] = float(lse);
   }
-  const Row out{p.out.at(query.token, query.head), p.out.dim, p.out.dim_stride};
-  for (Index d = 0; d < out.dim; d += kLanes) {
-    write_floats<T>(out, d, saw_nothing ? Vec{} : load(r.values + d) * factor);
-  }
+  alignas(kCacheLine) static constexpr float kZeros[kMaxHeadDim]{};
+  write_row(p.dtype, saw_nothing ? kZeros : r.values, p.out.row(query.token, query.head),
+            factor * p.v.scale_of(kv_head));
 }
 
 inline Index record_offset(const Problem& p, Index sequence, Index kv_head, Index row) {
   return (kv_head * p.sequences[sequence].query_len * p.group() + row) * record_floats(p.v.dim);
 }
 
-template <class T>
-void deliver(const Problem& p, const Task& task, float* partials, Index kv_head, Index row,
-             const RowResult& r) {
+inline void deliver(const Problem& p, const Task& task, float* partials, Index kv_head, Index row,
+                    const RowResult& r) {
   if (task.partial < 0) {
-    write_output<T>(p, query_of(p, task.sequence, kv_head, row), r);
+    write_output(p, query_of(p, task.sequence, kv_head, row), r);
     return;
   }
   float* const record = partials + task.partial + record_offset(p, task.sequence, kv_head, row);
@@ -52,11 +51,10 @@ void deliver(const Problem& p, const Task& task, float* partials, Index kv_head,
   record[p.v.dim + 1] = r.total;
 }
 
-template <class T>
-void merge_splits(const Problem& p, const Merge& merge, const float* partials) {
+inline void merge_splits(const Problem& p, const Merge& merge, const float* partials) {
   const Index dim = p.v.dim, rows = p.sequences[merge.sequence].query_len * p.group();
   const Index split_floats = record_offset(p, merge.sequence, p.k.heads, 0);
-  const float to_log2 = Scoring(p).to_log2();
+  const float to_log2 = Scoring(p, merge.head).to_log2();
   for (Index row = 0; row < rows; ++row) {
     const float* const first =
         partials + merge.partial + record_offset(p, merge.sequence, merge.head, row);
@@ -69,7 +67,7 @@ void merge_splits(const Problem& p, const Merge& merge, const float* partials) {
       total += weight * record[dim + 1];
       for (Index d = 0; d < dim; ++d) values[d] += weight * record[d];
     }
-    write_output<T>(p, query_of(p, merge.sequence, merge.head, row), {values, top, total});
+    write_output(p, query_of(p, merge.sequence, merge.head, row), {values, top, total});
   }
 }
 

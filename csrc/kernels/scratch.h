@@ -1,7 +1,7 @@
 // Carves a thread's scratch memory into arrays. With a null base it only measures.
 #pragma once
 
-#include "../problem.h"
+#include "../tensors.h"
 
 namespace attnmux::ATTNMUX_ISA {
 

@@ -3,6 +3,7 @@
 
 #include <limits>
 
+#include "../problem.h"
 #include "elements.h"
 
 namespace attnmux::ATTNMUX_ISA {
@@ -51,34 +52,48 @@ struct Query {
   Range keys;
   Index position;
   float slope;
+  float bias;  // Its score with the offset that the cache took out of every key.
 };
+
+inline float offset_score(const Problem& p, Index token, Index head) {
+  float q[kMaxHeadDim];
+  read_row(p.dtype, p.q.row(token, head), q);
+  const float* const offset = p.k.offset + head / p.group() * p.k.dim;
+  double sum = 0;
+  for (Index d = 0; d < p.k.dim; ++d) sum += double(q[d]) * offset[d];
+  return float(sum * p.scale);
+}
 
 inline Query query_of(const Problem& p, Index sequence, Index kv_head, Index row) {
   const Sequence& s = p.sequences[sequence];
   const Index group = p.group(), token = s.query_start + row / group;
   const Index head = kv_head * group + row % group;
+  // It is the same for all of a row's scores, so only these can tell it is missing.
+  const bool needs_bias = p.k.offset && (p.softcap != 0 || p.sinks || p.lse);
   return {token,
           head,
           {p.key_lo[token], p.key_hi[token]},
           s.kv_len - s.query_len + row / group,
-          p.alibi_slopes ? p.alibi_slopes[head] : 0};
+          p.alibi_slopes ? p.alibi_slopes[head] : 0,
+          needs_bias ? offset_score(p, token, head) : 0};
 }
 
 // The queries behind the lanes of a vector of scores. Unset lanes see nothing.
 struct QueryLanes {
   Ints key_lo{}, key_hi{}, position{};
-  Vec slope{};
+  Vec slope{}, bias{};
 
   void set(int lane, const Query& query) {
     key_lo[lane] = std::int32_t(query.keys.begin);
     key_hi[lane] = std::int32_t(query.keys.end);
     position[lane] = std::int32_t(query.position);
     slope[lane] = query.slope;
+    bias[lane] = query.bias;
   }
 
   QueryLanes within(Range keys) const {
     const Ints begin = Ints{} + std::int32_t(keys.begin), end = Ints{} + std::int32_t(keys.end);
-    return {key_lo > begin ? key_lo : begin, key_hi < end ? key_hi : end, position, slope};
+    return {key_lo > begin ? key_lo : begin, key_hi < end ? key_hi : end, position, slope, bias};
   }
 };
 
@@ -93,18 +108,22 @@ struct Visibility {
   bool needs_mask(Range keys) const { return keys.begin < all.begin || keys.end > all.end; }
 };
 
-// Plain scores stay raw dot products, and the scale joins the exponential's own factor.
+// Plain scores stay raw dot products, and the scale joins the exponential's own factor. So does
+// the scale of an fp8 cache's keys.
 class Scoring {
  public:
-  explicit Scoring(const Problem& p)
-      : scale_(p.scale), softcap_(p.softcap), shaped_(p.softcap != 0 || p.alibi_slopes) {}
+  Scoring(const Problem& p, Index kv_head)
+      : scale_(p.scale * p.k.scale_of(kv_head)),
+        softcap_(p.softcap),
+        shaped_(p.softcap != 0 || p.alibi_slopes) {}
 
   bool shaped() const { return shaped_; }
   float to_log2() const { return shaped_ ? kLog2e : scale_ * kLog2e; }
 
   ALWAYS_INLINE Vec adjust(Vec score, Ints key, const QueryLanes& q) const {
     if (shaped_) {
-      score = softcap_ != 0 ? softcap_ * tanh(score * (scale_ / softcap_)) : score * scale_;
+      score = softcap_ != 0 ? softcap_ * tanh((score * scale_ + q.bias) * (1 / softcap_))
+                            : score * scale_;
       score -= q.slope * absolute(__builtin_convertvector(q.position - key, Vec));
     }
     const Ints visible = (key >= q.key_lo) & (key < q.key_hi);

@@ -5,36 +5,13 @@
 // operands and then serves every tile of the task.
 #pragma once
 
+#include "formats.h"
 #include "key_block.h"
 #include "results.h"
 #include "scratch.h"
+#include "tile.h"
 
 namespace attnmux::ATTNMUX_ISA {
-
-constexpr Index kTileRows = kTileVectors * kLanes;
-
-// sums[c][v] = the sum over i < depth of scalars[c * column_stride + i * depth_stride] *
-// vectors[i][v]
-template <class T, int kColumns, int kVectors>
-ALWAYS_INLINE void multiply(const float* scalars, Index column_stride, Index depth_stride,
-                            const Vec* vectors, Index depth, Vec (&sums)[kColumns][kVectors]) {
-  UNROLL for (int c = 0; c < kColumns; ++c) {
-    UNROLL for (int v = 0; v < kVectors; ++v) sums[c][v] = Vec{};
-  }
-  const Vec* const end = vectors + depth * kTileVectors;
-  do {
-    Vec rows[kVectors];
-    UNROLL for (int v = 0; v < kVectors; ++v) rows[v] = vectors[v];
-    UNROLL for (int c = 0; c < kColumns; ++c) {
-      const Vec scalar = splat(scalars[c * column_stride]);
-      UNROLL for (int v = 0; v < kVectors; ++v) {
-        sums[c][v] = accumulate<T>(rows[v], scalar, sums[c][v]);
-      }
-    }
-    scalars += depth_stride;
-    vectors += kTileVectors;
-  } while (vectors != end);
-}
 
 template <class T>
 class WideKernel {
@@ -47,19 +24,20 @@ class WideKernel {
   WideKernel(const Problem& p, const Task& task, Scratch& scratch)
       : p_(p),
         task_(task),
-        scoring_(p),
+        scoring_(p, task.heads.begin),
         depth_(ceil_div(p.k.dim, kPerOperand<T>)),
-        k_stride_(round_up(depth_, kLanes)),
+        q_depth_(round_up(depth_, kLanes)),
         value_dim_(round_up(p.v.dim, kLanes)),
-        // An odd number of cache lines, so that a column of V spreads over the cache's sets.
-        v_stride_(round_up(value_dim_, 16) | 16),
+        staged_once_(!kPaired<T> && p.values_are_keys()),
+        k_stride_(staged_once_ ? spread_stride(depth_) : q_depth_),
+        v_stride_(staged_once_ ? k_stride_ : spread_stride(value_dim_)),
         tile_count_(ceil_div(task.rows.size(), kTileRows)),
         tiles_(scratch.take<Tile>(tile_count_)),
-        queries_(scratch.take<Vec>(tile_count_ * k_stride_ * kTileVectors)),
+        queries_(scratch.take<Vec>(tile_count_ * q_depth_ * kTileVectors)),
         values_(scratch.take<Vec>(tile_count_ * value_dim_ * kTileVectors)),
         scores_(scratch.take<Vec>(kBlockKeys * kTileVectors)),
         k_(scratch.take<float>(kBlockKeys * k_stride_)),
-        v_(scratch.take<float>(kBlockKeys / kPerOperand<T> * v_stride_)),
+        v_(staged_once_ ? k_ : scratch.take<float>(kBlockKeys / kPerOperand<T> * v_stride_)),
         finished_(scratch.take<float>(kLanes * value_dim_)) {}
 
   void run(float* partials) {
@@ -68,7 +46,7 @@ class WideKernel {
     for (Index t = 0; t < tile_count_; ++t) start_tile(t);
     while (!block.keys.empty()) {
       const Range keys = block.keys;
-      stage(block);
+      p_.k.format == Format::plain ? stage<T, false>(block) : stage<Decoded<T>, true>(block);
       block.locate(p_, task_.sequence, block_from(keys.end, task_.keys));
       Lookahead ahead(p_, block, task_.heads, tile_count_ * kBlockKeys / 8);
       for (Index t = 0; t < tile_count_; ++t) {
@@ -93,7 +71,7 @@ class WideKernel {
     Tile& tile = tiles_[t] = Tile{};
     const Index first = task_.rows.begin + t * kTileRows;
     tile.rows = {first, std::min(first + kTileRows, task_.rows.end)};
-    tile.queries = queries_ + t * k_stride_ * kTileVectors;
+    tile.queries = queries_ + t * q_depth_ * kTileVectors;
     tile.values = values_ + t * value_dim_ * kTileVectors;
     std::fill_n(tile.values, value_dim_ * kTileVectors, Vec{});
     for (Index v = 0; v * kLanes < tile.rows.size(); ++v) {
@@ -105,45 +83,48 @@ class WideKernel {
         const Query query = query_of(p_, task_.sequence, task_.heads.begin, row);
         tile.lanes[v].set(lane, query);
         tile.visibility.add(overlap(query.keys, task_.keys));
-        rows[lane] = {p_.q.at(query.token, query.head), p_.q.dim, p_.q.dim_stride};
+        rows[lane] = p_.q.row(query.token, query.head);
         // A short prompt's time goes partly to fetching its queries and its output's cache lines.
         const Index later = std::min(query.token + kTileRows / p_.group(), p_.q.tokens - 1);
         prefetch(p_.q.at(later, query.head), p_.q.dim * kBytes<T>);
         prefetch(p_.out.at(query.token, query.head), p_.out.dim * kBytes<T>);
       }
-      for (Index d = 0; d < depth_; d += kLanes) {
-        Vec square[kLanes];
-        UNROLL for (int i = 0; i < kLanes; ++i) square[i] = read_operands<T>(rows[i], d);
-        transpose(square);
-        UNROLL for (int i = 0; i < kLanes; ++i) tile.queries[(d + i) * kTileVectors + v] =
-            square[i];
-      }
+      rows_to_lanes<T>(rows, depth_, tile.queries + v);
     }
   }
 
   // Key j lands in row j % kBlockKeys. The register tiles reach a little past the block's keys, and
   // find zeros there.
+  template <class E, bool kQuantised>
   void stage(const KeyBlock& block) {
     const Index first = block.keys.begin % kBlockKeys, end = first + block.keys.size();
+    [[maybe_unused]] float buffers[2][kQuantised ? kRowFloats : 1];
     const auto row = [&](char* const* addresses, const Pages& pages, Index j) {
       if (j < first || j >= end) return Row{nullptr, 0, 0};
-      return Row{addresses[j - first] + task_.heads.begin * pages.head_stride, pages.dim,
-                 pages.dim_stride};
+      char* const stored = addresses[j - first] + task_.heads.begin * pages.head_stride;
+      if constexpr (kQuantised) {
+        // A scaled row is decoded whole, also where only its beginning is the value.
+        const Pages& whole = has_scaled_rows(pages.format) ? p_.k : pages;
+        return decoded<T>(whole, stored, block.exponents(j - first), buffers[j % 2]);
+      }
+      return Row{stored, pages.dim, pages.dim_stride};
     };
     const Range padded{first / kMaxColumns * kMaxColumns, round_up(end, kMaxColumns)};
     for (Index j = padded.begin; j < padded.end; ++j) {
       const Row key = row(block.k, p_.k, j);
       float* const to = k_ + j * k_stride_;
       for (Index d = 0, depth = depth_; d < depth; d += kLanes) {
-        store(to + d, read_operands<T>(key, d));
+        store(to + d, read_operands<E>(key, d));
       }
     }
+    if (staged_once_) return;
     for (Index j = padded.begin; j < padded.end; j += kPerOperand<T>) {
-      const Row value = row(block.v, p_.v, j), next = row(block.v, p_.v, j + 1);
+      const Row value = row(block.v, p_.v, j),
+                next = kPaired<T> ? row(block.v, p_.v, j + 1) : value;
       float* const to = v_ + j / kPerOperand<T> * v_stride_;
       for (Index d = 0, dim = value_dim_; d < dim; d += kLanes) {
-        Bits operands = Bits(read_floats<T>(value, d));
-        if constexpr (kPaired<T>) operands = operands >> 16 | Bits(read_floats<T>(next, d));
+        Bits operands = Bits(read_floats<E>(value, d));
+        if constexpr (kPaired<T>) operands = operands >> 16 | Bits(read_floats<E>(next, d));
         store(to + d, operands);
       }
     }
@@ -253,8 +234,8 @@ class WideKernel {
       }
       const Index first = tile.rows.begin + v * kLanes;
       for (int lane = 0; lane < kLanes && first + lane < tile.rows.end; ++lane) {
-        deliver<T>(p_, task_, partials, task_.heads.begin, first + lane,
-                   {finished_ + lane * value_dim_, tile.top[v][lane], tile.total[v][lane]});
+        deliver(p_, task_, partials, task_.heads.begin, first + lane,
+                {finished_ + lane * value_dim_, tile.top[v][lane], tile.total[v][lane]});
       }
     }
   }
@@ -265,7 +246,9 @@ class WideKernel {
   const Problem& p_;
   const Task& task_;
   const Scoring scoring_;
-  const Index depth_, k_stride_, value_dim_, v_stride_, tile_count_;
+  const Index depth_, q_depth_, value_dim_;
+  const bool staged_once_;  // The staged keys are the values too.
+  const Index k_stride_, v_stride_, tile_count_;
   Tile* const tiles_;
   Vec* const queries_;
   Vec* const values_;

@@ -20,12 +20,14 @@ constexpr int kAccumulators = 16;
 constexpr int kTaskKilobytes = 384;
 
 typedef float Vec __attribute__((vector_size(64)));
+typedef std::uint8_t Bytes __attribute__((vector_size(16)));
 typedef std::uint16_t Halves __attribute__((vector_size(32)));
 typedef std::uint32_t Bits __attribute__((vector_size(64)));
 
 inline Vec splat(float x) { return _mm512_set1_ps(x); }
 inline Vec multiply_add(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 inline Vec larger(Vec a, Vec b) { return _mm512_max_ps(a, b); }
+inline Bits widen(Bytes b) { return Bits(_mm512_cvtepu8_epi32(__m128i(b))); }
 inline Bits widen(Halves h) { return Bits(_mm512_cvtepu16_epi32(__m256i(h))); }
 inline Vec from_float16(Halves h) { return _mm512_cvtph_ps(__m256i(h)); }
 inline Halves to_float16(Vec v) { return Halves(_mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }

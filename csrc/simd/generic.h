@@ -11,6 +11,7 @@ constexpr int kAccumulators = 8;     // Independent sums that keep the multiplie
 constexpr int kTaskKilobytes = 256;  // A wide task's queries and sums: a share of L2.
 
 typedef float Vec __attribute__((vector_size(16)));
+typedef std::uint8_t Bytes __attribute__((vector_size(4)));
 typedef std::uint16_t Halves __attribute__((vector_size(8)));
 typedef std::uint32_t Bits __attribute__((vector_size(16)));
 
@@ -18,6 +19,7 @@ inline Vec splat(float x) { return Vec{x, x, x, x}; }
 inline Vec multiply_add(Vec a, Vec b, Vec c) { return a * b + c; }
 // Gives b where either is NaN.
 inline Vec larger(Vec a, Vec b) { return a > b ? a : b; }
+inline Bits widen(Bytes b) { return __builtin_convertvector(b, Bits); }
 inline Bits widen(Halves h) { return __builtin_convertvector(h, Bits); }
 
 inline Vec from_float16(Halves h) {

@@ -59,6 +59,13 @@ ALWAYS_INLINE void interleave(Vec& a, Vec& b) {
   exchange<kStep>(a, b);
 }
 
+// The reverse: the even lanes of both go to a, the odd ones to b.
+template <int kStep = kLanes / 2>
+ALWAYS_INLINE void deinterleave(Vec& a, Vec& b) {
+  exchange<kStep>(a, b);
+  if constexpr (kStep > 1) deinterleave<kStep / 2>(a, b);
+}
+
 template <int kStep = 1>
 ALWAYS_INLINE void transpose(Vec (&v)[kLanes]) {
   UNROLL for (int i = 0; i < kLanes; ++i) {
@@ -76,6 +83,14 @@ ALWAYS_INLINE Vec sum_each(Vec (&v)[kLanes]) {
   }
   if constexpr (kStep > 1) return sum_each<kStep / 2>(v);
   return v[0];
+}
+
+template <int kStep = kLanes / 2>
+ALWAYS_INLINE float sum_of(Vec v) {
+  Vec other = v;
+  exchange<kStep>(v, other);
+  if constexpr (kStep > 1) return sum_of<kStep / 2>(v + other);
+  return v[0] + other[0];
 }
 
 // Each lane becomes the largest of the lanes that lie a multiple of kPeriod from it.

@@ -5,41 +5,88 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-# Address, shape, and strides in elements.
-_Tensor: TypeAlias = tuple[int, Sequence[int], Sequence[int]]
-
 class Dtype(enum.Enum):
     float32 = 0
     bfloat16 = 1
     float16 = 2
 
+class Format(enum.Enum):
+    fp8 = 1
+    int8 = 2
+    int4 = 3
+    v32_rows = 4
+    indexer_rows = 5
+    v4_rows = 6
+
+# Address, shape, and strides in elements.
+Tensor: TypeAlias = tuple[int, Sequence[int], Sequence[int]]
+# The format, the channels that a row holds, the scale and the offset.
+Codec: TypeAlias = tuple[Format, int, Tensor | None, Tensor | None]
+# The tensor, whether it is HND, and the codec if it is quantised.
+Pages: TypeAlias = tuple[Tensor, bool, Codec | None]
+# [sequences, 4] of query_start, query_len, key_start and kv_len; [2, tokens] of key ranges; the page table.
+Plan: TypeAlias = tuple[NDArray[np.int64], NDArray[np.int32], NDArray[np.int32] | None]
+# [sequences, 3] of query_start, query_len and source; each token's target.
+StatePlan: TypeAlias = tuple[NDArray[np.int64], NDArray[np.int64]]
+
 def instruction_sets() -> list[str]: ...
-def attend(
-    instruction_set: int,
-    threads: int,
-    dtype: Dtype,
-    scale: float,
-    softcap: float,
-    sequences: NDArray[np.int64],
-    key_ranges: NDArray[np.int32],
-    page_table: NDArray[np.int32] | None,
-    q: _Tensor,
-    k: _Tensor,
-    v: _Tensor,
-    head_major: bool,
-    out: _Tensor,
-    lse: _Tensor | None,
-    sinks: _Tensor | None,
-    alibi_slopes: _Tensor | None,
-) -> None: ...
-def write(
-    threads: int,
-    element_bytes: int,
-    k: _Tensor,
-    v: _Tensor,
-    k_pages: _Tensor,
-    v_pages: _Tensor,
-    head_major: bool,
-    locations: _Tensor,
-    /,
-) -> None: ...
+
+class Runner:
+    def __init__(self, instruction_set: int, dtype: Dtype, /) -> None: ...
+    def attend(
+        self,
+        threads: int,
+        plan: Plan,
+        q: Tensor,
+        k: Pages,
+        v: Pages,
+        out: Tensor,
+        scale: float,
+        softcap: float,
+        lse: Tensor | None,
+        sinks: Tensor | None,
+        alibi_slopes: Tensor | None,
+        /,
+    ) -> None: ...
+    def attend_sparse(
+        self,
+        threads: int,
+        sources: Sequence[tuple[Plan, Pages, Tensor | None]],
+        q: Tensor,
+        out: Tensor,
+        scale: float,
+        lse: Tensor | None,
+        sinks: Tensor | None,
+        /,
+    ) -> None: ...
+    def choose_keys(
+        self, threads: int, plan: Plan, q: Tensor, k: Pages, weights: Tensor, out: Tensor, /
+    ) -> None: ...
+    def project(self, threads: int, x: Tensor, weights: Tensor, out: Tensor, /) -> None: ...
+    def delta_rule(
+        self,
+        threads: int,
+        plan: StatePlan,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        g: Tensor,
+        beta: Tensor,
+        state: Tensor,
+        out: Tensor,
+        scale: float,
+        l2norm: bool,
+        /,
+    ) -> None: ...
+    def convolve(
+        self,
+        threads: int,
+        plan: StatePlan,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        state: Tensor,
+        out: Tensor,
+        /,
+    ) -> None: ...
+    def write(self, threads: int, parts: Sequence[tuple[Tensor, Pages]], locations: Tensor, /) -> None: ...

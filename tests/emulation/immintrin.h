@@ -13,6 +13,7 @@ namespace emulated {
 
 typedef float Floats __attribute__((vector_size(64)));
 typedef std::uint32_t Words __attribute__((vector_size(64)));
+typedef std::uint8_t Bytes __attribute__((vector_size(16)));
 typedef std::uint16_t Halves __attribute__((vector_size(32)));
 
 // Not inlined, which keeps the unrolled kernels quick to compile.
@@ -40,6 +41,7 @@ inline Floats fmadd(Floats a, Floats b, Floats c) {
 inline Floats max(Floats a, Floats b) {
   return each_lane<Floats>([&](int i) { return a[i] > b[i] ? a[i] : b[i]; });
 }
+inline Words widen(__m128i b) { return __builtin_convertvector(Bytes(b), Words); }
 inline Words widen(__m256i h) { return __builtin_convertvector(Halves(h), Words); }
 inline Floats from_float16(__m256i h) {
   return each_lane<Floats>([&](int i) { return _cvtsh_ss(Halves(h)[i]); });
@@ -61,6 +63,7 @@ inline Floats dpbf16(Floats c, __m512bh a, __m512bh b) {
 #define _mm512_set1_ps emulated::set1
 #define _mm512_fmadd_ps emulated::fmadd
 #define _mm512_max_ps emulated::max
+#define _mm512_cvtepu8_epi32 emulated::widen
 #define _mm512_cvtepu16_epi32 emulated::widen
 #define _mm512_cvtph_ps emulated::from_float16
 #define _mm512_cvtps_ph emulated::to_float16

@@ -89,7 +89,9 @@ class LinearAttention(_StatefulAttention[LinearSpec]):
         state_shape = (spec.value_heads, spec.key_dim, spec.value_dim)
         state = self._state_of(cache, state_shape, "slots, value_heads, key_dim, value_dim", torch.float32)
         result = self._result(out, shape, axes, (q, k, v, g, beta, state))
-        q, k, v, g, beta = (apart_from(x, state) for x in (q, k, v, g.float(), beta.float()))
+        q, k, v, g, beta = (
+            apart_from(x, state) for x in (q, k, v, g.float().contiguous(), beta.float().contiguous())
+        )
         return self._run(batch, LinearCall(q, k, v, g, beta, state, result), out)
 
 

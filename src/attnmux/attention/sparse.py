@@ -55,11 +55,11 @@ class Indexer(LatentAttention[IndexerSpec]):
         rows = self._located(k, cache, planned.last_page)
         inputs = (q, rows.data, weights)
         result = self._result(out, (batch._tokens, spec.topk), "tokens, topk", inputs, torch.int32)
-        call = IndexerCall(q, rows, weights.detach().float(), result)
+        call = IndexerCall(q, rows, weights.float().contiguous(), result.contiguous())
         self._write(k, cache, planned)
         for backend, prepared in planned.parts:
             backend.attend(prepared, call)
-        return in_out(result, out)
+        return in_out(call.out, out)
 
     def _plan(self, batch: Batch, mode: Mode) -> Planned:
         queries, ratio = self._queries(batch), self._spec.ratio

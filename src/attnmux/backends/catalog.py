@@ -74,7 +74,7 @@ _EVERYTHING = Limits(features=FEATURES, kv_dtypes=list(KV_DTYPES.values()))
 register(
     "cpu",
     "attnmux.backends.cpu:load",
-    families=["dense", "neo", "vision"],
+    families=list(FAMILIES),
     priority=500,
     limits=replace(
         _EVERYTHING,
@@ -82,7 +82,6 @@ register(
         max_head_dim=576,
         preferred_layout="HND",
         preferred_page_size=64,
-        kv_dtypes=["auto"],
     ),
 )
 register(

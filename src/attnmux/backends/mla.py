@@ -6,7 +6,7 @@ wide KV head. Expanded, it is applied to each key, and the heads are narrow.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -37,10 +37,9 @@ class _Piece:
 
 
 class ComposedMLA(Backend[MLASpec]):
-    def __init__(
-        self, spec: MLASpec, device: torch.device, dense: Callable[[DenseSpec, torch.device], Backend[Any]]
-    ) -> None:
-        super().__init__(spec, device)
+    def compose(self, dense: Callable[[DenseSpec, torch.device], Backend[Any]]) -> Self:
+        """To be called once, with what makes the backend's dense attention."""
+        spec, device = self.spec, self.device
         narrow = DenseSpec(
             heads=spec.heads,
             head_dim=spec.nope_dim + spec.rope_dim,
@@ -51,7 +50,7 @@ class ComposedMLA(Backend[MLASpec]):
         width = spec.latent_dim + spec.rope_dim
         wide = replace(narrow, kv_heads=1, head_dim=width, value_dim=spec.latent_dim, kv_dtype=spec.kv_dtype)
         self._absorbed, self._expanded = dense(wide, device), dense(narrow, device)
-        self.detail = self._absorbed.detail
+        return self
 
     def project(self, x: torch.Tensor, weights: torch.Tensor, out: torch.Tensor) -> None:
         """[tokens, heads, a] by each head's own [heads, a, b]."""

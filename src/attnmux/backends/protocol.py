@@ -89,13 +89,14 @@ class IndexerCall:
     q: torch.Tensor
     k: Rows
     weights: torch.Tensor
-    """float32 [tokens, heads]"""
+    """Contiguous float32 [tokens, heads]."""
     out: torch.Tensor
+    """Contiguous too."""
 
 
 @dataclass(slots=True)
 class LinearCall:
-    """With a StatePlan. The gates are float32."""
+    """With a StatePlan. The gates are contiguous float32."""
 
     q: torch.Tensor
     k: torch.Tensor

@@ -44,7 +44,9 @@ class _Group:
 
 
 def load(spec: GroupedSpec | MLASpec, device: torch.device) -> Backend[Any]:
-    return ComposedMLA(spec, device, SdpaBackend) if isinstance(spec, MLASpec) else SdpaBackend(spec, device)
+    if isinstance(spec, MLASpec):
+        return ComposedMLA(spec, device).compose(SdpaBackend)
+    return SdpaBackend(spec, device)
 
 
 class SdpaBackend(Backend[GroupedSpec]):

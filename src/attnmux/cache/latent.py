@@ -86,7 +86,7 @@ class LatentCache(Pool):
     def write(self, kv: torch.Tensor, locations: IntegersLike) -> None:
         """Store rows without attending. A location is `page * page_size + offset`; -1 skips a row."""
         kept, places, count = self._kept(locations)
-        dtype, shape = self._kv.dtype if self._codec.plain else None, (count, self._codec.format.dim)
+        dtype, shape = self._input_dtype(self._kv, self._codec, kv), (count, self._codec.format.dim)
         check_tensor("kv", kv, shape, "locations, width", dtype, self._kv.device)
         self._write_checked(kv[kept], places, self._store)
 

@@ -111,7 +111,7 @@ class PagedCache(Pool):
         """Store tokens without attending. A location is `page * page_size + offset`; -1 skips a token."""
         kept, places, count = self._kept(locations)
         _, heads, head_dim, value_dim = self._sizes()
-        dtype, device = self._k.dtype if self._codecs[0].plain else None, self._k.device
+        dtype, device = self._input_dtype(self._k, self._codecs[0], k), self._k.device
         check_tensor("k", k, (count, heads, head_dim), "locations, kv_heads, head_dim", dtype, device)
         check_tensor("v", v, (count, heads, value_dim), "locations, kv_heads, value_dim", k.dtype, device)
         self._write_checked(k[kept], v[kept], places, self._store)

@@ -6,6 +6,7 @@ from typing import Self
 import torch
 
 from attnmux.batch import IntegersLike, integers
+from attnmux.cache.codec import Codec
 from attnmux.errors import InputError
 from attnmux.plan import refuse_repeats
 from attnmux.tensors import share_storage
@@ -37,6 +38,14 @@ class Pool(abc.ABC):
     def _copy_pages(self, targets: list[int], sources: list[int]) -> None:
         for tensor in self._tensors():
             tensor[targets] = tensor[sources]
+
+    @staticmethod
+    def _input_dtype(stored: torch.Tensor, codec: Codec, new: object) -> torch.dtype:
+        """A quantised cache takes any of the specs' dtypes."""
+        if codec.plain:
+            return stored.dtype
+        dtype = getattr(new, "dtype", None)
+        return dtype if dtype in (torch.bfloat16, torch.float16) else torch.float32
 
     def _kept(self, locations: IntegersLike) -> tuple[torch.Tensor | slice, torch.Tensor, int]:
         """For `write`: which tokens are not skipped, their checked locations, and how many were given."""

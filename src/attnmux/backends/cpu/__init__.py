@@ -1,5 +1,23 @@
 """The library's own vectorised kernels, from csrc/."""
 
-from attnmux.backends.cpu.softmax import CpuBackend as load
+from typing import Any
 
-__all__ = ["load"]
+import torch
+
+from attnmux.backends.cpu.linear import CpuConvolution, CpuLinear
+from attnmux.backends.cpu.softmax import CpuMLA, CpuSoftmax
+from attnmux.backends.cpu.sparse import CpuIndexer, CpuSparse
+from attnmux.backends.protocol import Backend
+from attnmux.specs import ConvSpec, IndexerSpec, LinearSpec, MLASpec, SparseSpec, Spec
+
+_BY_SPEC: dict[type[Spec], type[Backend[Any]]] = {
+    MLASpec: CpuMLA,
+    SparseSpec: CpuSparse,
+    IndexerSpec: CpuIndexer,
+    LinearSpec: CpuLinear,
+    ConvSpec: CpuConvolution,
+}
+
+
+def load(spec: Spec, device: torch.device) -> Backend[Any]:
+    return _BY_SPEC.get(type(spec), CpuSoftmax)(spec, device)

@@ -1,0 +1,142 @@
+// Python's arguments as the kernels' descriptions. A tensor arrives as (address, shape, strides),
+// so nothing links to libtorch.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "../linear.h"
+#include "../validate.h"
+
+namespace attnmux {
+
+namespace nb = nanobind;
+
+template <int kDims>
+using Tensor = std::tuple<std::uintptr_t, std::array<Index, kDims>, std::array<Index, kDims>>;
+
+template <class T, int kDims>
+using Array = nb::ndarray<const T, nb::ndim<kDims>, nb::c_contig, nb::device::cpu>;
+
+// The format, the channels that a row holds, the scale and the offset.
+using CodecArgument = std::tuple<Format, Index, std::optional<Tensor<1>>, std::optional<Tensor<2>>>;
+// The tensor, whether it is HND, and the codec if it is quantised.
+using PagesArgument = std::tuple<Tensor<4>, bool, std::optional<CodecArgument>>;
+// Sequences, key ranges and the page table.
+using PlanArgument =
+    std::tuple<Array<Index, 2>, Array<std::int32_t, 2>, std::optional<Array<std::int32_t, 2>>>;
+// Sequences and targets.
+using StatePlanArgument = std::tuple<Array<Index, 2>, Array<Index, 1>>;
+
+// The data of a tensor that must be contiguous and of this shape.
+template <class T, std::size_t kDims>
+T* dense(
+    const std::tuple<std::uintptr_t, std::array<Index, kDims>, std::array<Index, kDims>>& tensor,
+    const std::array<Index, kDims>& shape, const char* complaint) {
+  const auto& [address, n, stride] = tensor;
+  require(n == shape, complaint);
+  const bool empty = std::find(n.begin(), n.end(), 0) != n.end();
+  Index expected = 1;
+  for (std::size_t i = kDims; i-- > 0; expected *= n[i]) {
+    require(empty || n[i] == 1 || stride[i] == expected, complaint);
+  }
+  return reinterpret_cast<T*>(address);
+}
+
+inline float* per_head(const std::optional<Tensor<1>>& tensor, Index heads) {
+  return tensor ? dense<float, 1>(*tensor, {heads}, "expected one float for each head") : nullptr;
+}
+
+inline float* per_row(const std::optional<Tensor<2>>& tensor, Index rows, Index columns) {
+  if (!tensor) return nullptr;
+  return dense<float, 2>(*tensor, {rows, columns}, "expected a contiguous table of floats");
+}
+
+inline Rows as_rows(const Tensor<3>& tensor, Dtype dtype) {
+  const auto& [address, n, stride] = tensor;
+  const Index bytes = element_bytes(dtype);
+  return {reinterpret_cast<char*>(address),
+          n[0],
+          n[1],
+          n[2],
+          stride[0] * bytes,
+          stride[1] * bytes,
+          stride[2] * bytes};
+}
+
+inline Index stored_bytes(Format format, Index dim) {
+  if (format == Format::int8) return ceil_div(dim, kIntGroup) * (kIntGroup + 4);
+  if (format == Format::int4) return ceil_div(dim, kIntGroup) * (kIntGroup / 2 + 4);
+  if (!has_scaled_rows(format)) return dim;
+  require(format == Format::indexer_rows || dim == (format == Format::v4_rows ? 512 : 576),
+          "these fp8 rows have another number of channels");
+  const ScaledRow row = scaled_row(format, dim);
+  return row.tail_start + 2 * row.tail;
+}
+
+inline Pages as_pages(const PagesArgument& argument, Dtype dtype) {
+  const auto& [tensor, head_major, codec] = argument;
+  const auto& [address, n, stride] = tensor;
+  const int token = head_major ? 2 : 1, head = head_major ? 1 : 2;
+  const Index bytes = codec ? 1 : element_bytes(dtype);
+  Pages pages{reinterpret_cast<char*>(address),
+              n[0],
+              n[token],
+              n[head],
+              n[3],
+              stride[0] * bytes,
+              stride[token] * bytes,
+              stride[head] * bytes,
+              stride[3] * bytes,
+              Format::plain,
+              n[3] * bytes,
+              nullptr,
+              nullptr};
+  if (!codec) return pages;
+  const auto& [format, dim, scale, offset] = *codec;
+  require_head_dim(dim);
+  pages.format = format;
+  pages.dim = dim;
+  pages.row_bytes = stored_bytes(format, dim);
+  pages.scale = per_head(scale, pages.heads);
+  pages.offset = per_row(offset, pages.heads, dim);
+  const bool apart = format == Format::v4_rows;
+  require(format != Format::plain && n[3] == pages.row_bytes + (apart ? kV4ExponentBytes : 0) &&
+              (format == Format::fp8 || stride[3] == 1),
+          "the cache's rows do not fit its format");
+  if (apart) {
+    require(pages.heads == 1 && (pages.page_size == 1 || pages.token_stride == n[3]),
+            "V4's pages must be contiguous");
+    pages.token_stride = kV4RowBytes;
+  }
+  return pages;
+}
+
+inline Plan as_plan(const PlanArgument& argument, Index tokens) {
+  const auto& [sequences, key_ranges, page_table] = argument;
+  require(sequences.shape(1) == 4, "sequences must be [count, 4]");
+  require(key_ranges.shape(0) == 2 && Index(key_ranges.shape(1)) == tokens,
+          "key ranges must be [2, tokens]");
+  require(!page_table || (page_table->shape(0) == sequences.shape(0) && page_table->shape(1) > 0),
+          "the page table needs a row for each sequence");
+  return {reinterpret_cast<const Sequence*>(sequences.data()),
+          Index(sequences.shape(0)),
+          key_ranges.data(),
+          key_ranges.data() + tokens,
+          page_table ? page_table->data() : nullptr,
+          page_table ? Index(page_table->shape(1)) : 0};
+}
+
+inline StatePlan as_state_plan(const StatePlanArgument& argument, Index tokens) {
+  const auto& [sequences, targets] = argument;
+  require(sequences.shape(1) == 3, "sequences must be [count, 3]");
+  require(Index(targets.shape(0)) == tokens, "expected one target for each token");
+  return {reinterpret_cast<const StateSequence*>(sequences.data()), Index(sequences.shape(0)),
+          targets.data()};
+}
+
+}  // namespace attnmux

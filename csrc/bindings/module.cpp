@@ -1,0 +1,181 @@
+// The Python module. src/attnmux/_native.pyi describes it.
+#include "../attend.h"
+#include "../cache_write.h"
+#include "../instruction_sets.h"
+#include "../sparse.h"
+#include "arguments.h"
+
+namespace attnmux {
+namespace {
+
+using namespace nb::literals;
+
+// One instruction set's kernels for one dtype.
+class Runner {
+ public:
+  Runner(std::size_t instruction_set, Dtype dtype)
+      : kernels_(*instruction_sets().at(instruction_set).kernels), dtype_(dtype) {}
+
+  void attend(int threads, const PlanArgument& plan, const Tensor<3>& q, const PagesArgument& k,
+              const PagesArgument& v, const Tensor<3>& out, float scale, float softcap,
+              const std::optional<Tensor<2>>& lse, const std::optional<Tensor<1>>& sinks,
+              const std::optional<Tensor<1>>& alibi_slopes) const {
+    Problem p = softmax(q, out, scale, lse, sinks);
+    static_cast<Plan&>(p) = as_plan(plan, p.q.tokens);
+    p.k = as_pages(k, dtype_);
+    p.v = as_pages(v, dtype_);
+    p.softcap = softcap;
+    p.alibi_slopes = per_head(alibi_slopes, p.q.heads);
+    run(attnmux::attend, threads, p);
+  }
+
+  using Source = std::tuple<PlanArgument, PagesArgument, std::optional<Tensor<2>>>;
+
+  void attend_sparse(int threads, const std::vector<Source>& arguments, const Tensor<3>& q,
+                     const Tensor<3>& out, float scale, const std::optional<Tensor<2>>& lse,
+                     const std::optional<Tensor<1>>& sinks) const {
+    const Problem p = softmax(q, out, scale, lse, sinks);
+    std::vector<KeySource> sources;
+    for (const auto& [plan, rows, indices] : arguments) {
+      KeySource source{as_plan(plan, p.q.tokens), as_pages(rows, dtype_), nullptr, -1};
+      if (indices) {
+        source.index_count = std::get<1>(*indices)[1];
+        source.indices = dense<std::int32_t, 2>(*indices, {p.q.tokens, source.index_count},
+                                                "indices must be contiguous [tokens, count]");
+      }
+      sources.push_back(source);
+    }
+    run(attnmux::attend_sparse, threads, p, sources);
+  }
+
+  void choose_keys(int threads, const PlanArgument& plan, const Tensor<3>& q,
+                   const PagesArgument& k, const Tensor<2>& weights, const Tensor<2>& out) const {
+    const Rows queries = as_rows(q, dtype_);
+    const Index topk = std::get<1>(out)[1];
+    const IndexerProblem p{as_plan(plan, queries.tokens),
+                           dtype_,
+                           queries,
+                           as_pages(k, dtype_),
+                           per_row(weights, queries.tokens, queries.heads),
+                           dense<std::int32_t, 2>(out, {queries.tokens, topk},
+                                                  "out must be contiguous [tokens, topk]"),
+                           topk};
+    run(attnmux::choose_keys, threads, p);
+  }
+
+  void project(int threads, const Tensor<3>& x, const Tensor<3>& weights,
+               const Tensor<3>& out) const {
+    run(attnmux::project, threads,
+        Projection{dtype_, as_rows(x, dtype_), as_rows(out, dtype_), as_rows(weights, dtype_)});
+  }
+
+  void delta_rule(int threads, const StatePlanArgument& plan, const Tensor<3>& q,
+                  const Tensor<3>& k, const Tensor<3>& v, const Tensor<2>& g, const Tensor<2>& beta,
+                  const Tensor<4>& state, const Tensor<3>& out, float scale, bool l2norm) const {
+    const Rows keys = as_rows(k, dtype_), values = as_rows(v, dtype_);
+    const auto& [address, n, stride] = state;
+    require(n[1] == values.heads && n[2] == keys.dim && n[3] == values.dim,
+            "the state has the wrong shape");
+    constexpr Index kFloat = sizeof(float);
+    const DeltaProblem p{as_state_plan(plan, keys.tokens),
+                         dtype_,
+                         as_rows(q, dtype_),
+                         keys,
+                         values,
+                         as_rows(out, dtype_),
+                         per_row(g, keys.tokens, values.heads),
+                         per_row(beta, keys.tokens, values.heads),
+                         {reinterpret_cast<char*>(address), stride[2] * kFloat, stride[3] * kFloat},
+                         n[0],
+                         stride[0] * kFloat,
+                         stride[1] * kFloat,
+                         scale,
+                         l2norm};
+    run(attnmux::delta_rule, threads, p);
+  }
+
+  void convolve(int threads, const StatePlanArgument& plan, const Tensor<3>& x,
+                const Tensor<3>& weight, const std::optional<Tensor<3>>& bias,
+                const Tensor<3>& state, const Tensor<3>& out) const {
+    const Rows inputs = as_rows(x, dtype_);
+    const ConvProblem p{as_state_plan(plan, inputs.tokens),
+                        dtype_,
+                        inputs,
+                        as_rows(out, dtype_),
+                        as_rows(weight, dtype_),
+                        bias ? as_rows(*bias, dtype_) : Rows{},
+                        as_rows(state, dtype_)};
+    run(attnmux::convolve, threads, p);
+  }
+
+  void write(int threads, const std::vector<std::tuple<Tensor<3>, PagesArgument>>& parts,
+             const Tensor<1>& locations) const {
+    const Index tokens = std::get<1>(locations)[0];
+    Write w{
+        dtype_, {}, dense<Index, 1>(locations, {tokens}, "locations must be contiguous"), tokens};
+    w.parts.reserve(parts.size());
+    for (const auto& [rows, pages] : parts) {
+      w.parts.push_back({as_rows(rows, dtype_), as_pages(pages, dtype_)});
+    }
+    run(write_cache, threads, w);
+  }
+
+ private:
+  Problem softmax(const Tensor<3>& q, const Tensor<3>& out, float scale,
+                  const std::optional<Tensor<2>>& lse,
+                  const std::optional<Tensor<1>>& sinks) const {
+    Problem p{};
+    p.dtype = dtype_;
+    p.q = as_rows(q, dtype_);
+    p.out = as_rows(out, dtype_);
+    p.scale = scale;
+    p.sinks = per_head(sinks, p.q.heads);
+    p.lse = per_row(lse, p.q.tokens, p.q.heads);
+    return p;
+  }
+
+  template <class Entry, class... Arguments>
+  void run(Entry entry, int threads, const Arguments&... arguments) const {
+    require(threads > 0, "threads must be positive");
+    const nb::gil_scoped_release release;
+    entry(arguments..., kernels_, threads);
+  }
+
+  const Kernels& kernels_;
+  const Dtype dtype_;
+};
+
+}  // namespace
+}  // namespace attnmux
+
+NB_MODULE(_native, m) {
+  using namespace attnmux;
+  nb::enum_<Dtype>(m, "Dtype")
+      .value("float32", Dtype::float32)
+      .value("bfloat16", Dtype::bfloat16)
+      .value("float16", Dtype::float16);
+  nb::enum_<Format>(m, "Format")
+      .value("fp8", Format::fp8)
+      .value("int8", Format::int8)
+      .value("int4", Format::int4)
+      .value("v32_rows", Format::v32_rows)
+      .value("indexer_rows", Format::indexer_rows)
+      .value("v4_rows", Format::v4_rows);
+  m.def("instruction_sets", [] {
+    nb::list names;
+    for (const InstructionSet& set : instruction_sets()) names.append(set.name);
+    return names;
+  });
+  nb::class_<Runner>(m, "Runner")
+      .def(nb::init<std::size_t, Dtype>())
+      .def("attend", &Runner::attend, "threads"_a, "plan"_a, "q"_a, "k"_a, "v"_a, "out"_a,
+           "scale"_a, "softcap"_a, "lse"_a.none(), "sinks"_a.none(), "alibi_slopes"_a.none())
+      .def("attend_sparse", &Runner::attend_sparse, "threads"_a, "sources"_a, "q"_a, "out"_a,
+           "scale"_a, "lse"_a.none(), "sinks"_a.none())
+      .def("choose_keys", &Runner::choose_keys)
+      .def("project", &Runner::project)
+      .def("delta_rule", &Runner::delta_rule)
+      .def("convolve", &Runner::convolve, "threads"_a, "plan"_a, "x"_a, "weight"_a, "bias"_a.none(),
+           "state"_a, "out"_a)
+      .def("write", &Runner::write);
+}

@@ -1,0 +1,24 @@
+// What each instruction set offers. With null scratch memory, a kernel only returns how much it
+// needs.
+#pragma once
+
+#include "indexer.h"
+#include "linear.h"
+#include "project.h"
+#include "task.h"
+
+namespace attnmux {
+
+struct Kernels {
+  Index tile_rows;  // The wide kernel's tasks start at multiples of this.
+  Index (*wide_task_rows)(const Problem&);
+  Index (*attend)(const Problem&, const Task&, char* scratch, float* partials);
+  void (*merge)(const Problem&, const Merge&, const float* partials);
+  void (*encode)(Dtype, Row from, const Pages&, Index page, Index place, Index head);
+  Index (*project)(const Projection&, Range heads, char* scratch);
+  Index (*rank_keys)(const IndexerProblem&, const IndexerTask&, char* scratch);
+  Index (*delta_rule)(const DeltaProblem&, const DeltaTask&, char* scratch);
+  Index (*convolve)(const ConvProblem&, Range channels, char* scratch);
+};
+
+}  // namespace attnmux

@@ -1,0 +1,234 @@
+// The delta rule for many tokens (prefill), where arithmetic is the limit.
+//
+// With S the state before a chunk, D[i][j] the decay from token j to i, and a[i] that from S to i:
+//
+//   u[i]   = beta[i] (v[i] - a[i] S'k[i] - sum over j < i of D[i][j] (k[i].k[j]) u[j])
+//   out[i] = a[i] S'q[i] + sum over j <= i of D[i][j] (q[i].k[j]) u[j]
+//   next S = a[last] S + sum over j of D[last][j] k[j] u[j]'
+//
+// So S meets a chunk in three matrix products, and a short chunk keeps the sums over j cheap.
+// Decays are running products, never quotients or differences of logarithms, which is stable for
+// any gate.
+#pragma once
+
+#include "delta_inputs.h"
+#include "prefetch.h"
+#include "scratch.h"
+#include "tile.h"
+
+namespace attnmux::ATTNMUX_ISA {
+
+class ChunkedDelta {
+ public:
+  ChunkedDelta(const DeltaProblem& p, const DeltaTask& task, Scratch& scratch)
+      : p_(p),
+        task_(task),
+        key_head_(task.heads.begin / p.group()),
+        key_dim_(round_up(p.k.dim, kLanes)),
+        key_stride_(spread_stride(p.k.dim)),
+        value_vectors_(ceil_div(p.v.dim, kLanes)),
+        panels_(ceil_div(value_vectors_, kTileVectors)),
+        states_(scratch.take<Vec>(task.heads.size() * panels_ * key_dim_ * kTileVectors)),
+        k_(scratch.take<float>(kTokens * key_stride_)),
+        q_(scratch.take<float>(kTokens * key_stride_)),
+        k_in_lanes_(scratch.take<Vec>(key_dim_ * kTokenVectors)),
+        rows_(scratch.take<Vec>(kTokens * value_vectors_)) {}
+
+  void run() {
+    const StateSequence& s = *task_.sequence;
+    for_each_state_vector(s.source, [](Vec& mine, Row row, Index first) {
+      mine = row.data ? read_floats<Float32>(row, first) : Vec{};
+    });
+    for (Index first = s.query_start; first < s.tokens().end; first += kTokens) {
+      const Range tokens = overlap({first, first + kTokens}, s.tokens());
+      read_keys(tokens);
+      for (Index head = task_.heads.begin; head < task_.heads.end; ++head) {
+        advance(head, tokens, overlap({tokens.end, tokens.end + kTokens}, s.tokens()));
+      }
+    }
+    for_each_state_vector(p_.targets[s.tokens().end - 1], [](Vec& mine, Row row, Index first) {
+      if (row.data) write_floats<Float32>(row, first, mine);
+    });
+  }
+
+ private:
+  static constexpr Index kTokens = 16;
+  static constexpr int kTokenVectors = kTokens / kLanes;
+  static constexpr int kColumns = 4;
+  using Square = float[kTokens][kTokens];
+
+  // Value channels never meet, so a state is kept as panels of them, each of which fits L1.
+  Range vectors_of(Index panel) const { return piece({0, value_vectors_}, panel, panels_); }
+  Vec* panel_of(Index head, Index panel) const {
+    return states_ + ((head - task_.heads.begin) * panels_ + panel) * key_dim_ * kTileVectors;
+  }
+
+  // Pairs the panels with a slot's rows. Those past the state's end, or of slot -1, have no data.
+  template <class Action>
+  void for_each_state_vector(Index slot, Action action) const {
+    for (Index head = task_.heads.begin; head < task_.heads.end; ++head) {
+      for (Index panel = 0; panel < panels_; ++panel) {
+        const Range vectors = vectors_of(panel);
+        Vec* mine = panel_of(head, panel);
+        for (Index d = 0; d < key_dim_; ++d, mine += kTileVectors) {
+          const Row row =
+              slot < 0 || d >= p_.k.dim ? Row{} : state_row(p_, p_.state(slot, head), d);
+          for (Index v = 0; v < vectors.size(); ++v)
+            action(mine[v], row, (vectors.begin + v) * kLanes);
+        }
+      }
+    }
+  }
+
+  void read_keys(Range tokens) {
+    const Index count = tokens.size();
+    for (Index i = 0; i < count; ++i) {
+      read_direction(p_, p_.k.row(tokens.begin + i, key_head_), 1, k_ + i * key_stride_);
+      read_direction(p_, p_.q.row(tokens.begin + i, key_head_), p_.scale, q_ + i * key_stride_);
+    }
+    for (float* rows : {k_, q_})
+      std::fill(rows + count * key_stride_, rows + kTokens * key_stride_, 0.f);
+    for (int v = 0; v < kTokenVectors; ++v) {
+      Row rows[kLanes];
+      for (int lane = 0; lane < kLanes; ++lane) {
+        rows[lane] = {reinterpret_cast<char*>(k_ + (v * kLanes + lane) * key_stride_), key_dim_, 4};
+      }
+      rows_to_lanes<Float32, kTokenVectors>(rows, key_dim_, k_in_lanes_ + v);
+    }
+    dot_with_keys(k_, count, k_dot_k_);
+    dot_with_keys(q_, count, q_dot_k_);
+  }
+
+  void dot_with_keys(const float* rows, Index count, Square& dots) const {
+    constexpr int kRows = kAccumulators / kTokenVectors > 8 ? 8 : kAccumulators / kTokenVectors;
+    for (Index i = 0; i < count; i += kRows) {
+      Vec sums[kRows][kTokenVectors];
+      multiply<Float32, kTokenVectors>(rows + i * key_stride_, key_stride_, 1, k_in_lanes_,
+                                       key_dim_, sums);
+      UNROLL for (int r = 0; r < kRows; ++r) {
+        UNROLL for (int v = 0; v < kTokenVectors; ++v) store(&dots[i + r][v * kLanes], sums[r][v]);
+      }
+    }
+  }
+
+  void read_gates(Index head, Range tokens) {
+    float reach = 1;
+    std::fill_n(to_last_, kTokens, 0.f);
+    for (Index i = 0; i < tokens.size(); ++i) {
+      const Index at = (tokens.begin + i) * p_.v.heads + head;
+      const float decay = std::exp(p_.g[at]), beta = beta_[i] = p_.beta[at];
+      from_state_[i] = reach *= decay;
+      for (Index j = 0; j < kTokens; ++j) {
+        to_last_[j] = j == i ? 1 : to_last_[j] * decay;
+        into_update_[i][j] = -beta * to_last_[j] * k_dot_k_[i][j];
+        into_output_[i][j] = to_last_[j] * q_dot_k_[i][j];
+      }
+    }
+  }
+
+  void advance(Index head, Range tokens, Range next) {
+    const auto row = [&](Index i) { return reinterpret_cast<float*>(rows_ + i * value_vectors_); };
+    read_gates(head, tokens);
+    for (Index i = 0; i < tokens.size(); ++i) {
+      read_row(p_.dtype, p_.v.row(tokens.begin + i, head), row(i));
+    }
+    for (Index panel = 0; panel < panels_; ++panel) {
+      fetch(head, piece(tokens, panel, panels_), piece(next, panel, panels_));
+      update_panel(panel_of(head, panel), vectors_of(panel), tokens.size());
+    }
+    for (Index i = 0; i < tokens.size(); ++i) {
+      write_row(p_.dtype, row(i), p_.out.row(tokens.begin + i, head));
+    }
+  }
+
+  // A head's rows lie a whole token apart, which the hardware does not follow.
+  void fetch(Index head, Range outputs, Range inputs) const {
+    const Index bytes = element_bytes(p_.dtype);
+    for (Index t = outputs.begin; t < outputs.end; ++t)
+      prefetch(p_.out.at(t, head), p_.v.dim * bytes);
+    for (Index t = inputs.begin; t < inputs.end; ++t) {
+      prefetch(p_.v.at(t, head), p_.v.dim * bytes);
+      if (head + 1 < task_.heads.end) continue;
+      prefetch(p_.k.at(t, key_head_), p_.k.dim * bytes);
+      prefetch(p_.q.at(t, key_head_), p_.k.dim * bytes);
+    }
+  }
+
+  template <int kVectors = kTileVectors>
+  void update_panel(Vec* state, Range vectors, Index count) {
+    if constexpr (kVectors > 1) {
+      if (vectors.size() < kVectors) return update_panel<kVectors - 1>(state, vectors, count);
+    }
+    Vec updates[kTokens][kTileVectors], outputs[kTokens][kTileVectors];
+    recall<kVectors>(k_, state, count, updates);
+    recall<kVectors>(q_, state, count, outputs);
+    solve<kVectors>(rows_ + vectors.begin, count, updates, outputs);
+    add_updates<kVectors>(state, count, updates);
+  }
+
+  // What the state answers to each of the rows.
+  template <int kVectors>
+  [[gnu::noinline]] void recall(const float* rows, const Vec* state, Index count,
+                                Vec (*answers)[kTileVectors]) const {
+    for (Index i = 0; i < count; i += kColumns) {
+      Vec sums[kColumns][kVectors];
+      multiply<Float32>(rows + i * key_stride_, key_stride_, 1, state, key_dim_, sums);
+      UNROLL for (int c = 0; c < kColumns; ++c) {
+        UNROLL for (int v = 0; v < kVectors; ++v) answers[i + c][v] = sums[c][v];
+      }
+    }
+  }
+
+  // Turns the answers to the keys into u, and replaces each row's values by its outputs.
+  template <int kVectors>
+  [[gnu::noinline]] void solve(Vec* row, Index count, Vec (*updates)[kTileVectors],
+                               const Vec (*answers)[kTileVectors]) const {
+    for (Index i = 0; i < count; ++i, row += value_vectors_) {
+      Vec update[kVectors], out[kVectors];
+      UNROLL for (int v = 0; v < kVectors; ++v) {
+        update[v] = beta_[i] * (row[v] - from_state_[i] * updates[i][v]);
+        out[v] = from_state_[i] * answers[i][v];
+      }
+      for (Index j = 0; j < i; ++j) {
+        UNROLL for (int v = 0; v < kVectors; ++v) {
+          update[v] = multiply_add(splat(into_update_[i][j]), updates[j][v], update[v]);
+          out[v] = multiply_add(splat(into_output_[i][j]), updates[j][v], out[v]);
+        }
+      }
+      UNROLL for (int v = 0; v < kVectors; ++v) {
+        updates[i][v] = update[v];
+        row[v] = multiply_add(splat(into_output_[i][i]), update[v], out[v]);
+      }
+    }
+  }
+
+  template <int kVectors>
+  [[gnu::noinline]] void add_updates(Vec* state, Index count, Vec (*updates)[kTileVectors]) const {
+    for (Index j = 0; j < count; ++j) {
+      UNROLL for (int v = 0; v < kVectors; ++v) updates[j][v] *= to_last_[j];
+    }
+    const float* const decay = from_state_ + count - 1;
+    for (Index d = 0; d < key_dim_; d += kColumns) {
+      Vec sums[kColumns][kVectors];
+      multiply<Float32>(k_ + d, 1, key_stride_, updates[0], count, sums);
+      UNROLL for (int c = 0; c < kColumns; ++c, state += kTileVectors) {
+        UNROLL for (int v = 0; v < kVectors; ++v) {
+          state[v] = multiply_add(state[v], splat(*decay), sums[c][v]);
+        }
+      }
+    }
+  }
+
+  const DeltaProblem& p_;
+  const DeltaTask& task_;
+  const Index key_head_, key_dim_, key_stride_, value_vectors_, panels_;
+  Vec* const states_;  // [head][panel][key channel][kTileVectors]
+  float* const k_;     // [token][key channel], as is q_.
+  float* const q_;
+  Vec* const k_in_lanes_;
+  Vec* const rows_;  // [token][vector]: one head's values, and then its outputs.
+  alignas(kCacheLine) Square k_dot_k_, q_dot_k_, into_update_, into_output_;
+  float beta_[kTokens], from_state_[kTokens], to_last_[kTokens];
+};
+
+}  // namespace attnmux::ATTNMUX_ISA

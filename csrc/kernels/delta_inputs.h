@@ -1,0 +1,28 @@
+// What both forms of the delta rule do to a query or a key first.
+#pragma once
+
+#include <cmath>
+
+#include "../linear.h"
+#include "elements.h"
+
+namespace attnmux::ATTNMUX_ISA {
+
+// As floats up to a whole vector, normalised if the problem says so, and times `factor`.
+inline void read_direction(const DeltaProblem& p, Row row, float factor, float* to) {
+  read_row(p.dtype, row, to);
+  if (p.l2norm) {
+    Vec squares{};
+    for (Index d = 0; d < row.dim; d += kLanes) {
+      squares = multiply_add(load(to + d), load(to + d), squares);
+    }
+    factor /= std::sqrt(sum_of(squares) + 1e-6f);
+  }
+  for (Index d = 0; d < row.dim; d += kLanes) store(to + d, load(to + d) * factor);
+}
+
+inline Row state_row(const DeltaProblem& p, const State& state, Index key_channel) {
+  return {state.data + key_channel * state.key_stride, p.v.dim, state.value_stride};
+}
+
+}  // namespace attnmux::ATTNMUX_ISA

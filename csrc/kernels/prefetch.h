@@ -1,0 +1,38 @@
+// The hardware's own prefetcher starts anew at every page, and stops during arithmetic.
+#pragma once
+
+#include <algorithm>
+
+#include "../simd/vector.h"
+#include "../tensors.h"
+
+namespace attnmux::ATTNMUX_ISA {
+
+ALWAYS_INLINE void prefetch(const char* row, Index bytes) {
+  const auto address = reinterpret_cast<std::uintptr_t>(row);
+  for (auto line = address & -kCacheLine; line < address + bytes; line += kCacheLine) {
+    __builtin_prefetch(reinterpret_cast<const void*>(line));
+  }
+}
+
+// Fetches one stretch of memory evenly over a given number of steps.
+class StretchAhead {
+ public:
+  StretchAhead(const char* data, Index bytes, Index steps)
+      : next_(data), left_(bytes), per_step_(round_up(ceil_div(bytes, steps), kCacheLine)) {}
+
+  ALWAYS_INLINE void step() {
+    for (Index done = 0; done < per_step_ && left_ > 0; done += kCacheLine) {
+      __builtin_prefetch(next_, 0, 2);  // Into L2: the stretch is larger than L1.
+      next_ += kCacheLine;
+      left_ -= kCacheLine;
+    }
+  }
+
+ private:
+  const char* next_;
+  Index left_;
+  Index per_step_;
+};
+
+}  // namespace attnmux::ATTNMUX_ISA

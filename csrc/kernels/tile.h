@@ -1,0 +1,48 @@
+// The register tile that every matrix product here is made of.
+#pragma once
+
+#include "elements.h"
+
+namespace attnmux::ATTNMUX_ISA {
+
+constexpr Index kTileRows = kTileVectors * kLanes;
+
+// A panel is [depth][kStride] vectors.
+// sums[c][v] = the sum over i of scalars[c * column_stride + i * depth_stride] * panel[i][v]
+template <class T, int kStride = kTileVectors, int kColumns, int kVectors>
+ALWAYS_INLINE void multiply(const float* scalars, Index column_stride, Index depth_stride,
+                            const Vec* panel, Index depth, Vec (&sums)[kColumns][kVectors]) {
+  UNROLL for (int c = 0; c < kColumns; ++c) {
+    UNROLL for (int v = 0; v < kVectors; ++v) sums[c][v] = Vec{};
+  }
+  const Vec* const end = panel + depth * kStride;
+  do {
+    Vec rows[kVectors];
+    UNROLL for (int v = 0; v < kVectors; ++v) rows[v] = panel[v];
+    UNROLL for (int c = 0; c < kColumns; ++c) {
+      const Vec scalar = splat(scalars[c * column_stride]);
+      UNROLL for (int v = 0; v < kVectors; ++v) {
+        sums[c][v] = accumulate<T>(rows[v], scalar, sums[c][v]);
+      }
+    }
+    scalars += depth_stride;
+    panel += kStride;
+  } while (panel != end);
+}
+
+// Puts each row's operands into one lane of a panel's vector. Writes whole squares, so the panel
+// needs round_up(depth, kLanes) steps.
+template <class T, int kStride = kTileVectors>
+void rows_to_lanes(const Row (&rows)[kLanes], Index depth, Vec* panel) {
+  for (Index d = 0; d < depth; d += kLanes) {
+    Vec square[kLanes];
+    UNROLL for (int i = 0; i < kLanes; ++i) square[i] = read_operands<T>(rows[i], d);
+    transpose(square);
+    UNROLL for (int i = 0; i < kLanes; ++i) panel[(d + i) * kStride] = square[i];
+  }
+}
+
+// For rows of floats. An odd number of cache lines, so that a column spreads over the cache's sets.
+constexpr Index spread_stride(Index floats) { return round_up(floats, 16) | 16; }
+
+}  // namespace attnmux::ATTNMUX_ISA

@@ -1,0 +1,55 @@
+"""What the cpu backend does for every family: choose an instruction set, and write to caches."""
+
+from typing import Any
+
+import torch
+
+import attnmux._native as native
+from attnmux.backends.cpu import arguments
+from attnmux.backends.cpu.arguments import tensor
+from attnmux.backends.protocol import Backend, Rows, SpecT
+from attnmux.cache import LatentCache, PagedCache
+from attnmux.errors import warn_fallback
+from attnmux.options import one_of, variable
+
+_INSTRUCTION_SETS = ("avx512bf16", "avx512", "avx2", "neon", "generic")
+
+
+def _instruction_set(available: list[str]) -> str:
+    named = variable("ATTNMUX_CPU_ISA")
+    if named is None:
+        return available[0]
+    wanted = one_of("ATTNMUX_CPU_ISA", named, {name: name for name in _INSTRUCTION_SETS})
+    chosen = next(name for name in _INSTRUCTION_SETS[_INSTRUCTION_SETS.index(wanted) :] if name in available)
+    if chosen != wanted:
+        warn_fallback(
+            f"ATTNMUX_CPU_ISA asks for {wanted}, "
+            f"but this CPU and build have {', '.join(available)}; using {chosen}"
+        )
+    return chosen
+
+
+class CpuBackend(Backend[SpecT]):
+    def __init__(self, spec: SpecT, device: torch.device, instruction_set: str | None = None) -> None:
+        super().__init__(spec, device)
+        available = native.instruction_sets()
+        self.detail = instruction_set or _instruction_set(available)
+        # A quantised cache takes tokens of any dtype.
+        self._runners = {
+            getattr(torch, dtype.name): native.Runner(available.index(self.detail), dtype)
+            for dtype in native.Dtype
+        }
+        self._runner = self._runners[getattr(torch, spec.dtype)]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A cache refers to the backend that writes it, and may be copied or pickled."""
+        return type(self), (self.spec, self.device)
+
+    def write(self, cache: PagedCache, k: torch.Tensor, v: torch.Tensor, locations: torch.Tensor) -> None:
+        k_pages, v_pages = arguments.key_value_pages(cache)
+        parts = ((tensor(k), k_pages), (tensor(v), v_pages))
+        self._runners[k.dtype].write(torch.get_num_threads(), parts, tensor(locations))
+
+    def write_rows(self, cache: LatentCache, kv: torch.Tensor, locations: torch.Tensor) -> None:
+        part = (tensor(kv[:, None]), arguments.row_pages(Rows(cache.kv, cache)))
+        self._runners[kv.dtype].write(torch.get_num_threads(), [part], tensor(locations))

@@ -1,0 +1,45 @@
+"""The indexer, and softmax over a list of keys for each query."""
+
+from __future__ import annotations
+
+import torch
+
+import attnmux._native as native
+from attnmux.backends.cpu import arguments
+from attnmux.backends.cpu.arguments import optional, tensor
+from attnmux.backends.cpu.base import CpuBackend
+from attnmux.backends.protocol import IndexerCall, SparseCall
+from attnmux.plan import Plan, SparsePlan
+from attnmux.specs import IndexerSpec, SparseSpec
+
+
+class CpuIndexer(CpuBackend[IndexerSpec]):
+    def prepare(self, plan: Plan) -> native.Plan:
+        return arguments.plan(plan)
+
+    def attend(self, prepared: native.Plan, call: IndexerCall) -> None:
+        k = arguments.row_pages(call.k)
+        self._runner.choose_keys(
+            torch.get_num_threads(), prepared, tensor(call.q), k, tensor(call.weights), tensor(call.out)
+        )
+
+
+class CpuSparse(CpuBackend[SparseSpec]):
+    def prepare(self, plan: SparsePlan) -> list[native.Plan | None]:
+        return [None if part is None else arguments.plan(part) for part in (plan.ranged, plan.listed)]
+
+    def attend(self, prepared: list[native.Plan | None], call: SparseCall) -> None:
+        sources = [
+            (plan, arguments.row_pages(rows), optional(indices))
+            for plan, rows, indices in zip(prepared, (call.ranged, call.listed), (None, call.indices))
+            if plan is not None
+        ]
+        self._runner.attend_sparse(
+            torch.get_num_threads(),
+            sources,
+            tensor(call.q),
+            tensor(call.out),
+            self.spec.scale,
+            optional(call.lse),
+            optional(call.sinks),
+        )
