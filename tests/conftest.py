@@ -31,21 +31,32 @@ def isolated(monkeypatch):
         yield
 
 
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
 def _builder(name, monkeypatch):
     backend, _, instruction_set = name.partition("-")
     monkeypatch.setenv("ATTNMUX_CPU_ISA", instruction_set)
 
-    def build(layout=None, page_size=16, **fields):
-        return am.build(
-            am.DenseSpec(**fields), backend=backend, layout=layout, page_size=page_size, strict=True
-        )
+    def build(layout=None, page_size=16, spec=am.DenseSpec, **fields):
+        return am.build(spec(**fields), backend=backend, layout=layout, page_size=page_size, strict=True)
 
     return build
 
 
 @pytest.fixture(params=["reference", "sdpa", *CPU_BUILDS])
 def build(request, isolated, monkeypatch):
-    """Builds a DenseSpec from its fields, on each backend and each instruction set in turn."""
+    """Builds a spec from its fields, on each backend and each instruction set in turn."""
+    return _builder(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["reference", *CPU_BUILDS])
+def build_native(request, isolated, monkeypatch):
+    """For the families that sdpa does not serve."""
     return _builder(request.param, monkeypatch)
 
 

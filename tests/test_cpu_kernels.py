@@ -22,19 +22,15 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's me
 @each_dtype
 @pytest.mark.parametrize("layout", ["NHD", "HND"])
 @pytest.mark.parametrize("lens", [(1, 1700), (3, 600), (20, 1100), (300, 400)])
-def test_bits_depend_on_neither_batch_mates_nor_threads(build_cpu, dtype, layout, lens):
+def test_bits_depend_on_neither_batch_mates_nor_threads(build_cpu, set_threads, dtype, layout, lens):
     attn = build_cpu(layout, heads=6, kv_heads=2, head_dim=32, window=1000, dtype=dtype)
     together, alone = Case(attn, [(1, 3000), lens, (150, 500)]), Case(attn, [lens])
     rows, keys = slice(1, 1 + lens[0]), slice(3000, 3000 + lens[1])
     alone.q, alone.k, alone.v = together.q[rows], together.k[keys], together.v[keys]
     expected = [x[rows] for x in together.with_cache(return_lse=True)]
-    threads = torch.get_num_threads()
-    try:
-        for count in (1, 2, 7):
-            torch.set_num_threads(count)
-            assert all(map(torch.equal, alone.with_cache(return_lse=True), expected))
-    finally:
-        torch.set_num_threads(threads)
+    for count in (1, 2, 7):
+        set_threads(count)
+        assert all(map(torch.equal, alone.with_cache(return_lse=True), expected))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)

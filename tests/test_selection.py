@@ -1,5 +1,6 @@
 """Names, priorities, fallback, layout and lazy loading."""
 
+import dataclasses
 import json
 import logging
 import os
@@ -137,8 +138,53 @@ def test_every_unmet_limit_is_a_reason():
 
 
 def test_a_spec_that_nothing_serves():
-    with pytest.raises(am.SelectionError, match=r"(?s)cpu: .*kv_dtype fp8.*sdpa: .*fp8.*reference: .*fp8"):
-        am.select(am.DenseSpec(heads=1, head_dim=16, kv_dtype="fp8"))
+    with pytest.raises(am.SelectionError, match=r"(?s)cpu: .*576.*sdpa: .*sparse family.*reference: .*fp8"):
+        am.register(
+            "reference",
+            "attnmux.backends.reference:load",
+            families=["sparse"],
+            limits=am.Limits(features=["indexer"]),
+        )
+        am.select(am.IndexerSpec(heads=1, head_dim=600, topk=1, kv_dtype="fp8"))
+
+
+SPECS = [
+    am.NeoSpec(heads=2, head_dim=8),
+    am.VisionSpec(heads=2, head_dim=72),
+    am.MLASpec(heads=2, latent_dim=8, rope_dim=4, nope_dim=8, value_dim=8, scale=0.1),
+    am.SparseSpec(heads=2, head_dim=8, value_dim=8, scale=0.1, topk=4),
+    am.IndexerSpec(heads=2, head_dim=8, topk=4),
+    am.LinearSpec(key_heads=1, value_heads=2, key_dim=8, value_dim=8),
+    am.ConvSpec(channels=8, width=4),
+    SPEC,
+]
+
+
+@pytest.mark.parametrize("family", ["dense", "neo", "vision", "mla", "sparse", "linear"])
+def test_an_override_moves_only_its_family(family):
+    for spec in SPECS:
+        selection = am.select(spec, backend=f"{family}=reference")
+        assert selection.decode.backend == ("reference" if spec.family == family else "cpu")
+        assert json.loads(json.dumps(selection.to_dict()))["family"] == spec.family
+        assert dataclasses.replace(spec) == spec and len({spec, *SPECS}) == len(SPECS)
+
+
+def test_each_family_has_its_own_order_and_limits():
+    target = "attnmux.backends.reference:load"
+    am.register("mine", target, families=["neo", "linear"], priority=1000)
+    am.register("mine", target, families=["vision"], priority=200)
+    am.register(
+        "mine", "elsewhere:Backend", families=["mla"], priority=1000, limits=am.Limits(max_head_dim=8)
+    )
+    assert [am.select(spec).decode.backend for spec in SPECS] == ["mine", *["cpu"] * 4, "mine", "cpu", "cpu"]
+    assert am.select(SPECS[2]).decode.rejected["mine"] == ("head size 12 is above its limit of 8",)
+    assert am.select(SPECS[6]).decode.rejected["mine"] == ("does not support convolution",)
+    with pytest.raises(am.InputError, match="taken"):
+        am.register("mine", "elsewhere:Backend", families=["neo"])
+
+
+def test_sdpa_says_that_it_has_no_linear_attention():
+    assert warned("does not serve the linear family", SPECS[5], backend="sdpa").decode.backend == "cpu"
 
 
 def test_priority_decides_for_each_phase():

@@ -144,7 +144,9 @@ class SparseAttention(LatentAttention[SparseSpec]):
         raw = listed = self._located(kv, cache, planned.raw.last_page)
         if entries is not None:
             check_pages(planned.last_entry_page, entries._kv, "the compressed cache")
-            listed = Rows(entries._kv, entries)
+            raw, listed = raw if cache else Rows(raw.data.contiguous(), None), Rows(entries._kv, entries)
+            if spec.head_dim > 1 and (raw.data.stride(-1), listed.data.stride(-1)) != (1, 1):
+                raise InputError("with compressed entries, the channels of both caches must be contiguous")
         if indices is not None:
             indices = self._check_indices(indices, planned.allowed)
         shape = (batch._tokens, spec.heads, spec.value_dim)
