@@ -1,7 +1,15 @@
 """Small random transformers models. Their own eager attention is the right answer."""
 
+import copy
+import itertools
+import re
+
+import pytest
 import torch
 import transformers
+
+import attnmux as am
+from attnmux import hf
 
 # Large weights make attention sharp; near-uniform attention would hide a wrong mask.
 COMMON = {
@@ -25,6 +33,15 @@ LATENT = COMMON | {
     "first_k_dense_replace": 2,
 }
 LATENT |= {"qk_nope_head_dim": 12, "qk_rope_head_dim": 8, "v_head_dim": 10}
+# torch breaks ties in no set order. Many heads make scores of 0 rare, and no token may have a zero embedding.
+INDEXED = {"index_topk": 5, "index_n_heads": 16, "index_head_dim": 16, "pad_token_id": None}
+DELTA = GROUPED | {"layer_types": ["linear_attention", "full_attention"], "linear_conv_kernel_dim": 4}
+DELTA |= {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 8,
+}
 SMALL = {"vocab_size": 96, "d_model": 48, "pad_token_id": 0, "decoder_start_token_id": 1}
 
 DECODERS = {
@@ -42,7 +59,13 @@ DECODERS = {
     | {"global_head_dim": 32, "vocab_size_per_layer_input": 96, "hidden_size_per_layer_input": 8}
     | {"initializer_range": 0.1},
     "deepseek_v3": LATENT,
-    "deepseek_v32": LATENT | {"index_topk": 5, "index_n_heads": 16, "index_head_dim": 16},
+    "deepseek_v2": LATENT | {"q_lora_rank": None},
+    "deepseek_v32": LATENT | INDEXED,
+    "glm_moe_dsa": LATENT | INDEXED | {"indexer_types": ["full", "shared"]},
+    "hy_v4": LATENT | INDEXED | {"mlp_layer_types": ["dense"] * 2},
+    "qwen3_next": DELTA | {"mlp_only_layers": [0, 1]},
+    "qwen3_5_text": DELTA,
+    "olmo_hybrid": DELTA,
     "deepseek_v4": COMMON
     | {
         "num_key_value_heads": 1,
@@ -52,8 +75,13 @@ DECODERS = {
         "o_groups": 2,
     }
     | {"o_lora_rank": 8, "n_routed_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 8}
-    | {"sliding_window": 6, "index_topk": 2, "index_n_heads": 16, "index_head_dim": 16}
-    | {"layer_types": ["sliding_attention", "compressed_sparse_attention"], "mlp_layer_types": ["moe"] * 2},
+    | INDEXED
+    | {"sliding_window": 6, "index_topk": 2, "num_hidden_layers": 3, "mlp_layer_types": ["moe"] * 3}
+    | {"layer_types": ["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"]}
+    | {
+        "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 8},
+        "hc_sinkhorn_iters": 2,
+    },
     "bloom": {"vocab_size": 96, "hidden_size": 48, "n_layer": 2, "n_head": 4, "initializer_range": 0.25},
     "mpt": {"vocab_size": 96, "d_model": 48, "n_layers": 2, "n_heads": 4, "use_cache": True},
 }
@@ -126,3 +154,56 @@ def with_cache(cache):
 
 def assert_same(actual, expected):
     torch.testing.assert_close(actual, expected, atol=3e-4, rtol=0)
+
+
+def served(model):
+    """For each attention layer, what `explain` says has run in it, such as {"mla"}."""
+    lines = hf.explain(model).partition("\n\n")[0].splitlines()
+    return [set(re.findall(r"(\w+) on [\w/]+ \[", line)) for line in lines]
+
+
+def check(model, run, families=None, **options):
+    """Strict mode proves that nothing fell back. Returns `explain`'s text."""
+    expected = run(model)
+    hf.enable(model, strict=True, **{"page_size": 4} | options)
+    actual = run(model)
+    assert_same(actual, expected)
+    assert not torch.equal(actual, expected), "the same bits: attnmux did not run"
+    assert families is None or served(model) == families, hf.explain(model)
+    explained = hf.explain(model)
+    hf.disable(model)
+    assert torch.equal(run(model), expected)
+    return explained
+
+
+def check_fallback(model, run, reason, compare=torch.equal, **options):
+    expected = run(model)
+    with pytest.warns(am.FallbackWarning) as caught:
+        hf.enable(model, **options)
+        assert compare(run(model), expected) and compare(run(model), expected)
+    assert sum(reason in str(warning.message) for warning in caught) == 1
+    assert reason in hf.explain(model)
+    with pytest.raises(am.SelectionError, match=reason):
+        hf.enable(model, strict=True, **options)
+        run(model)
+
+
+def close(actual, expected):
+    return torch.allclose(actual, expected, atol=3e-4, rtol=0)
+
+
+def errors_in(dtype, model, run):
+    """Of eager attention and of attnmux, against the same weights in float32."""
+    exact = run(copy.deepcopy(model.to(dtype)).float())
+    eager = (run(model) - exact).norm()
+    hf.enable(model, strict=True)
+    return eager, (run(model) - exact).norm()
+
+
+def forced(model, inputs, prompt=12):
+    """Logits of the real tokens, from a prompt and then single steps that no sampling can send astray."""
+    ids, mask = inputs["input_ids"], inputs["attention_mask"]
+    cache, found = transformers.DynamicCache(config=model.config), []
+    for start, end in itertools.pairwise([0, *range(prompt, ids.shape[1] + 1)]):
+        found.append(model(ids[:, start:end], attention_mask=mask[:, :end], **with_cache(cache)).logits)
+    return torch.cat(found, 1)[mask.bool()]

@@ -10,13 +10,14 @@ import torch
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from small_models import assert_same, cache_of, generate, make, prompts, with_cache
+from small_models import assert_same, cache_of, generate, logits, make, prompts, with_cache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 import attnmux as am
 from attnmux import hf
 from attnmux.cache import PagedCache
 from attnmux.hf.cache import PagedLayer
+from attnmux.hf.pages import Form
 
 
 def enabled(name):
@@ -26,7 +27,7 @@ def enabled(name):
 
 
 def pages_in_use(layer):
-    pages = layer._pages[1].pages
+    pages = layer._pages.table.pages
     return len(np.unique(pages[pages >= 0]))
 
 
@@ -43,7 +44,7 @@ def test_the_cache_grows_but_no_step_copies_it(name, padding, monkeypatch):
 
 def test_pages_behind_the_window_are_reused():
     layer = cache_of(generate(enabled("mistral"), prompts(), steps=100)).layers[0]
-    assert pages_in_use(layer) <= 2 * 2 and len(layer._pages[0].k) <= 12
+    assert pages_in_use(layer) <= 2 * 2 and len(layer._pages.pool.k) <= 12
 
 
 def test_beams_share_their_prompts_pages():
@@ -58,13 +59,13 @@ def test_all_layers_share_one_plan(monkeypatch):
     assert len(plans) == 7
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma2"])
+@pytest.mark.parametrize("name", ["llama", "gemma2", "deepseek_v32", "deepseek_v4", "qwen3_next"])
 @pytest.mark.parametrize(
     "then", ["the same model", "stock attention", "another layout", "a copy", "a pickle"]
 )
 def test_a_filled_cache_can_be_continued(name, then):
     model, inputs = enabled(name), prompts("none")
-    first = generate(model, inputs)
+    first = generate(model, inputs, steps=4)
     cache = cache_of(first)
     if then == "stock attention":
         hf.disable(model)
@@ -77,7 +78,7 @@ def test_a_filled_cache_can_be_continued(name, then):
         cache = pickle.loads(pickle.dumps(cache))
     longer = {"input_ids": torch.cat([first.sequences, inputs["input_ids"]], 1)}
     longer["attention_mask"] = torch.ones_like(longer["input_ids"])
-    assert_same(generate(model, longer, **with_cache(cache)).logits, generate(make(name), longer).logits)
+    assert_same(logits(model, longer, steps=4, **with_cache(cache)), logits(make(name), longer, steps=4))
 
 
 def test_editing_the_keys_in_place_takes_effect():
@@ -90,6 +91,17 @@ def test_editing_the_keys_in_place_takes_effect():
     assert_same(run(enabled("llama")), run(make("llama")))
 
 
+def test_a_cache_that_outlives_the_models_dtype():
+    model, ids = enabled("llama").bfloat16(), prompts("none")["input_ids"]
+    cache = cache_of(generate(model, prompts("none"), steps=2))
+
+    def steps(model, cache):
+        return [model(token, **with_cache(cache)).logits for token in ids[:, :3].split(1, dim=1)]
+
+    expected = steps(make("llama").bfloat16().float(), copy.deepcopy(cache))
+    assert_same(steps(model.float(), cache), expected)
+
+
 def test_a_cache_made_without_a_config():
     cache = transformers.DynamicCache()
     actual = generate(enabled("llama"), prompts(), **with_cache(cache))
@@ -99,7 +111,9 @@ def test_a_cache_made_without_a_config():
 
 def paged_twin(stock):
     layer = PagedLayer.replacing(copy.deepcopy(stock))
-    layer.enter_pages(am.build(am.DenseSpec(heads=2, head_dim=4), page_size=3))
+    layer.enter_pages(
+        am.build(am.DenseSpec(heads=2, head_dim=4), page_size=3), Form.of(stock.keys, stock.values)
+    )
     return layer
 
 

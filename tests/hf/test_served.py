@@ -4,23 +4,12 @@ import copy
 
 import pytest
 import torch
-import transformers
-from small_models import COMMON, GROUPED, assert_same, generate, logits, make, prompts
+from small_models import assert_same, check, errors_in, generate, logits, make, prompts
 
 import attnmux as am
 from attnmux import hf
 
-DECODERS = ["llama", "gpt2", "mistral", "gemma2", "gpt_oss", "llama4_text", "gemma4_text", "deepseek_v3"]
-
-
-def check(model, run, **options):
-    expected = run(model)
-    hf.enable(model, strict=True, **{"page_size": 4} | options)
-    actual = run(model)
-    assert_same(actual, expected)
-    assert not torch.equal(actual, expected), "the same bits: attnmux did not run"
-    hf.disable(model)
-    assert torch.equal(run(model), expected)
+DECODERS = ["llama", "gpt2", "mistral", "gemma2", "gpt_oss", "llama4_text", "gemma4_text"]
 
 
 @pytest.mark.parametrize("padding", ["none", "left", "right", "holes"])
@@ -68,11 +57,8 @@ def test_inference_mode(name):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_half_precision_is_as_close_to_float32_as_eager_is(dtype):
-    model, inputs = make("llama").to(dtype), prompts("none")
-    exact = copy.deepcopy(model).float()(**inputs).logits
-    eager_error = (model(**inputs).logits - exact).norm()
-    hf.enable(model, strict=True)
-    assert (model(**inputs).logits - exact).norm() < 1.2 * eager_error
+    eager, ours = errors_in(dtype, make("llama"), lambda model: model(**prompts("none")).logits)
+    assert ours < 1.2 * eager
 
 
 @pytest.mark.parametrize("implementation", ["eager", "sdpa"])
@@ -89,32 +75,12 @@ def test_sequences_packed_by_position_ids():
 @pytest.mark.parametrize("padding", ["none", "left", "right"])
 @pytest.mark.parametrize("name", ["bert", "modernbert"])
 def test_encoders(name, padding):
-    check(make(name), lambda model: model(**prompts(padding))[0])
-
-
-def test_an_encoder_without_masks():
-    pixels = torch.randn(2, 3, 16, 16)
-    check(make("vit"), lambda model: model(pixels)[0])
+    check(make(name), lambda model: model(**prompts(padding))[0], [{"dense"}] * 2)
 
 
 @pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"cache_implementation": "static"}], ids=str)
 def test_cross_attention(options):
     check(make("bart"), lambda model: logits(model, prompts("right"), **options))
-
-
-def test_image_tokens_that_see_each_other():
-    vision = COMMON | {"image_size": 8, "patch_size": 4, "model_type": "siglip_vision_model"}
-    config = transformers.PaliGemmaConfig(
-        text_config=GROUPED | {"model_type": "gemma"},
-        vision_config=vision,
-        image_token_index=95,
-        projection_dim=48,
-    )
-    model = transformers.AutoModelForImageTextToText.from_config(config, attn_implementation="eager").eval()
-    ids = torch.tensor([[95] * 4 + list(range(10, 20))])
-    inputs = {"input_ids": ids, "token_type_ids": (ids < 0).long(), "pixel_values": torch.randn(1, 3, 8, 8)}
-    inputs["token_type_ids"][:, -3:] = 1
-    check(model, lambda model: logits(model, inputs, suppress_tokens=[95]))
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt_oss"])
@@ -124,36 +90,42 @@ def test_loading_by_name(name):
     assert hf.explain(model).count("cpu [") >= 2 and hf.explain(model).count("paged cache") == 2
 
 
-def test_a_model_that_shares_the_config_is_unaffected():
-    model = make("llama", "sdpa")
+@pytest.mark.parametrize("name", ["llama", "deepseek_v32", "qwen3_next"])
+def test_a_model_that_shares_the_config_is_unaffected(name):
+    model = make(name, "sdpa")
     other = type(model)(model.config).eval()
     expected = logits(other, prompts())
     hf.enable(model)
+    generate(model, prompts(), steps=2)
     assert other.config._attn_implementation == "sdpa"
     assert torch.equal(logits(other, prompts()), expected)
     assert "not enabled" in hf.explain(other)
 
 
-def test_enabling_twice_and_disabling_leaves_nothing_behind():
-    model = make("llama", "sdpa")
+@pytest.mark.parametrize("name", ["llama", "deepseek_v32", "qwen3_next"])
+def test_enabling_twice_and_disabling_leaves_nothing_behind(name):
+    model = make(name, "sdpa")
+    before = [set(vars(module)) for module in model.modules()]
     hf.enable(model)
     hf.enable(model, backend="reference")
     assert "reference [1]" in hf.explain(model)
     hf.disable(model)
     hf.disable(model)
     assert model.config._attn_implementation == "sdpa"
-    assert not any(
-        module._forward_pre_hooks or "attnmux" in str(list(vars(module))) for module in model.modules()
-    )
+    assert not any(module._forward_pre_hooks for module in model.modules())
+    assert [set(vars(module)) for module in model.modules()] == before
 
 
-def test_an_enabled_model_can_be_copied_and_saved(tmp_path):
-    model = make("llama")
+@pytest.mark.parametrize("name", ["llama", "deepseek_v32", "qwen3_next"])
+def test_an_enabled_model_can_be_copied_and_saved(name, tmp_path):
+    model = make(name)
     hf.enable(model, strict=True)
     expected = logits(model, prompts())
     twin = copy.deepcopy(model)
     model.save_pretrained(tmp_path)
     hf.disable(model)
+    for parameter in model.parameters():
+        parameter.zero_()
     assert torch.equal(logits(twin, prompts()), expected)
     assert "attnmux" not in (tmp_path / "config.json").read_text()
 
@@ -173,7 +145,9 @@ def test_explain_has_a_line_for_each_layer():
     hf.enable(model, backend="decode=sdpa")
     generate(model, prompts())
     lines = hf.explain(model).splitlines()
-    assert lines[:2] == [f"model.layers.{i}.self_attn  cpu/sdpa [{i + 1}], paged cache" for i in range(2)]
+    assert lines[:2] == [
+        f"model.layers.{i}.self_attn  dense on cpu/sdpa [{i + 1}], paged cache" for i in range(2)
+    ]
     assert "[1] dense 4/2 heads of 16, float32, window 6, sinks on cpu" in lines
 
 

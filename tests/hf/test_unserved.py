@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers
-from small_models import assert_same, logits, make, prompts
+from small_models import assert_same, check_fallback, logits, make, prompts
 from transformers.masking_utils import causal_mask_function
 
 import attnmux as am
@@ -13,49 +13,29 @@ attend = transformers.AttentionInterface()["attnmux"]
 mask_for = transformers.AttentionMaskInterface()["attnmux"]
 
 
-def check(model, run, reason, **options):
-    expected = run(model)
-    with pytest.warns(am.FallbackWarning) as caught:
-        hf.enable(model, **options)
-        assert torch.equal(run(model), expected) and torch.equal(run(model), expected)
-    assert sum(reason in str(warning.message) for warning in caught) == 1
-    assert reason in hf.explain(model)
-    with pytest.raises(am.SelectionError, match=reason):
-        hf.enable(model, strict=True, **options)
-        run(model)
-
-
-@pytest.mark.parametrize(
-    ("name", "reason"),
-    [
-        ("bloom", "does not call"),
-        ("mpt", "does not call"),
-        ("deepseek_v32", "indexer"),
-        ("deepseek_v4", "only its own eager"),
-    ],
-)
-def test_models_that_are_left_alone(name, reason):
-    check(
-        make(name), lambda model: logits(model, prompts("none" if name == "deepseek_v4" else "left")), reason
-    )
+@pytest.mark.parametrize("name", ["bloom", "mpt"])
+def test_models_that_are_left_alone(name):
+    check_fallback(make(name), lambda model: logits(model, prompts()), "does not call")
 
 
 @pytest.mark.filterwarnings("ignore::attnmux.FallbackWarning")
-@pytest.mark.parametrize("name", ["bloom", "mpt", "deepseek_v32", "deepseek_v4", "t5"])
+@pytest.mark.parametrize(
+    "name", ["bloom", "mpt", "deepseek_v3", "deepseek_v32", "deepseek_v4", "qwen3_next", "t5"]
+)
 def test_such_models_are_not_corrupted_when_loaded_by_name(name):
-    inputs = prompts("none" if name == "deepseek_v4" else "left")
+    inputs = prompts()
     assert_same(logits(make(name, "attnmux"), inputs), logits(make(name), inputs))
 
 
 def test_a_position_bias():
-    check(make("t5"), lambda model: logits(model, prompts("right")), "position bias")
+    check_fallback(make("t5"), lambda model: logits(model, prompts("right")), "position bias")
 
 
 @pytest.mark.parametrize("implementation", ["eager", "sdpa"])
 def test_an_arbitrary_mask(implementation):
     mask = torch.randn(2, 1, 21, 21)
     ids = prompts()["input_ids"]
-    check(
+    check_fallback(
         make("llama", implementation), lambda model: model(ids, attention_mask=mask).logits, "arbitrary mask"
     )
 
@@ -63,7 +43,7 @@ def test_an_arbitrary_mask(implementation):
 def test_padding_in_very_many_pieces():
     ids = torch.randint(3, 96, (1, 200))
     mask = torch.arange(200)[None] % 2
-    check(make("llama"), lambda model: model(ids, attention_mask=mask).logits, "separate runs")
+    check_fallback(make("llama"), lambda model: model(ids, attention_mask=mask).logits, "separate runs")
 
 
 @pytest.mark.parametrize("implementation", ["eager", "sdpa"])
@@ -74,7 +54,7 @@ def test_gradients(implementation, padding):
         weight = model.model.layers[0].self_attn.k_proj.weight
         return torch.autograd.grad(model(**prompts(padding)).logits.square().mean(), weight)[0]
 
-    check(make("mistral", implementation), gradient, "gradients")
+    check_fallback(make("mistral", implementation), gradient, "gradients")
 
 
 def test_dropout():
@@ -82,12 +62,12 @@ def test_dropout():
         torch.manual_seed(0)
         return model.train()(**prompts()).logits
 
-    check(make("llama", attention_dropout=0.5), run, "dropout")
+    check_fallback(make("llama", attention_dropout=0.5), run, "dropout")
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
 def test_attention_weights(name):
-    check(
+    check_fallback(
         make(name),
         lambda model: model(**prompts(), output_attentions=True).attentions[1],
         "output_attentions",
@@ -103,7 +83,7 @@ def test_attention_weights_that_a_model_collects_by_hand():
 
 
 def test_a_dtype_without_kernels():
-    check(make("llama").double(), lambda model: logits(model, prompts("none")), "float64")
+    check_fallback(make("llama").double(), lambda model: logits(model, prompts("none")), "float64")
 
 
 def test_a_backend_that_knows_only_the_specs_mask_is_not_given_padding():
@@ -111,7 +91,7 @@ def test_a_backend_that_knows_only_the_specs_mask_is_not_given_padding():
     model = make("llama")
     hf.enable(model, backend="plain", strict=True)
     assert_same(logits(model, prompts("none")), logits(make("llama"), prompts("none")))
-    check(make("llama"), lambda model: model(**prompts()).logits, "key_ranges", backend="plain")
+    check_fallback(make("llama"), lambda model: model(**prompts()).logits, "key_ranges", backend="plain")
 
 
 @pytest.fixture

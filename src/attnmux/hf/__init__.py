@@ -15,7 +15,8 @@ except ModuleNotFoundError as error:
 from attnmux.hf.attention import attend
 from attnmux.hf.masks import describe_mask
 from attnmux.hf.report import explain
-from attnmux.hf.switch import NAME, disable, enable
+from attnmux.hf.routing import NAME
+from attnmux.hf.switch import disable, enable
 
 __all__ = ["disable", "enable", "explain"]
 

@@ -1,15 +1,18 @@
 """Layers of a DynamicCache that keep their keys and values in pages.
 
-A layer starts out as the stock one. It moves into pages once attnmux has served attention straight from
-its keys, and moves back whenever other code reads or sets `keys` or `values`.
+A layer starts out as the stock one. It moves into pages once attnmux serves attention straight from its
+keys, and moves back whenever other code reads or sets `keys` or `values`.
 """
 
-import threading
+import functools
 import weakref
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
+from torch.utils._pytree import tree_map_only
+from torch.utils.weak import WeakIdKeyDictionary
 from transformers.cache_utils import (
     DynamicCache,
     DynamicLayer,
@@ -17,35 +20,32 @@ from transformers.cache_utils import (
     EncoderDecoderCache,
 )
 
-from attnmux.attention import DenseAttention
-from attnmux.cache import PagedCache
 from attnmux.errors import AttnmuxError
 from attnmux.hf import page_table
 from attnmux.hf.deferred import Deferred
+from attnmux.hf.entries import HOLDERS
 from attnmux.hf.page_table import PageTable
-
-_latest = threading.local()  # Weak references to the last update of a layer that is not in pages.
-
-
-def _gather(pool: PagedCache, table: PageTable, count: int) -> list[torch.Tensor]:
-    """The last tokens' keys and values as stock tensors: [rows, kv_heads, count, dim]."""
-    locations = torch.from_numpy(table.locations(table.length - count, table.length))
-    return [x.transpose(1, 2).contiguous() for x in pool._gather(locations.to(pool.k.device))]
+from attnmux.hf.pages import Form, Pages, storage_of
 
 
 @dataclass(eq=False)
 class Snapshot:
-    """A layer's pages right after an update."""
+    """What one `update` of a layer returned: its last `count` tokens."""
 
-    layer: "PagedLayer"
-    pool: PagedCache
-    table: PageTable
-    count: int
+    layer: "weakref.ref[PagedLayer]"
     update: int
+    count: int
+    keys_are_values: bool
+    pages: Pages | None
     gathered: list[torch.Tensor] | None = None
 
+    @property
+    def current(self) -> bool:
+        layer = self.layer()
+        return layer is None or layer._updates == self.update
+
     def check_current(self) -> None:
-        if self.update != self.layer._updates:
+        if not self.current:
             raise AttnmuxError(
                 "keys from a paged cache layer were first used after its next update; clone them before"
             )
@@ -57,24 +57,55 @@ class PagedStates(Deferred):
     snapshot: Snapshot
     which: int
 
+    def peek(self) -> torch.Tensor:
+        snapshot = self.snapshot
+        assert snapshot.pages is not None
+        return (snapshot.gathered or snapshot.pages.gathered(snapshot.count))[self.which]
+
     def _compute(self) -> torch.Tensor:
         snapshot = self.snapshot
         if snapshot.gathered is None:
             snapshot.check_current()
-            snapshot.gathered = _gather(snapshot.pool, snapshot.table, snapshot.count)
+            assert snapshot.pages is not None
+            snapshot.gathered = snapshot.pages.gathered(snapshot.count)
         return snapshot.gathered[self.which]
 
 
+# The keys that layers outside pages have returned, each with its snapshot and a reference to the values.
+_returned: Any = WeakIdKeyDictionary()
+
+
+def snapshot_behind(keys: torch.Tensor, values: torch.Tensor | None) -> Snapshot | None:
+    """If these are just what a layer's latest update returned. No values: the keys serve as both."""
+    if isinstance(keys, PagedStates):
+        snapshot = keys.snapshot
+        paired = isinstance(values, PagedStates) and values.snapshot is snapshot and values.which == 1
+        if keys.which != 0 or snapshot.gathered is not None:
+            return None
+        snapshot.check_current()
+    else:
+        snapshot, returned_values = _returned.get(keys, (None, None))
+        if snapshot is None or not snapshot.current:
+            return None
+        paired = returned_values() is values
+    return snapshot if (snapshot.keys_are_values if values is None else paired) else None
+
+
 class PagedLayer(DynamicLayer):
-    _pages: tuple[PagedCache, PageTable] | None
+    _stock: ClassVar[Any] = DynamicLayer
+    _pages: Pages | None
     _dense: list[Any]  # Keys and values while they are not in pages.
     _updates: int
+    _blank: tuple[tuple[Any, ...], Any] | None  # A kind of storage, and a calibrated cache of that kind.
+    _entered: tuple[int, ...]  # The last updates after which the layer had to move into pages.
 
     @staticmethod
     def replacing(stock: DynamicLayer) -> "PagedLayer":
-        layer = object.__new__(PagedSlidingLayer if stock.is_sliding else PagedLayer)
+        kind = _paged_class(stock)
+        assert kind is not None
+        layer = object.__new__(kind)
         state = layer.__dict__
-        state.update(vars(stock), _pages=None, _updates=0)
+        state.update(vars(stock), _pages=None, _updates=0, _blank=None, _entered=())
         state["_dense"] = [state.pop("keys"), state.pop("values")]
         return layer
 
@@ -94,37 +125,54 @@ class PagedLayer(DynamicLayer):
     def values(self, tensor: Any) -> None:
         self.leave_pages()[1] = tensor
 
-    def enter_pages(self, attn: DenseAttention) -> None:
-        if self._pages is not None:  # Layers that share their keys each offer.
+    @property
+    def is_read_at_each_step(self) -> bool:
+        now = self._updates
+        return self._pages is None and self._entered == (now - 3, now - 2, now - 1)
+
+    def blank(self, attn: Any, form: Form, **calibration: Any) -> Any:
+        """The first calibration stays, so that keys which leave their pages are not rounded afresh."""
+        kind = storage_of(attn), form
+        if self._blank is None or self._blank[0] != kind:
+            self._blank = kind, attn.new_cache(1, **calibration)
+        return self._blank[1]
+
+    def enter_pages(self, attn: Any, form: Form) -> None:
+        """`form` is that of the keys and values which the attention was made for."""
+        if self._pages is not None and self._pages.suit(attn):  # Layers that share their keys each offer.
             return
-        keys, values = self._dense
-        rows, _, count, _ = keys.shape
-        if count:
-            table = page_table.empty(rows, attn.page_size, self.get_seq_length() - count)
-            self._pages = self._append(attn.new_cache(1), table, keys, values)
-            self._dense = [None, None]
+        keys, values = self.leave_pages()
+        values = None if form.value_dim is None else values
+        count = self.get_seq_length() and keys.shape[2]
+        if count and Form.of(keys, values) == form:
+            self._pages = Pages.holding(
+                attn, self.blank(attn, form), keys, values, self.get_seq_length() - count
+            )
+            self._dense, self._entered = [None, None], (*self._entered[-2:], self._updates)
 
     def leave_pages(self) -> list[Any]:
         if self._pages is not None:
-            pool, table = self._pages
-            self._dense, self._pages = _gather(pool, table, table.length - table.start), None
+            self._dense, self._pages = self._pages.gathered(), None
         return self._dense
 
     @torch.compiler.disable
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        if self._pages is None or not self._fits(*self._pages, key_states, value_states):
-            self.leave_pages()
-            keys, values = super().update(key_states, value_states, *args, **kwargs)
-            _latest.update = [weakref.ref(x) for x in (self, keys, values)]
-            return keys, values
-        pool, table = self._pages
-        count = table.length - self._window_start(table) + key_states.shape[2]
         self._updates += 1
-        pool, table = self._append(pool, table, key_states, value_states)
-        self._keep(pool, table, trim=not getattr(self, "record_past", False))
-        snapshot = Snapshot(self, pool, table, count, self._updates)
+        pages, same = self._pages, key_states is value_states
+        if pages is None or not key_states.numel() or not pages.can_take(key_states, value_states):
+            self.leave_pages()
+            if not self.get_seq_length():
+                self._blank, self._entered = None, ()
+            keys, values = self._stock.update(self, key_states, value_states, *args, **kwargs)
+            snapshot = Snapshot(weakref.ref(self), self._updates, keys.shape[-2], same, None)
+            _returned[keys] = snapshot, weakref.ref(values)
+            return keys, values
+        count = pages.table.length - self._window_start(pages.table) + key_states.shape[2]
+        pages = pages.appended(key_states, value_states)
+        self._keep(pages, trim=not getattr(self, "record_past", False))
+        snapshot = Snapshot(weakref.ref(self), self._updates, count, same, pages)
         return self._stand_in(snapshot, 0, key_states), self._stand_in(snapshot, 1, value_states)
 
     @staticmethod
@@ -134,50 +182,24 @@ class PagedLayer(DynamicLayer):
         states.snapshot, states.which = snapshot, which
         return states
 
-    @staticmethod
-    def _fits(pool: PagedCache, table: PageTable, keys: torch.Tensor, values: torch.Tensor) -> bool:
-        _, heads, head_dim, value_dim = pool._sizes()
-        leading = (len(table.pages), heads, keys.shape[-2])
-        return (
-            keys.shape == (*leading, head_dim)
-            and values.shape == (*leading, value_dim)
-            and keys.numel() > 0
-            and keys.dtype is values.dtype is pool.k.dtype
-            and keys.device == values.device == pool.k.device
-            and not (keys.requires_grad or values.requires_grad)
-        )
-
-    @staticmethod
-    def _append(
-        pool: PagedCache, table: PageTable, keys: torch.Tensor, values: torch.Tensor
-    ) -> tuple[PagedCache, PageTable]:
-        table, locations, copy_from, copy_to = page_table.appended(table, keys.shape[2], keys.device)
-        if table.capacity > pool.k.shape[0]:
-            pool = pool._grown(table.capacity)
-        if copy_from:
-            for pages in (pool.k, pool.v):
-                pages[copy_to] = pages[copy_from]
-        pool._store(pool, keys.transpose(1, 2).flatten(0, 1), values.transpose(1, 2).flatten(0, 1), locations)
-        return pool, table
-
     def _window_start(self, table: PageTable) -> int:
         """The first position that the next token can see."""
         return table.start
 
-    def _keep(self, pool: PagedCache, table: PageTable, trim: bool) -> None:
-        self._pages = pool, table
+    def _keep(self, pages: Pages, trim: bool) -> None:
+        self._pages = pages
 
     def _can_crop_to(self, table: PageTable, length: int) -> bool:
         return table.start < length <= table.length
 
     def get_seq_length(self) -> int:
-        return super().get_seq_length() if self._pages is None else self._pages[1].length
+        return super().get_seq_length() if self._pages is None else self._pages.table.length
 
     def crop(self, tokens_to_remove: int) -> None:
         if self._pages is not None:
-            pool, table = self._pages
+            table = self._pages.table
             if self._can_crop_to(table, length := table.length + int(tokens_to_remove)):
-                self._keep(pool, page_table.trimmed(table, table.start, length), trim=True)
+                self._keep(self._pages.with_table(page_table.trimmed(table, table.start, length)), trim=True)
                 return
         # The stock layer knows what a positive count means in this version, and what is an error.
         super().crop(tokens_to_remove)
@@ -194,55 +216,94 @@ class PagedLayer(DynamicLayer):
         if self._pages is None:
             super().batch_repeat_interleave(repeats)
         else:
-            self._select(torch.arange(len(self._pages[1].pages)).repeat_interleave(repeats))
+            self._select(torch.arange(len(self._pages.table.pages)).repeat_interleave(repeats))
 
     def _select(self, rows: Any) -> bool:
         if self._pages is None or not torch.is_tensor(rows) or rows.dim() != 1 or rows.dtype is torch.bool:
             return False
-        pool, table = self._pages
-        self._pages = pool, page_table.selected(table, tuple(rows.tolist()))
+        self._pages = self._pages.with_table(page_table.selected(self._pages.table, tuple(rows.tolist())))
         return True
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Copies and pickles are stock layers: what a user saves does not depend on attnmux."""
-        keys, values = self._dense
-        if self._pages is not None:
-            pool, table = self._pages
-            keys, values = _gather(pool, table, table.length - table.start)
+        keys, values = self._dense if self._pages is None else self._pages.gathered()
         state = {name: value for name, value in vars(self).items() if name not in PagedLayer.__annotations__}
-        state |= {"keys": keys, "values": values}
-        if self.is_sliding:
-            return DynamicSlidingWindowLayer, (self.sliding_window,), state
-        return DynamicLayer, (), state
+        state = tree_map_only(Deferred, Deferred.concrete, state) | {"keys": keys, "values": values}
+        if self._stock is DynamicSlidingWindowLayer:
+            return self._stock, (self.sliding_window,), state
+        # A sparse model's layer may want the config, which is not at hand.
+        return (
+            (DynamicLayer, (), state)
+            if self._stock is DynamicLayer
+            else (object.__new__, (self._stock,), state)
+        )
 
 
 class PagedSlidingLayer(PagedLayer, DynamicSlidingWindowLayer):
+    _stock = DynamicSlidingWindowLayer
+
     def _window_start(self, table: PageTable) -> int:
         return max(table.start, table.length - self.sliding_window + 1)
 
-    def _keep(self, pool: PagedCache, table: PageTable, trim: bool) -> None:
+    def _keep(self, pages: Pages, trim: bool) -> None:
+        table = pages.table
         self.cumulative_length = table.length
         if trim:
-            table = page_table.trimmed(table, self._window_start(table), table.length)
-        self._pages = pool, table
+            pages = pages.with_table(page_table.trimmed(table, self._window_start(table), table.length))
+        self._pages = pages
 
     def _can_crop_to(self, table: PageTable, length: int) -> bool:
         has_past = self.record_past or table.length < self.sliding_window
         return has_past and super()._can_crop_to(table, length)
 
 
-def layer_that_returned(keys: torch.Tensor, values: torch.Tensor) -> PagedLayer | None:
-    """The layer outside pages whose latest `update` gave these very tensors."""
-    layer, *returned = [reference() for reference in getattr(_latest, "update", ())] or [None]
-    return layer if layer is not None and returned[0] is keys and returned[1] is values else None
+def _paged_class(layer: object) -> type[PagedLayer] | None:
+    stock: Any = type(layer)
+    return _class_replacing(stock)
+
+
+@functools.cache
+def _class_replacing(stock: Any) -> type[PagedLayer] | None:
+    for paged in (PagedSlidingLayer, PagedLayer):
+        if stock is paged._stock:
+            return paged
+    holders = [holder for method, holder in HOLDERS.items() if hasattr(stock, method)]
+    if not holders or not issubclass(stock, DynamicLayer) or not stock.__module__.startswith("transformers."):
+        return None
+    # The stock class of a sparse model looks after its entries, and leaves the keys to the paged class.
+    paged = PagedSlidingLayer if stock.is_sliding else PagedLayer
+    # A class with a `_layer_type` would take the stock one's place for every model in the process.
+    members = {"_stock": stock, "_layer_type": None, "update": PagedLayer.update, "__module__": __name__}
+    return type(stock)(f"Paged{stock.__name__}", (*holders, stock, paged), members)  # type: ignore[no-any-return]
+
+
+def _dynamic_caches(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Any]:
+    """They are found by type, because their keyword differs between versions."""
+    for value in (*args, *kwargs.values()):
+        cache = value.self_attention_cache if isinstance(value, EncoderDecoderCache) else value
+        if type(cache) is DynamicCache and not cache.offloading:
+            yield cache
+
+
+def _replace(layers: list[Any], indices: Iterable[int]) -> None:
+    for i in indices:
+        if _paged_class(layers[i]) is not None:
+            layers[i] = PagedLayer.replacing(layers[i])
 
 
 @torch.compiler.disable
 def replace_layers(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """A forward pre-hook. The cache is found by type, because its keyword differs between versions."""
-    for value in (*args, *kwargs.values()):
-        cache = value.self_attention_cache if isinstance(value, EncoderDecoderCache) else value
-        if type(cache) is DynamicCache and not cache.offloading:
-            for i, layer in enumerate(cache.layers):
-                if type(layer) in (DynamicLayer, DynamicSlidingWindowLayer):
-                    cache.layers[i] = PagedLayer.replacing(layer)
+    """A forward pre-hook of a model."""
+    for cache in _dynamic_caches(args, kwargs):
+        _replace(cache.layers, range(len(cache.layers)))
+
+
+@torch.compiler.disable
+def replace_own_layer(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """A forward pre-hook of an attention module, for a cache or a layer that this very step makes."""
+    index = getattr(module, "layer_idx", None)
+    for cache in _dynamic_caches(args, kwargs):
+        if isinstance(index, int) and cache.layer_class_to_replicate and len(cache.layers) == index:
+            cache.layers.append(cache.layer_class_to_replicate())
+        indices = range(len(cache.layers))
+        _replace(cache.layers, indices[index : index + 1] if isinstance(index, int) else indices)

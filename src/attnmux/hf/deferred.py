@@ -5,17 +5,22 @@ that arrives untouched is served from its description. Any operation on it sees 
 so no model can get a wrong answer from it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
 from torch.utils._pytree import tree_map_only
+
+_aten = torch.ops.aten
+_READS_NO_VALUES = {_aten.new_empty, _aten.new_full, _aten.new_ones, _aten.new_zeros}
+_rules: dict[Any, list[Callable[..., "Deferred | None"]]] = {}
 
 
 class Deferred(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
     _concrete: torch.Tensor | None = None
     _slice_of: "tuple[Deferred, int, range] | None" = None
+    _recipe: tuple[Any, Any, Any]  # The call that this is the result of, unless `_compute` knows better.
 
     @classmethod
     def _shell(cls, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Self:
@@ -23,7 +28,8 @@ class Deferred(torch.Tensor):
         return shell
 
     def _compute(self) -> torch.Tensor:
-        raise NotImplementedError
+        func, args, kwargs = tree_map_only(Deferred, Deferred.concrete, self._recipe)
+        return func(*args, **kwargs)  # type: ignore[no-any-return]
 
     def _sliced(self, dim: int, part: range) -> "Deferred | None":
         """A new stand-in for a slice, where the description can follow it."""
@@ -33,6 +39,10 @@ class Deferred(torch.Tensor):
     def untouched(self) -> bool:
         """Once the real tensor is out, it may have been changed in place, also through a view."""
         return self._concrete is None and (self._slice_of is None or self._slice_of[0].untouched)
+
+    def peek(self) -> torch.Tensor:
+        """The values, for attnmux's own reading. Where that is a copy, the stand-in stays untouched."""
+        return self.concrete()
 
     def concrete(self) -> torch.Tensor:
         if self._concrete is None and self._slice_of is not None:
@@ -44,16 +54,22 @@ class Deferred(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if func in (torch.ops.aten.slice.Tensor, torch.ops.aten.alias.default) and not kwargs:
+        if func in (_aten.slice.Tensor, _aten.alias.default) and not kwargs:
             defaults: tuple[Any, ...] = (None, 0, None, None, 1)
             whole, dim, start, stop, step = tuple(args) + defaults[len(args) :]
             dim, part = dim % whole.dim(), range(whole.shape[dim])[start:stop:step]
             if step == 1 and part and (sliced := whole._sliced(dim, part)) is not None:
                 sliced._slice_of = whole, dim, part
                 return sliced
-        if func.overloadpacket is torch.ops.aten.to:
-            # Inference mode sends it here even where it changes nothing.
+        if func.overloadpacket in (_aten.to, _aten.pad):
+            # Inference mode sends them here whole, `to` even where it changes nothing.
             return func.decompose(*args, **(kwargs or {}))
+        if func.overloadpacket in _READS_NO_VALUES:
+            return func(torch.empty(0, dtype=args[0].dtype, device=args[0].device), *args[1:], **kwargs or {})
+        for rule in _rules.get(func.overloadpacket, ()):
+            if not kwargs and (result := rule(*args)) is not None:
+                result._recipe = func, args, {}
+                return result
         args, kwargs = tree_map_only(Deferred, Deferred.concrete, (args, kwargs or {}))
         return func(*args, **kwargs)
 
@@ -77,5 +93,20 @@ class Deferred(torch.Tensor):
         return self.concrete().tolist()
 
 
+def follows(*operators: Any) -> Callable[[Callable[..., Deferred | None]], Callable[..., Deferred | None]]:
+    """Registers a rule, which gets an operator's arguments and may give a stand-in for its result."""
+
+    def register(rule: Callable[..., Deferred | None]) -> Callable[..., Deferred | None]:
+        for operator in operators:
+            _rules.setdefault(operator, []).append(rule)
+        return rule
+
+    return register
+
+
 def concrete(tensor: Any) -> Any:
     return tensor.concrete() if isinstance(tensor, Deferred) else tensor
+
+
+def peek(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.peek() if isinstance(tensor, Deferred) else tensor

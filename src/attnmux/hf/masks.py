@@ -60,3 +60,13 @@ def describe_mask(
     sizes = {"batch_size": batch_size, "q_length": q_length, "kv_length": kv_length}
     # A static cache passes its live counter as the offset, and then advances it.
     return Mask.of(defaults | arguments | sizes | {"q_offset": int(q_offset), "kv_offset": int(kv_offset)})
+
+
+def shown_by(mask: torch.Tensor) -> torch.Tensor | None:
+    """Which values of a real mask let a key through. None if it also holds a bias."""
+    if mask.dtype is torch.bool:
+        return mask
+    if not mask.is_floating_point() or mask.requires_grad:
+        return None
+    shown = mask == 0
+    return shown if bool((shown | (mask <= torch.finfo(mask.dtype).min)).all()) else None

@@ -13,7 +13,7 @@ import torch
 
 from attnmux.batch import Integers
 
-_memoised = functools.lru_cache(maxsize=16)
+_memoised = functools.lru_cache(maxsize=32)
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +29,11 @@ class PageTable:
     def locations(self, begin: int, end: int) -> Integers:
         columns, offsets = np.divmod(np.arange(begin, end), self.page_size)
         return self.pages[:, columns] * self.page_size + offsets
+
+    def locations_at(self, positions: Integers) -> Integers:
+        """Of each row's own positions."""
+        columns, offsets = np.divmod(positions, self.page_size)
+        return np.take_along_axis(self.pages, columns, 1) * self.page_size + offsets
 
 
 class Appended(NamedTuple):

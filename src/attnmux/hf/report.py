@@ -5,10 +5,12 @@ import contextlib
 import torch
 
 from attnmux.errors import AttnmuxError
-from attnmux.hf.routing import Layer, layer_of
+from attnmux.hf.routing import NAME, Layer, layer_of
 from attnmux.hf.survey import Found, attention_modules
-from attnmux.hf.switch import NAME
 from attnmux.selection import Selection
+from attnmux.specs import ConvSpec, IndexerSpec
+
+_PARTS = {ConvSpec: "convolution", IndexerSpec: "indexer"}
 
 
 def explain(model: torch.nn.Module) -> str:
@@ -36,14 +38,14 @@ def _layers(found: list[Found]) -> list[Layer]:
 
 
 def _is_routed(item: Found) -> bool:
-    return bool(item.owner.config._attn_implementation == NAME)
+    return layer_of(item.module) is not None or item.owner.config._attn_implementation == NAME
 
 
 def _try_two_tokens(model: torch.nn.Module, found: list[Found]) -> None:
     if (
         model.training
         or getattr(model, "main_input_name", None) != "input_ids"
-        or not any(map(_is_routed, found))
+        or not any(_is_routed(item) and item.obstacle is None for item in found)
     ):
         return
     tokens = torch.ones(1, 2, dtype=torch.long, device=found[0].owner.device)
@@ -58,15 +60,18 @@ def _try_two_tokens(model: torch.nn.Module, found: list[Found]) -> None:
 
 def _describe(item: Found, numbered: list[Selection]) -> str:
     layer = layer_of(item.module)
-    if layer is None and not _is_routed(item):
+    if not _is_routed(item):
         return "transformers: attnmux is not enabled"
     parts = []
     if layer is not None:
         for attn, paged in layer.served_by.items():
             selection = attn.selection
             backends = "/".join(dict.fromkeys([selection.prefill.backend, selection.decode.backend]))
-            parts.append(f"{backends} [{numbered.index(selection) + 1}]{', paged cache' if paged else ''}")
-        parts += [f"transformers: {reason}" for reason in layer.reasons]
-    elif item.obstacle is not None:
-        parts.append(f"transformers: {item.obstacle}")
+            name = _PARTS.get(type(attn.spec), attn.spec.family)
+            kind = "paged" if attn.spec.kv_dtype == "auto" else f"paged {attn.spec.kv_dtype}"
+            cache = f", {kind} cache" if paged else ""
+            parts.append(f"{name} on {backends} [{numbered.index(selection) + 1}]{cache}")
+        parts += layer.notes
+    elif item.obstacle is not None or not item.calls_interface:
+        parts.append(f"transformers: {item.obstacle or 'only `enable` reaches such a layer'}")
     return "; ".join(parts) or "not called yet"

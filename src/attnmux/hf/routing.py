@@ -7,12 +7,18 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from attnmux.attention import DenseAttention
+from attnmux.attention import Attention, assemble
 from attnmux.errors import InputError, SelectionError, warn_fallback
-from attnmux.options import strict_mode
+from attnmux.options import one_of, strict_mode
 from attnmux.platform import local_platform
 from attnmux.selection import check_options, resolve
-from attnmux.specs import DenseSpec
+from attnmux.specs import KV_DTYPES, Spec
+
+NAME = "attnmux"
+
+
+class Unserved(Exception):
+    """Its text is the reason."""
 
 
 class Routing:
@@ -24,30 +30,34 @@ class Routing:
         layout: str | None = None,
         page_size: int | str | None = None,
         strict: bool | None = None,
+        kv_dtype: str = "auto",
     ) -> None:
+        self.kv_dtype = one_of("kv_dtype", kv_dtype, KV_DTYPES)
         self.strict = strict_mode(strict)
         self._options = (backend, layout, page_size, self.strict)
-        self._attentions: dict[tuple[Any, ...], DenseAttention | str] = {}
+        self._attentions: dict[tuple[Any, ...], Attention[Any] | str] = {}
         self._warned: set[str] = set()
         self.hooks: list[RemovableHandle] = []
         self.switched: list[tuple[Any, str | None]] = []  # Each config, with its earlier implementation.
         # Specs show only in the first call, but a misspelt option should not wait for that.
         check_options(*self._options, self.warn_once)
 
-    def attention(self, device: torch.device, **fields: Any) -> DenseAttention | str:
-        """For the spec with these fields, or the reason why there is none."""
-        key = (device, *fields.values())
-        if key not in self._attentions:
-            self._attentions[key] = self._build(device, fields)
-        return self._attentions[key]
+    def attention(self, kind: type[Spec], device: torch.device, **fields: Any) -> Any:
+        """For the spec with these fields."""
+        key = (kind, device, *fields.items())
+        if (attn := self._attentions.get(key)) is None:
+            attn = self._attentions[key] = self._build(kind, device, fields)
+        if isinstance(attn, str):
+            raise Unserved(attn)
+        return attn
 
-    def _build(self, device: torch.device, fields: dict[str, Any]) -> DenseAttention | str:
+    def _build(self, kind: type[Spec], device: torch.device, fields: dict[str, Any]) -> Attention[Any] | str:
         try:
-            spec = DenseSpec(**fields)
+            spec = kind(**fields)
         except InputError as error:
             return f"a spec that attnmux refuses ({error})"
         try:
-            return DenseAttention(
+            return assemble(
                 spec, device, *resolve(spec, local_platform(device), *self._options, self.warn_once)
             )
         except SelectionError as error:
@@ -73,8 +83,26 @@ class Layer:
     routing: Routing
     name: str
     stock: str  # The implementation that serves what attnmux cannot.
-    served_by: dict[DenseAttention, bool] = field(default_factory=dict)  # True once it has used pages.
-    reasons: dict[str, None] = field(default_factory=dict)  # Why not attnmux, in order of appearance.
+    indexer_kv_dtype: str = "auto"
+    served_by: dict[Attention[Any], bool] = field(default_factory=dict)  # True once it has used pages.
+    notes: dict[str, None] = field(
+        default_factory=dict
+    )  # What ran otherwise and why, in order of appearance.
+
+    def record(self, attn: Attention[Any], paged: bool = False) -> None:
+        self.served_by[attn] = paged or self.served_by.get(attn, False)
+
+    def refuse(self, reason: str, instead: str) -> None:
+        self.notes[f"transformers: {reason}"] = None
+        self.routing.refuse(self.name, reason, instead)
+
+    def refuse_kv_dtype(self, reason: str) -> None:
+        routing = self.routing
+        self.notes[f"not {routing.kv_dtype}: {reason}"] = None
+        message = f"kv_dtype {routing.kv_dtype} cannot apply to {self.name}: {reason}"
+        if routing.strict:
+            raise SelectionError(message)
+        routing.warn_once(f"{message}. Such layers stay unquantised; `explain` lists them.", topic="kv_dtype")
 
 
 _LAYER = "_attnmux_layer"

@@ -1,14 +1,15 @@
 """Whether attnmux can serve one call of the attention interface. Nothing that changes a result is dropped."""
 
 import inspect
+from collections.abc import Container
 from typing import Any
 
 import torch
 from transformers.utils import output_capturing
 
-from attnmux.hf.cache import PagedStates
+from attnmux.hf.deferred import Deferred
 from attnmux.hf.masks import Mask
-from attnmux.hf.routing import Layer
+from attnmux.hf.routing import Layer, Unserved
 from attnmux.hf.stock import code_of
 from attnmux.hf.visibility import Visibility, unmasked
 
@@ -22,18 +23,14 @@ _UNSERVED = {
     "dropout": "dropout",
     "output_attentions": "output_attentions",
 }
-_PLAIN_TYPES = {torch.Tensor, torch.nn.Parameter, PagedStates}
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
-class Unserved(Exception):
-    """Its text is the reason."""
-
-
-def screen_keywords(module: Any, kwargs: dict[str, Any]) -> None:
+def screen_keywords(module: Any, kwargs: dict[str, Any], also_served: Container[str] = ()) -> None:
     """Models pass much that no attention reads. What the model's own attention would read must be served."""
     read_by_eager = code_of(module).eager_keywords
     for name, value in kwargs.items():
-        if value is None or (name in ("dropout", "output_attentions") and not value):
+        if value is None or name in also_served or (name in ("dropout", "output_attentions") and not value):
             continue
         if name in _UNSERVED or (name in read_by_eager and name not in _SERVED):
             raise Unserved(_UNSERVED.get(name, f"the keyword {name}"))
@@ -56,17 +53,23 @@ def _weights_are_wanted(module: Any) -> bool:
     return frame is not None and bool(frame.f_locals.get("output_attentions"))
 
 
-def screen_tensors(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, sinks: torch.Tensor | None) -> None:
-    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, v, sinks)):
+def screen_plain(*tensors: torch.Tensor | None) -> None:
+    given = [x for x in tensors if x is not None]
+    if torch.is_grad_enabled() and any(x.requires_grad for x in given):
         raise Unserved("gradients (attnmux is for inference: use torch.no_grad())")
+    plain = all(type(x) in _PLAIN_TYPES or isinstance(x, Deferred) for x in given)
+    if not plain or torch._C._get_tracing_state():
+        raise Unserved("tracing or a tensor subclass")
+
+
+def screen_tensors(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, sinks: torch.Tensor | None) -> None:
+    screen_plain(q, k, v, sinks)
     if not q.dim() == k.dim() == v.dim() == 4 or (k.shape[0], k.shape[3]) != (q.shape[0], q.shape[3]):
         raise Unserved("queries and keys that are not [batch, heads, length, dim] alike")
     if k.shape[:3] != v.shape[:3] or not q.numel() or not v.numel():
         raise Unserved("keys and values that are empty or differ in shape")
     if not q.dtype is k.dtype is v.dtype:
         raise Unserved("queries, keys and values of different dtypes")
-    if not {type(q), type(k), type(v)} <= _PLAIN_TYPES or torch._C._get_tracing_state():
-        raise Unserved("tracing or a tensor subclass")
     if sinks is not None and sinks.shape != q.shape[1:2]:
         raise Unserved("sinks that are not one for each head")
 

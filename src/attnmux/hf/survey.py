@@ -7,9 +7,12 @@ import torch
 from transformers import PreTrainedModel
 
 from attnmux.errors import InputError
+from attnmux.hf.families import compressed, indexer, latent, linear
+from attnmux.hf.rebinding import can_override
 from attnmux.hf.stock import code_of
 
 _BYPASSES = "it does not call transformers' attention interface"
+_REPLACED = "other code has replaced its forward"
 
 
 class Found(NamedTuple):
@@ -17,6 +20,10 @@ class Found(NamedTuple):
     module: torch.nn.Module
     owner: PreTrainedModel  # The innermost model around it.
     obstacle: str | None
+
+    @property
+    def calls_interface(self) -> bool:
+        return code_of(self.module).calls_interface
 
 
 def check_model(model: object) -> None:
@@ -30,9 +37,14 @@ def attention_modules(model: torch.nn.Module) -> list[Found]:
     found = list(_walk(model, "", None))
     # Layers that call the interface take its name from one config, so they switch together or not at all.
     shared = {
-        id(item.owner.config): item.obstacle for item in found if item.obstacle not in (None, _BYPASSES)
+        id(item.owner.config): item.obstacle for item in found if item.obstacle and item.calls_interface
     }
-    return [item._replace(obstacle=item.obstacle or shared.get(id(item.owner.config))) for item in found]
+    return [
+        item._replace(obstacle=item.obstacle or shared.get(id(item.owner.config)))
+        if item.calls_interface
+        else item
+        for item in found
+    ]
 
 
 def _walk(module: torch.nn.Module, name: str, owner: PreTrainedModel | None) -> Iterator[Found]:
@@ -45,6 +57,8 @@ def _walk(module: torch.nn.Module, name: str, owner: PreTrainedModel | None) -> 
     if owner is not None and module is not owner:
         if code_of(module).calls_interface:
             yield Found(name, module, owner, _obstacle(module, owner))
+        elif linear.is_gated_delta(module):
+            yield Found(name, module, owner, None if can_override(module, "forward") else _REPLACED)
         elif not inner and _is_attention_by_name(module):
             yield Found(name, module, owner, _BYPASSES)
     yield from inner
@@ -57,8 +71,13 @@ def _is_attention_by_name(module: torch.nn.Module) -> bool:
 
 
 def _obstacle(module: torch.nn.Module, owner: PreTrainedModel) -> str | None:
-    if any(name.endswith("indexer") for name, _ in module.named_modules()):
-        return "sparse attention with an indexer"
+    if (chooser := indexer.indexer_in(module)) is not None:
+        if not (latent.has_latent(module) or compressed.has_compressor(module)):
+            return "sparse attention whose heads have keys of their own"
+        if not can_override(chooser, "forward"):
+            return "other code has replaced its indexer's forward"
+    if compressed.has_compressor(module) or (latent.has_latent(module) and hasattr(module, "sinks")):
+        return None  # What keeps these models from other implementations is only their sinks.
     if not (owner._supports_sdpa or owner._supports_flash_attn or owner._supports_flex_attn):
         return "the model supports only its own eager attention"
     return None

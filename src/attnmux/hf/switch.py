@@ -6,11 +6,11 @@ from collections.abc import Iterator
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from attnmux.hf.cache import replace_layers
-from attnmux.hf.routing import Layer, Routing, attach, layer_of
+from attnmux.hf.cache import replace_layers, replace_own_layer
+from attnmux.hf.families import indexer, latent, linear, ragged
+from attnmux.hf.rebinding import can_override, override, restore
+from attnmux.hf.routing import NAME, Layer, Routing, attach, layer_of
 from attnmux.hf.survey import attention_modules, check_model
-
-NAME = "attnmux"
 
 
 def enable(
@@ -20,13 +20,15 @@ def enable(
     layout: str | None = None,
     page_size: int | str | None = None,
     strict: bool | None = None,
+    kv_dtype: str = "auto",
 ) -> None:
-    """Route a loaded model's attention, masks and cache through attnmux. The options are `build`'s.
+    """Route a loaded model's attention, masks and cache through attnmux.
 
+    `kv_dtype` is a spec's, and the other options are `build`'s.
     What attnmux cannot serve runs as before with a FallbackWarning, or raises SelectionError if strict.
     """
     found = attention_modules(model)
-    routing = Routing(backend, layout, page_size, strict)
+    routing = Routing(backend, layout, page_size, strict, kv_dtype)
     obstacles = [(item.name, item.obstacle) for item in found if item.obstacle is not None]
     if not found:
         obstacles = [(type(model).__name__, "it has no attention layer that attnmux recognises")]
@@ -35,9 +37,16 @@ def enable(
 
     disable(model)
     for item in found:
-        reasons = dict.fromkeys([item.obstacle] if item.obstacle else [])
-        attach(item.module, Layer(routing, item.name, _stock(item.owner), reasons=reasons))
-    routed = {id(item.owner.config) for item in found if item.obstacle is None}
+        notes = dict.fromkeys([f"transformers: {item.obstacle}"] if item.obstacle else [])
+        layer = Layer(routing, item.name, _stock(item.owner), notes=notes)
+        attach(item.module, layer)
+        if item.obstacle is None:
+            _override_methods(item.module, layer)
+            if routing.kv_dtype != "auto":  # Otherwise it is soon enough to move into pages at the next step.
+                routing.hooks.append(
+                    item.module.register_forward_pre_hook(replace_own_layer, with_kwargs=True)
+                )
+    routed = {id(item.owner.config) for item in found if item.obstacle is None and item.calls_interface}
     if routed:
         _switch_configs(model, {item.owner for item in found if id(item.owner.config) not in routed}, routing)
         for module in model.modules():
@@ -58,6 +67,21 @@ def disable(model: torch.nn.Module) -> None:
                 if config._attn_implementation == NAME:  # Unless the user has since chosen another.
                     config._attn_implementation_internal = earlier
             attach(module, None)
+            restore(module)
+
+
+def _override_methods(module: torch.nn.Module, layer: Layer) -> None:
+    """For what a family needs besides the attention interface."""
+    if linear.is_gated_delta(module):
+        override(module, "forward", linear.forward)
+    if ragged.loops_over_windows(module) and can_override(module, "forward"):
+        override(module, "forward", ragged.forward)
+    if latent.has_latent(module) and can_override(module, "expand_kv"):
+        override(module, "expand_kv", latent.expand_kv)
+    if (chooser := indexer.indexer_in(module)) is not None:
+        layer.indexer_kv_dtype = indexer.kv_dtype_in(module, layer.routing.kv_dtype)
+        attach(chooser, layer)
+        override(chooser, "forward", indexer.forward)
 
 
 def _stock(owner: PreTrainedModel) -> str:

@@ -1,0 +1,1 @@
+"""For each family, how the calls that transformers makes become attnmux's."""
