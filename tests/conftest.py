@@ -3,6 +3,7 @@ import os
 import hypothesis
 import pytest
 import torch
+from PIL import Image, ImageDraw
 
 import attnmux as am
 from attnmux import _native
@@ -65,14 +66,37 @@ def build_cpu(request, isolated, monkeypatch):
     return _builder(request.param, monkeypatch)
 
 
+def _downloaded(name):
+    from huggingface_hub import snapshot_download
+
+    try:
+        return snapshot_download(
+            name, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns="*/*"
+        )
+    except OSError as error:
+        pytest.skip(f"cannot download {name}: {error}")
+
+
 @pytest.fixture(scope="session")
 def smollm():
     """The real model's name, once it is downloaded."""
-    from huggingface_hub import snapshot_download
-
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    try:
-        snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"])
-    except OSError as error:
-        pytest.skip(f"cannot download {name}: {error}")
+    _downloaded(name)
     return name
+
+
+@pytest.fixture(scope="session")
+def smolvlm():
+    return _downloaded("HuggingFaceTB/SmolVLM-256M-Instruct")
+
+
+@pytest.fixture(scope="session")
+def vit():
+    return _downloaded("google/vit-base-patch16-224")
+
+
+@pytest.fixture
+def red_disc():
+    image = Image.new("RGB", (256, 256), "white")
+    ImageDraw.Draw(image).ellipse((48, 48, 208, 208), "red")
+    return image

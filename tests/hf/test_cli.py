@@ -1,6 +1,7 @@
 """`attnmux generate`, on a small model in a folder and on the real one."""
 
 import io
+import os
 import re
 import shutil
 import subprocess
@@ -10,10 +11,11 @@ import warnings
 import pytest
 import tokenizers
 import transformers
+from PIL import ExifTags, Image
 from small_models import make
 
 from attnmux import cli
-from attnmux.cli import prompts
+from attnmux.cli import images, prompts
 
 
 @pytest.fixture(scope="module")
@@ -72,6 +74,11 @@ def test_options_reach_the_selection(run, folder):
     assert err.count("warning: backend 'cpuu'") == 1
 
 
+def test_a_quantised_cache(run, folder):
+    code, _, err = run(folder, "--prompt", "hi", "--max-new-tokens", 3, "--kv-dtype", "INT8KV")
+    assert code == 0 and "int8" in err and "warning" not in err
+
+
 def test_a_temperature_samples(run, folder):
     answers = {run(folder, "--prompt", "hi", "--max-new-tokens", 20, "--temperature", 5)[1] for _ in range(2)}
     assert len(answers) == 2
@@ -93,6 +100,27 @@ def test_a_model_without_a_chat_template(run, folder, tmp_path):
 def test_a_prompt_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
     (tmp_path / "prompt").write_text("  café\nau lait\n", encoding=encoding, newline=newline)
     assert prompts.read_prompt(None, tmp_path / "prompt") == "  café\nau lait"
+
+
+@pytest.mark.parametrize(
+    ("mode", "stored", "shown"),
+    [
+        ("RGBA", (9, 9, 9, 0), (255, 255, 255)),
+        ("CMYK", (0, 255, 255, 0), (255, 0, 0)),
+        ("I;16", 257 * 100, (100, 100, 100)),
+        ("1", 1, (255, 255, 255)),
+    ],
+)
+def test_an_image_reads_as_a_viewer_shows_it(tmp_path, mode, stored, shown):
+    Image.new(mode, (4, 2), stored).save(tmp_path / "image.tiff")
+    assert images.read_image(tmp_path / "image.tiff").getcolors() == [(8, shown)]
+
+
+def test_a_photo_is_turned_upright(tmp_path):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    Image.new("RGB", (4, 2)).save(tmp_path / "photo.jpg", exif=exif)
+    assert images.read_image(tmp_path / "photo.jpg").size == (2, 4)
 
 
 def test_a_prompt_from_standard_input(run, folder, monkeypatch):
@@ -126,6 +154,11 @@ def assert_one_line(result, cause):
         (["--prompt", "x" * 62], "64 tokens; the model's context is 64"),
         (["--prompt", "x" * 100_000], "more than 128 tokens"),
         (["--prompt", "a", "--dtype", "int8"], "dtype"),
+        (["--prompt", "a", "--kv-dtype", "int3"], "--kv-dtype"),
+        (["--prompt", "a", "--image", "no such file"], "cannot read no such file"),
+        (["--prompt", "a", "--image", "."], "cannot read .: Is a directory"),
+        (["--prompt", "a", "--image", __file__], "not an image"),
+        (["--prompt", "a", "--image", "https://localhost/a.png"], "not an address"),
         (["--prompt", "a", "--device", "gpu"], "device 'gpu'"),
         (["--prompt", "a", "--backend", "first=cpu"], "scope"),
         (["--prompt", "a", "--temperature", "inf"], "temperature"),
@@ -155,6 +188,16 @@ def test_an_incomplete_model(run, folder, tmp_path, lost, cause):
     assert_one_line(run(tmp_path / "model", "--prompt", "hi"), cause)
 
 
+def test_bad_images(run, folder, tmp_path, monkeypatch):
+    file = tmp_path / "image.png"
+    Image.effect_noise((40, 40), 50).save(file)
+    assert_one_line(run(folder, "--prompt", "hi", "--image", file), "llama model, which reads no images")
+    file.write_bytes(file.read_bytes()[:200])
+    assert_one_line(run(folder, "--prompt", "hi", "--image", file), "cannot read .* truncated")
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1000)
+    assert_one_line(run(folder, "--prompt", "hi", "--image", file), "more than 1,000 pixels")
+
+
 def test_a_missing_or_unsuitable_model(run, tmp_path):
     assert_one_line(run(tmp_path / "nowhere", "--prompt", "hi"), "not a folder")
     make("t5").config.save_pretrained(tmp_path)
@@ -182,3 +225,18 @@ def test_the_real_model_finds_a_fact_in_a_long_prompt(run, smollm):
         smollm, "--prompt", prompt, "--dtype", "float32", "--max-new-tokens", 16, "--compare"
     )
     assert code == 0 and "Marigold" in out and "the answers are the same" in err
+
+
+@pytest.mark.slow
+def test_the_real_model_sees_an_image(run, smolvlm, red_disc, tmp_path):
+    # Without its tiles, the image takes a seventeenth of the time.
+    shutil.copytree(smolvlm, tmp_path / "model", copy_function=os.symlink)
+    processor = transformers.AutoProcessor.from_pretrained(smolvlm, do_image_splitting=False)
+    processor.save_pretrained(tmp_path / "processor")
+    for file in (tmp_path / "processor").iterdir():
+        file.replace(tmp_path / "model" / file.name)
+    red_disc.save(tmp_path / "disc.png")
+    options = ["--image", tmp_path / "disc.png", "--dtype", "float32", "--max-new-tokens", 6]
+    code, out, err = run(tmp_path / "model", "--prompt", "What colour is the circle?", *options)
+    assert code == 0 and "red" in out.lower() and "vision 12" in err
+    assert_one_line(run(tmp_path / "model", "--prompt", "<image>?", *options), "refuses this prompt")

@@ -26,10 +26,14 @@ def _generate(
     prompt_file: Annotated[
         Path | None, typer.Option(help="A text file with it; - for standard input.")
     ] = None,
+    image: Annotated[
+        list[Path] | None, typer.Option(help="An image file to show before the message. May be repeated.")
+    ] = None,
     backend: Annotated[str | None, typer.Option(help="Such as sdpa, or prefill=sdpa,decode=cpu.")] = None,
     dtype: Annotated[
         str, typer.Option(help="float32, bfloat16, float16, or auto for the model's own.")
     ] = "auto",
+    kv_dtype: Annotated[str, typer.Option(help="fp8, int8 or int4 to quantise the cache.")] = "auto",
     device: Annotated[str, typer.Option(help="A torch device.")] = "cpu",
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 256,
     temperature: Annotated[
@@ -39,13 +43,18 @@ def _generate(
 ) -> None:
     """Stream a model's answer to standard output. The selection and the speed go to standard error."""
     text = read_prompt(prompt, prompt_file)
+    images = []
+    if image:
+        from attnmux.cli.images import read_image
+
+        images = [read_image(file) for file in image]
     try:
         import attnmux.hf  # noqa: F401
     except ImportError as error:
         raise AttnmuxError(str(error)) from error
     from attnmux.cli.generate import generate
 
-    generate(model, text, backend, dtype, device, max_new_tokens, temperature, compare)
+    generate(model, text, images, backend, dtype, kv_dtype, device, max_new_tokens, temperature, compare)
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:

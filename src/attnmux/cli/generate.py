@@ -8,36 +8,43 @@ import torch
 from transformers import TextStreamer
 
 from attnmux import hf
-from attnmux.cli.loading import encode, load_config, load_model, load_tokenizer
+from attnmux.cli.loading import encode, load_config, load_model, load_processor, tokenizer_of
 from attnmux.cli.timing import Run, timed_generate
 from attnmux.errors import InputError
 from attnmux.hf.report import selections
-from attnmux.options import fold
+from attnmux.options import fold, one_of
 from attnmux.platform import local_platform
-from attnmux.specs import parse_dtype
+from attnmux.specs import KV_DTYPES, parse_dtype
 
 
 def generate(
     name: str,
     text: str,
+    images: list[Any],
     backend: str | None,
     dtype: str,
+    kv_dtype: str,
     device_name: str,
     max_new_tokens: int,
     temperature: float,
     compare: bool,
 ) -> None:
     dtype = "auto" if fold(dtype) == "auto" else parse_dtype(dtype)
+    kv_dtype = one_of("--kv-dtype", kv_dtype, KV_DTYPES)
     device = local_platform(device_name).device
     assert device is not None
     if not math.isfinite(temperature):
         raise InputError(f"--temperature must be a finite number; got {temperature}")
-    config, tokenizer = load_config(name), load_tokenizer(name)
+    config = load_config(name)
+    processor = load_processor(name, config, bool(images))
+    tokenizer = tokenizer_of(processor)
     context = getattr(config.get_text_config(decoder=True), "max_position_embeddings", None)
-    prompt = encode(tokenizer, text, context).to(device)
-    model = load_model(name, dtype, device)
-    hf.enable(model, backend=backend)
-    if not tokenizer.chat_template:
+    inputs = encode(processor, text, images, context)
+    model = load_model(name, config, bool(images), dtype, device)
+    inputs = inputs.to(device=device, dtype=model.dtype)
+    prompt = inputs.pop("input_ids")
+    hf.enable(model, backend=backend, kv_dtype=kv_dtype)
+    if not processor.chat_template:
         _tell("The model has no chat template, so it continues the prompt as it is.")
     if context is not None and max_new_tokens > context - prompt.shape[1]:
         max_new_tokens = context - prompt.shape[1]
@@ -46,7 +53,7 @@ def generate(
 
     def run(streamer: TextStreamer | None) -> Run:
         torch.manual_seed(seed)
-        return timed_generate(model, prompt, streamer, max_new_tokens=max_new_tokens, **options)
+        return timed_generate(model, prompt, streamer, max_new_tokens=max_new_tokens, **inputs, **options)
 
     def warm_up() -> None:
         """Reads the weights from disk and makes the selection, neither of which is generating."""
@@ -54,8 +61,12 @@ def generate(
 
     seed = torch.seed()
     warm_up()
-    _tell("\n".join(map(str, selections(model))) or "attnmux serves no layer of this model.")
+    shown = selections(model)
+    _tell("\n".join(map(str, shown)) or "attnmux serves no layer of this model.")
     ours = run(TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True))
+    for selection in selections(model):
+        if selection not in shown:  # Such as a vision tower's, which the warm-up does not reach.
+            _tell(str(selection))
     _tell(f"attnmux:      {ours}")
     if compare:
         hf.disable(model)

@@ -25,47 +25,91 @@ def load_config(name: str) -> Any:
         raise InputError(f"the folder {name!r} has no config.json, so it is not a transformers model")
     if not path.is_dir() and (path.is_file() or path.is_absolute() or name.startswith(".")):
         raise InputError(f"{name!r} is not a folder; give a model's folder or its name on the hub")
-    config = _load(transformers.AutoConfig, name, "config")
-    if config.is_encoder_decoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+    return _load(transformers.AutoConfig, name, "config")
+
+
+def _model_loader(name: str, config: Any, has_images: bool) -> Any:
+    reads_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    reads_text = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if config.is_encoder_decoder or not (reads_text or reads_images):
         raise InputError(
             f"{name!r} is a {config.model_type} model; generate runs decoder-only language models"
         )
-    return config
+    if has_images and not reads_images:
+        raise InputError(f"{name!r} is a {config.model_type} model, which reads no images")
+    if has_images or not reads_text:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
 
 
-def load_tokenizer(name: str) -> Any:
-    return _load(transformers.AutoTokenizer, name, "tokenizer")
+def load_processor(name: str, config: Any, has_images: bool) -> Any:
+    """The tokenizer, or a model of images' processor, which has the chat template."""
+    if _model_loader(name, config, has_images) is transformers.AutoModelForCausalLM:
+        return _load(transformers.AutoTokenizer, name, "tokenizer")
+    return _load(transformers.AutoProcessor, name, "processor")
 
 
-def load_model(name: str, dtype: str, device: torch.device) -> Any:
+def tokenizer_of(processor: Any) -> Any:
+    return getattr(processor, "tokenizer", processor)
+
+
+def load_model(name: str, config: Any, has_images: bool, dtype: str, device: torch.device) -> Any:
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
-    model = _load(transformers.AutoModelForCausalLM, name, "weights", dtype=getattr(torch, dtype, "auto"))
-    return model.to(device).eval()
+    loader = _model_loader(name, config, has_images)
+    return _load(loader, name, "weights", dtype=getattr(torch, dtype, "auto")).to(device).eval()
 
 
-def encode(tokenizer: Any, text: str, context: int | None) -> torch.Tensor:
-    """[1, tokens], through the chat template if there is one. Leaves room for a token of the answer."""
-
-    def tokens(message: str) -> list[int]:
-        templated = bool(tokenizer.chat_template)
-        if templated:
-            turn = [{"role": "user", "content": message}]
-            message = tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
-        return list(tokenizer(message, add_special_tokens=not templated, verbose=False)["input_ids"])
-
+def encode(processor: Any, text: str, images: list[Any], context: int | None) -> Any:
+    """The model's inputs, through the chat template if there is one. Leaves room for an answer's token."""
     if context is not None:
         # Tokenizing a huge file takes minutes, and its beginning is enough to refuse it.
         beginning = text[: context * _CHARACTERS_PER_TOKEN]
-        if len(beginning) < len(text) and len(tokens(beginning)) > 2 * context:
+        if len(beginning) < len(text) and len(_tokens(processor, beginning)) > 2 * context:
             raise InputError(
                 f"the prompt has more than {2 * context:,} tokens; the model's context is {context:,}"
             )
-    ids = tokens(text)
-    if not ids:
+    if images:
+        inputs = _with_images(processor, text, images)
+    else:
+        inputs = transformers.BatchFeature({"input_ids": torch.tensor([_tokens(processor, text)])})
+    count = inputs["input_ids"].shape[1]
+    if not count:
         raise InputError("the model's tokenizer finds no tokens in the prompt; are its files missing?")
-    if context is not None and len(ids) >= context:
+    if context is not None and count >= context:
         raise InputError(
-            f"the prompt has {len(ids):,} tokens; the model's context is {context:,}, answer included"
+            f"the prompt has {count:,} tokens; the model's context is {context:,}, answer included"
         )
-    return torch.tensor([ids])
+    return inputs
+
+
+def _turn(processor: Any, text: str, images: list[Any]) -> list[dict[str, Any]]:
+    parts = [*({"type": "image", "image": image} for image in images), {"type": "text", "text": text}]
+    return [{"role": "user", "content": text if processor is tokenizer_of(processor) else parts}]
+
+
+def _tokens(processor: Any, text: str) -> list[int]:
+    templated = bool(processor.chat_template)
+    if templated:
+        turn = _turn(processor, text, [])
+        text = processor.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
+    return list(tokenizer_of(processor)(text, add_special_tokens=not templated, verbose=False)["input_ids"])
+
+
+def _with_images(processor: Any, text: str, images: list[Any]) -> Any:
+    options = {"return_tensors": "pt"}
+    try:
+        if processor.chat_template:
+            inputs = processor.apply_chat_template(
+                _turn(processor, text, images),
+                add_generation_prompt=True,
+                tokenize=True,
+                return_dict=True,
+                **options,
+            )
+        else:
+            inputs = processor(text=text, images=images, **options)
+    except (ValueError, IndexError, StopIteration) as error:  # Such as an image's token in the text.
+        raise InputError(f"the model's processor refuses this prompt: {first_line(error)}") from error
+    inputs.pop("attention_mask", None)  # One row has no padding.
+    return inputs
