@@ -12,7 +12,7 @@ namespace {
 // Below this, copying the state into the chunked kernel's order costs more than it saves.
 constexpr Index kMinChunkedTokens = 4;
 constexpr Index kTasksPerThread = 4;
-constexpr Index kTaskChannels = 256;
+constexpr Index kTaskChannels = 1024;
 
 // Returns the number of tokens in the plan.
 Index validate_slots(const StatePlan& plan, Index tokens, Index slots) {

@@ -16,8 +16,8 @@ void validate_source(const KeySource& source, const KeySource& first, Index toke
   const Plan& plan = source.plan;
   require(source.rows.heads == 1 && source.rows.dim == first.rows.dim &&
               source.rows.format == first.rows.format &&
-              (source.rows.dim_stride == first.rows.dim_stride || first.rows.dim == 1) && !source.rows.scale &&
-              !source.rows.offset,
+              (source.rows.dim_stride == first.rows.dim_stride || first.rows.dim == 1) &&
+              !source.rows.scale && !source.rows.offset,
           "the two caches differ in their rows");
   require(plan.sequence_count == first.plan.sequence_count, "the two plans differ");
   validate_plan(plan, tokens, source.rows);

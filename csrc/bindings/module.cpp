@@ -150,6 +150,7 @@ class Runner {
 
 NB_MODULE(_native, m) {
   using namespace attnmux;
+  nb::set_leak_warnings(false);  // A model that is alive at exit is no leak.
   nb::enum_<Dtype>(m, "Dtype")
       .value("float32", Dtype::float32)
       .value("bfloat16", Dtype::bfloat16)

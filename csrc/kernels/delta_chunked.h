@@ -11,6 +11,8 @@
 // any gate.
 #pragma once
 
+#include <numeric>
+
 #include "delta_inputs.h"
 #include "prefetch.h"
 #include "scratch.h"
@@ -36,9 +38,7 @@ class ChunkedDelta {
 
   void run() {
     const StateSequence& s = *task_.sequence;
-    for_each_state_vector(s.source, [](Vec& mine, Row row, Index first) {
-      mine = row.data ? read_floats<Float32>(row, first) : Vec{};
-    });
+    move_states(s.source, Direction::in);
     for (Index first = s.query_start; first < s.tokens().end; first += kTokens) {
       const Range tokens = overlap({first, first + kTokens}, s.tokens());
       read_keys(tokens);
@@ -46,9 +46,7 @@ class ChunkedDelta {
         advance(head, tokens, overlap({tokens.end, tokens.end + kTokens}, s.tokens()));
       }
     }
-    for_each_state_vector(p_.targets[s.tokens().end - 1], [](Vec& mine, Row row, Index first) {
-      if (row.data) write_floats<Float32>(row, first, mine);
-    });
+    move_states(p_.targets[s.tokens().end - 1], Direction::out);
   }
 
  private:
@@ -63,18 +61,28 @@ class ChunkedDelta {
     return states_ + ((head - task_.heads.begin) * panels_ + panel) * key_dim_ * kTileVectors;
   }
 
-  // Pairs the panels with a slot's rows. Those past the state's end, or of slot -1, have no data.
-  template <class Action>
-  void for_each_state_vector(Index slot, Action action) const {
-    for (Index head = task_.heads.begin; head < task_.heads.end; ++head) {
-      for (Index panel = 0; panel < panels_; ++panel) {
-        const Range vectors = vectors_of(panel);
-        Vec* mine = panel_of(head, panel);
-        for (Index d = 0; d < key_dim_; ++d, mine += kTileVectors) {
-          const Row row =
-              slot < 0 || d >= p_.k.dim ? Row{} : state_row(p_, p_.state(slot, head), d);
-          for (Index v = 0; v < vectors.size(); ++v)
-            action(mine[v], row, (vectors.begin + v) * kLanes);
+  enum class Direction { in, out };
+
+  // Between a slot and the panels, in the order of the slot's memory. Slot -1 holds zeros.
+  void move_states(Index slot, Direction direction) const {
+    if (direction == Direction::in && (slot < 0 || key_dim_ > p_.k.dim)) {
+      std::fill(states_, panel_of(task_.heads.end, 0), Vec{});
+    }
+    Index places[kMaxHeadDim / kLanes];  // Of a row's vectors.
+    for (Index panel = 0; panel < panels_; ++panel) {
+      const Range vectors = vectors_of(panel);
+      std::iota(places + vectors.begin, places + vectors.end, panel * key_dim_ * kTileVectors);
+    }
+    for (Index head = task_.heads.begin; slot >= 0 && head < task_.heads.end; ++head) {
+      Vec* mine = panel_of(head, 0);
+      for (Index d = 0; d < p_.k.dim; ++d, mine += kTileVectors) {
+        const Row row = state_row(p_, p_.state(slot, head), d);
+        for (Index v = 0, count = value_vectors_; v < count; ++v) {
+          if (direction == Direction::in) {
+            mine[places[v]] = read_floats<Float32>(row, v * kLanes);
+          } else {
+            write_floats<Float32>(row, v * kLanes, mine[places[v]]);
+          }
         }
       }
     }

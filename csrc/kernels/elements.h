@@ -26,12 +26,12 @@ struct BFloat16 {
   static Vec read(const void* from) { return Vec(widen(load<Halves>(from)) << 16); }
   static void write(void* to, Vec v) {
     const Bits x = Bits(v), nearest_even = (x + 0x7fff + (x >> 16 & 1)) >> 16;
-    store(to, __builtin_convertvector(v == v ? nearest_even : Bits{} + 0x7fc0, Halves));
+    store(to, narrow(v == v ? nearest_even : Bits{} + 0x7fc0));
   }
 };
 
 template <class Action>
-auto with_element(Dtype dtype, Action action) {
+ALWAYS_INLINE auto with_element(Dtype dtype, Action action) {
   if (dtype == Dtype::bfloat16) return action(BFloat16{});
   if (dtype == Dtype::float16) return action(Float16{});
   return action(Float32{});
@@ -51,7 +51,13 @@ constexpr bool kPaired = kIsBFloat16<T>;
 #else
 template <class T>
 constexpr bool kPaired = false;
-Vec pair_dot(Vec, Vec, Vec);  // Named only in discarded branches.
+// Named only in discarded branches.
+struct Shorts {};
+Vec pair_dot(Vec, Vec, Vec);
+Shorts round_both(Vec, Vec);
+template <int kFirst>
+Vec pair_up(Shorts, Shorts);
+Vec round_to_pairs(Vec, Vec);
 #endif
 
 // T, with one element to an operand on every CPU.
@@ -114,6 +120,16 @@ ALWAYS_INLINE Vec read_operands(const Row& row, Index first) {
   }
 }
 
+// The same, where they are known to lie inside the row and side by side.
+template <class T>
+ALWAYS_INLINE Vec direct_operands(const char* row, Index first) {
+  if constexpr (kPaired<T>) {
+    return load(row + first * sizeof(float));
+  } else {
+    return T::read(row + first * kBytes<T>);
+  }
+}
+
 template <class T>
 [[gnu::noinline]] void scatter(Row row, Index first, Vec v) {
   typename T::Stored stored[kLanes];
@@ -133,20 +149,44 @@ ALWAYS_INLINE void write_floats(const Row& row, Index first, Vec v) {
   }
 }
 
-// A whole row as floats, with zeros up to a whole vector.
-[[gnu::noinline]] inline void read_row(Dtype dtype, Row row, float* to) {
-  with_element(dtype, [=](auto element) {
-    for (Index d = 0; d < row.dim; d += kLanes) {
-      store(to + d, read_floats<decltype(element)>(row, d));
-    }
-  });
+// How many of a row's first elements can be taken in whole steps, without the slow paths.
+template <class T>
+ALWAYS_INLINE Index direct_part(const Row& row, Index step = kLanes) {
+  return row.stride == kBytes<T> ? row.dim & -step : 0;
 }
 
-[[gnu::noinline]] inline void write_row(Dtype dtype, const float* from, Row row, float factor = 1) {
-  with_element(dtype, [=](auto element) {
-    for (Index d = 0; d < row.dim; d += kLanes) {
-      write_floats<decltype(element)>(row, d, load(from + d) * factor);
+// A row's operands [0, count), with zeros past its end and up to a whole vector.
+template <class T>
+ALWAYS_INLINE void copy_operands(Row row, Index count, float* to) {
+  const Index direct =
+      std::min(count, direct_part<T>(row, kLanes * kPerOperand<T>) / kPerOperand<T>);
+  Index d = 0;
+  for (; d < direct; d += kLanes) store(to + d, direct_operands<T>(row.data, d));
+  for (; d < count; d += kLanes) store(to + d, read_operands<T>(row, d));
+}
+
+// A whole row as floats, with zeros up to a whole vector.
+[[gnu::noinline]] inline void read_row(Dtype dtype, const Row& row, float* to) {
+  with_element(dtype, [&](auto t) { copy_operands<Unpaired<decltype(t)>>(row, row.dim, to); });
+}
+
+[[gnu::noinline]] inline void write_row(Dtype dtype, const float* from, const Row& to,
+                                        float factor = 1) {
+  with_element(dtype, [&](auto t) {
+    using T = decltype(t);
+    const Row row = to;  // The stores could alias these.
+    const Vec times = splat(factor);
+    Index d = 0;
+    if constexpr (kPaired<T>) {
+      for (const Index direct = direct_part<T>(row, 2 * kLanes); d < direct; d += 2 * kLanes) {
+        store(row.data + d * kBytes<T>,
+              round_both(load(from + d) * times, load(from + d + kLanes) * times));
+      }
     }
+    for (const Index direct = direct_part<T>(row); d < direct; d += kLanes) {
+      T::write(row.data + d * kBytes<T>, load(from + d) * times);
+    }
+    for (; d < row.dim; d += kLanes) scatter<T>(row, d, load(from + d) * times);
   });
 }
 

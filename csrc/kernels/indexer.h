@@ -66,8 +66,7 @@ class IndexerKernel {
     for (Index head = 0; head < heads_; ++head) {
       // Spare heads repeat the last one.
       const Row row = p_.q.row(task_.tokens.begin + t, std::min(head, p_.q.heads - 1));
-      float* const to = queries_ + (t * heads_ + head) * q_stride_;
-      for (Index d = 0; d < depth_; d += kLanes) store(to + d, read_operands<T>(row, d));
+      copy_operands<T>(row, depth_, queries_ + (t * heads_ + head) * q_stride_);
     }
   }
 

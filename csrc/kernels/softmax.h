@@ -14,14 +14,10 @@ constexpr float kInfinity = std::numeric_limits<float>::infinity();
 // A row's top score before it has seen a key. Finite, so that -inf less it is never NaN.
 constexpr float kNoScore = std::numeric_limits<float>::lowest();
 
-// 2^x for x <= 0. Exactly 1 at 0 and exactly 0 from -127 down; NaN stays NaN. The polynomials are
-// minimax on [-1/2, 1/2], with relative errors of 1e-4 (for bfloat16 results) and 1e-7.
+// 2^f on [-1/2, 1/2], by minimax polynomials with relative errors of 1e-4 (for bfloat16 results)
+// and 1e-7.
 template <class T>
-ALWAYS_INLINE Vec exp2(Vec x) {
-  // Adding this rounds to an integer and leaves it, biased as an exponent, in the low bits.
-  const Vec rounder = splat(0x1.8p23f + 127);
-  x = larger(splat(-127), x);
-  const Vec rounded = x + rounder, f = x - (rounded - rounder);
+ALWAYS_INLINE Vec exp2_near_zero(Vec f) {
   Vec y;
   if constexpr (kIsBFloat16<T>) {
     y = multiply_add(f, splat(0.0550089319f), splat(0.242210959f));
@@ -32,7 +28,30 @@ ALWAYS_INLINE Vec exp2(Vec x) {
     y = multiply_add(f, y, splat(0.240222421f));
     y = multiply_add(f, y, splat(0.693146978f));
   }
-  return multiply_add(f, y, splat(1)) * Vec(Bits(rounded) << 23);
+  return multiply_add(f, y, splat(1));
+}
+
+// 2^x for x <= 0. Exactly 1 at 0 and exactly 0 from -127 down; NaN stays NaN.
+template <class T>
+ALWAYS_INLINE Vec exp2(Vec x) {
+#ifdef ATTNMUX_HAS_TIMES_EXP2
+  const Vec f = fraction(x);
+  return times_exp2(exp2_near_zero<T>(f), x - f);
+#else
+  // Adding this rounds to an integer and leaves it, biased as an exponent, in the low bits.
+  const Vec rounder = splat(0x1.8p23f + 127);
+  x = larger(splat(-127), x);
+  const Vec rounded = x + rounder;
+  return exp2_near_zero<T>(x - (rounded - rounder)) * Vec(Bits(rounded) << 23);
+#endif
+}
+
+// Two vectors of weights as one of pairs. The total is that of the rounded weights, so that they
+// still add up to one.
+ALWAYS_INLINE Vec paired_weights(Vec low, Vec high, Vec& total) {
+  const Vec pairs = round_to_pairs(low, high);
+  total = pair_dot(pairs, Vec(Bits{} + 0x3f803f80), total);
+  return pairs;
 }
 
 ALWAYS_INLINE Vec tanh(Vec x) {

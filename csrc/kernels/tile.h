@@ -30,13 +30,20 @@ ALWAYS_INLINE void multiply(const float* scalars, Index column_stride, Index dep
   } while (panel != end);
 }
 
-// Puts each row's operands into one lane of a panel's vector. Writes whole squares, so the panel
-// needs round_up(depth, kLanes) steps.
+// Puts the operands of rows of one size and stride into the lanes of a panel's vector. Writes whole
+// squares, so the panel needs round_up(depth, kLanes) steps.
 template <class T, int kStride = kTileVectors>
 void rows_to_lanes(const Row (&rows)[kLanes], Index depth, Vec* panel) {
+  const Index direct = direct_part<T>(rows[0], kLanes * kPerOperand<T>) / kPerOperand<T>;
   for (Index d = 0; d < depth; d += kLanes) {
     Vec square[kLanes];
-    UNROLL for (int i = 0; i < kLanes; ++i) square[i] = read_operands<T>(rows[i], d);
+    if (d < direct) {
+      UNROLL for (int i = 0; i < kLanes; ++i) square[i] = direct_operands<T>(rows[i].data, d);
+    } else {
+      Vec padded[kLanes];
+      NO_UNROLL for (int i = 0; i < kLanes; ++i) padded[i] = read_operands<T>(rows[i], d);
+      UNROLL for (int i = 0; i < kLanes; ++i) square[i] = padded[i];
+    }
     transpose(square);
     UNROLL for (int i = 0; i < kLanes; ++i) panel[(d + i) * kStride] = square[i];
   }

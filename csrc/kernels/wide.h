@@ -30,7 +30,8 @@ class WideKernel {
         value_dim_(round_up(p.v.dim, kLanes)),
         staged_once_(!kPaired<T> && p.values_are_keys()),
         k_stride_(staged_once_ ? spread_stride(depth_) : q_depth_),
-        v_stride_(staged_once_ ? k_stride_ : spread_stride(value_dim_)),
+        v_stride_(staged_once_ ? k_stride_
+                               : spread_stride(round_up(value_dim_, kPerOperand<T> * kLanes))),
         tile_count_(ceil_div(task.rows.size(), kTileRows)),
         tiles_(scratch.take<Tile>(tile_count_)),
         queries_(scratch.take<Vec>(tile_count_ * q_depth_ * kTileVectors)),
@@ -43,6 +44,7 @@ class WideKernel {
   void run(float* partials) {
     KeyBlock block;
     block.locate(p_, task_.sequence, block_from(task_.keys.begin, task_.keys));
+    Lookahead(p_, block, task_.heads, 1).step();
     for (Index t = 0; t < tile_count_; ++t) start_tile(t);
     while (!block.keys.empty()) {
       const Range keys = block.keys;
@@ -111,21 +113,20 @@ class WideKernel {
     };
     const Range padded{first / kMaxColumns * kMaxColumns, round_up(end, kMaxColumns)};
     for (Index j = padded.begin; j < padded.end; ++j) {
-      const Row key = row(block.k, p_.k, j);
-      float* const to = k_ + j * k_stride_;
-      for (Index d = 0, depth = depth_; d < depth; d += kLanes) {
-        store(to + d, read_operands<E>(key, d));
-      }
+      copy_operands<E>(row(block.k, p_.k, j), depth_, k_ + j * k_stride_);
     }
     if (staged_once_) return;
     for (Index j = padded.begin; j < padded.end; j += kPerOperand<T>) {
-      const Row value = row(block.v, p_.v, j),
-                next = kPaired<T> ? row(block.v, p_.v, j + 1) : value;
       float* const to = v_ + j / kPerOperand<T> * v_stride_;
-      for (Index d = 0, dim = value_dim_; d < dim; d += kLanes) {
-        Bits operands = Bits(read_floats<E>(value, d));
-        if constexpr (kPaired<T>) operands = operands >> 16 | Bits(read_floats<E>(next, d));
-        store(to + d, operands);
+      if constexpr (kPaired<T>) {
+        const Row even = row(block.v, p_.v, j), odd = row(block.v, p_.v, j + 1);
+        for (Index d = 0, dim = value_dim_; d < dim; d += 2 * kLanes) {
+          const Shorts low = read_stored<E, Shorts>(even, d), high = read_stored<E, Shorts>(odd, d);
+          store(to + d, pair_up<0>(low, high));
+          store(to + d + kLanes, pair_up<kLanes>(low, high));
+        }
+      } else {
+        copy_operands<E>(row(block.v, p_.v, j), value_dim_, to);
       }
     }
   }
@@ -139,72 +140,74 @@ class WideKernel {
     }
     constexpr int kColumns = kVectors <= 2 && 4 * kVectors < kAccumulators ? kMaxColumns : 4;
     keys = {keys.begin / kColumns * kColumns, round_up(keys.end, kColumns)};
-    score<kColumns, kVectors>(tile, keys, ahead);
-    if (scoring_.shaped() || tile.visibility.needs_mask(keys)) adjust<kVectors>(tile, keys);
-    Vec decay[kVectors];
-    weigh<kVectors>(tile, keys.size(), decay);
-    add_values<kColumns, kVectors>(tile, keys, decay);
+    Vec top[kVectors], decay[kVectors];
+    score<kColumns>(tile, keys, top, ahead);
+    if (scoring_.shaped() || tile.visibility.needs_mask(keys)) adjust(tile, keys, top);
+    weigh(tile, keys.size(), top, decay);
+    add_values<kColumns>(tile, keys, decay);
   }
 
+  // `top` becomes the largest score so far.
   template <int kColumns, int kVectors>
-  [[gnu::noinline]] void score(const Tile& tile, Range keys, Lookahead& ahead) {
+  [[gnu::noinline]] void score(const Tile& tile, Range keys, Vec (&top)[kVectors],
+                               Lookahead& ahead) {
     const float* const k = k_ + keys.begin % kBlockKeys * k_stride_;
     Vec* const scores = scores_;
+    Vec largest[kVectors];
+    UNROLL for (int v = 0; v < kVectors; ++v) largest[v] = tile.top[v];
     for (Index j = 0; j < keys.size(); j += kColumns) {
       ahead.step();
       Vec sums[kColumns][kVectors];
       multiply<T>(k + j * k_stride_, k_stride_, 1, tile.queries, depth_, sums);
       UNROLL for (int c = 0; c < kColumns; ++c) {
-        UNROLL for (int v = 0; v < kVectors; ++v) scores[(j + c) * kTileVectors + v] = sums[c][v];
+        UNROLL for (int v = 0; v < kVectors; ++v) {
+          scores[(j + c) * kTileVectors + v] = sums[c][v];
+          largest[v] = larger(sums[c][v], largest[v]);
+        }
       }
     }
+    UNROLL for (int v = 0; v < kVectors; ++v) top[v] = largest[v];
   }
 
   template <int kVectors>
-  void adjust(const Tile& tile, Range keys) {
+  [[gnu::noinline]] void adjust(const Tile& tile, Range keys, Vec (&top)[kVectors]) {
     const Scoring scoring = scoring_;
     for (int v = 0; v < kVectors; ++v) {
       const QueryLanes lanes = tile.lanes[v].within(task_.keys);
-      Vec* score = scores_ + v;
-      for (Index j = keys.begin; j < keys.end; ++j, score += kTileVectors) {
-        *score = scoring.adjust(*score, Ints{} + std::int32_t(j), lanes);
+      Vec *score = scores_ + v, largest = tile.top[v];
+      Ints key = Ints{} + std::int32_t(keys.begin);
+      for (Index left = keys.size(); left > 0; --left, key += 1, score += kTileVectors) {
+        largest = larger(*score = scoring.adjust(*score, key, lanes), largest);
       }
+      top[v] = largest;
     }
   }
 
   // Turns scores into operands in place. `decay` is what earlier weights shrink by.
   template <int kVectors>
-  [[gnu::noinline]] void weigh(Tile& tile, Index count, Vec (&decay)[kVectors]) {
+  [[gnu::noinline]] void weigh(Tile& tile, Index count, const Vec (&new_top)[kVectors],
+                               Vec (&decay)[kVectors]) {
     Vec* const scores = scores_;
-    Vec top[kVectors];
-    UNROLL for (int v = 0; v < kVectors; ++v) top[v] = tile.top[v];
+    const Vec to_log2 = splat(scoring_.to_log2());
+    Vec top[kVectors], total[kVectors];
+    UNROLL for (int v = 0; v < kVectors; ++v) top[v] = new_top[v], total[v] = Vec{};
     for (Index j = 0; j < count; j += 2) {
       UNROLL for (int v = 0; v < kVectors; ++v) {
-        const Vec* const score = scores + j * kTileVectors + v;
-        top[v] = larger(larger(score[0], score[kTileVectors]), top[v]);
-      }
-    }
-    const Vec to_log2 = splat(scoring_.to_log2());
-    UNROLL for (int v = 0; v < kVectors; ++v) {
-      Vec total{};
-      for (Index j = 0; j < count; j += 2) {
         Vec* const score = scores + j * kTileVectors + v;
         const Vec even = exp2<T>((score[0] - top[v]) * to_log2);
         const Vec odd = exp2<T>((score[kTileVectors] - top[v]) * to_log2);
         if constexpr (kPaired<T>) {
-          // The total is that of the rounded weights, so that they still add up to one.
-          const Bits low = (Bits(even) + 0x8000) & 0xffff0000;
-          const Bits high = (Bits(odd) + 0x8000) & 0xffff0000;
-          scores[j / 2 * kTileVectors + v] = Vec(low >> 16 | high);
-          total += Vec(low) + Vec(high);
+          scores[j / 2 * kTileVectors + v] = paired_weights(even, odd, total[v]);
         } else {
           score[0] = even;
           score[kTileVectors] = odd;
-          total += even + odd;
+          total[v] += even + odd;
         }
       }
+    }
+    UNROLL for (int v = 0; v < kVectors; ++v) {
       decay[v] = exp2<T>((tile.top[v] - top[v]) * to_log2);
-      tile.total[v] = multiply_add(tile.total[v], decay[v], total);
+      tile.total[v] = multiply_add(tile.total[v], decay[v], total[v]);
       tile.top[v] = top[v];
     }
   }

@@ -12,6 +12,8 @@
 
 #include <cstdint>
 
+#define ATTNMUX_HAS_TIMES_EXP2
+
 namespace attnmux::ATTNMUX_ISA {
 
 constexpr int kLanes = 16;
@@ -27,8 +29,12 @@ typedef std::uint32_t Bits __attribute__((vector_size(64)));
 inline Vec splat(float x) { return _mm512_set1_ps(x); }
 inline Vec multiply_add(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 inline Vec larger(Vec a, Vec b) { return _mm512_max_ps(a, b); }
+// What is left of x after rounding it to a whole number; 0 for an infinity.
+inline Vec fraction(Vec x) { return _mm512_reduce_ps(x, _MM_FROUND_NO_EXC); }
+inline Vec times_exp2(Vec x, Vec whole) { return _mm512_scalef_ps(x, whole); }
 inline Bits widen(Bytes b) { return Bits(_mm512_cvtepu8_epi32(__m128i(b))); }
 inline Bits widen(Halves h) { return Bits(_mm512_cvtepu16_epi32(__m256i(h))); }
+inline Halves narrow(Bits x) { return __builtin_convertvector(x, Halves); }
 inline Vec from_float16(Halves h) { return _mm512_cvtph_ps(__m256i(h)); }
 inline Halves to_float16(Vec v) { return Halves(_mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
 

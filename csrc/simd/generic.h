@@ -21,6 +21,8 @@ inline Vec multiply_add(Vec a, Vec b, Vec c) { return a * b + c; }
 inline Vec larger(Vec a, Vec b) { return a > b ? a : b; }
 inline Bits widen(Bytes b) { return __builtin_convertvector(b, Bits); }
 inline Bits widen(Halves h) { return __builtin_convertvector(h, Bits); }
+// Each lane must fit.
+inline Halves narrow(Bits x) { return __builtin_convertvector(x, Halves); }
 
 inline Vec from_float16(Halves h) {
   const Bits x = widen(h), magnitude = x & 0x7fff;

@@ -9,6 +9,7 @@
 
 // Register tiles are arrays, which stay in registers only if every loop over them is unrolled.
 #define UNROLL _Pragma("GCC unroll 16")
+#define NO_UNROLL _Pragma("GCC unroll 1")
 #define ALWAYS_INLINE [[gnu::always_inline]] inline
 
 namespace attnmux::ATTNMUX_ISA {

@@ -15,12 +15,13 @@ typedef float Floats __attribute__((vector_size(64)));
 typedef std::uint32_t Words __attribute__((vector_size(64)));
 typedef std::uint8_t Bytes __attribute__((vector_size(16)));
 typedef std::uint16_t Halves __attribute__((vector_size(32)));
+typedef std::uint16_t Shorts __attribute__((vector_size(64)));
 
 // Not inlined, which keeps the unrolled kernels quick to compile.
 template <class V, class Lane>
 [[gnu::noinline]] V each_lane(Lane lane) {
   V result{};
-  for (int i = 0; i < 16; ++i) result[i] = lane(i);
+  for (int i = 0; i < int(sizeof result / sizeof result[0]); ++i) result[i] = lane(i);
   return result;
 }
 
@@ -41,6 +42,13 @@ inline Floats fmadd(Floats a, Floats b, Floats c) {
 inline Floats max(Floats a, Floats b) {
   return each_lane<Floats>([&](int i) { return a[i] > b[i] ? a[i] : b[i]; });
 }
+inline Floats reduce(Floats x, int) {
+  return each_lane<Floats>(
+      [&](int i) { return std::isinf(x[i]) ? 0 : x[i] - std::nearbyint(x[i]); });
+}
+inline Floats scalef(Floats x, Floats n) {
+  return each_lane<Floats>([&](int i) { return x[i] * std::exp2(std::floor(n[i])); });
+}
 inline Words widen(__m128i b) { return __builtin_convertvector(Bytes(b), Words); }
 inline Words widen(__m256i h) { return __builtin_convertvector(Halves(h), Words); }
 inline Floats from_float16(__m256i h) {
@@ -56,10 +64,23 @@ inline Floats dpbf16(Floats c, __m512bh a, __m512bh b) {
     return flushed(std::fma(from_bfloat16(x << 16), from_bfloat16(y << 16), flushed(high)));
   });
 }
+inline Shorts round_both(Floats high, Floats low) {
+  return each_lane<Shorts>([&](int i) {
+    const float x = flushed(i < 16 ? low[i] : high[i - 16]);
+    std::uint32_t bits;
+    std::memcpy(&bits, &x, sizeof x);
+    return x == x ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : bits >> 16 | 0x40;
+  });
+}
+inline Shorts permute(__m512i a, __m512i order, __m512i b) {
+  return each_lane<Shorts>(
+      [&](int i) { return Shorts(Shorts(order)[i] & 32 ? b : a)[Shorts(order)[i] & 31]; });
+}
 
 }  // namespace emulated
 
 #undef _mm512_cvtps_ph
+#undef _mm512_reduce_ps
 #define _mm512_set1_ps emulated::set1
 #define _mm512_fmadd_ps emulated::fmadd
 #define _mm512_max_ps emulated::max
@@ -68,3 +89,8 @@ inline Floats dpbf16(Floats c, __m512bh a, __m512bh b) {
 #define _mm512_cvtph_ps emulated::from_float16
 #define _mm512_cvtps_ph emulated::to_float16
 #define _mm512_dpbf16_ps emulated::dpbf16
+#define _mm512_reduce_ps emulated::reduce
+#define _mm512_scalef_ps emulated::scalef
+#define _mm512_cvtne2ps_pbh emulated::round_both
+#define _mm512_permutex2var_epi16 emulated::permute
+#define _mm512_permutexvar_epi16(order, a) emulated::permute(a, order, a)

@@ -7,6 +7,8 @@ import mmap
 import torch
 
 _HUGE_PAGE = 2 << 20
+# A smaller tensor would waste much of its last huge page, and gain less than faulting them in costs.
+_MIN_HUGE_BYTES = 4 * _HUGE_PAGE
 
 
 def zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
@@ -18,7 +20,7 @@ def zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> t
     count = math.prod(shape)
     size = count * dtype.itemsize
     with torch.inference_mode(False):
-        if device.type != "cpu" or size < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+        if device.type != "cpu" or size < _MIN_HUGE_BYTES or not hasattr(mmap, "MADV_HUGEPAGE"):
             return torch.zeros(shape, dtype=dtype, device=device)
         try:
             memory = mmap.mmap(-1, -(-size // _HUGE_PAGE) * _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
