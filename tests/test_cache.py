@@ -87,10 +87,18 @@ def test_a_cache_in_the_other_layout_is_refused_until_converted():
 
 
 def test_a_copy_has_memory_of_its_own(build):
-    cache = build(heads=8, head_dim=128).new_cache(64)  # Large enough for huge pages.
+    cache = build(heads=8, head_dim=128).new_cache(128)  # Large enough for huge pages.
     twin = copy.deepcopy(cache)
     twin.write(*torch.ones(2, 1, 8, 128), [3])
     assert twin.k.sum() == 1024 and not cache.k.any()
+
+
+def test_a_copy_of_a_quantised_cache_keeps_its_calibration():
+    attn, (q, k, v) = am.build(am.DenseSpec(heads=2, head_dim=32, kv_dtype="fp8")), torch.randn(3, 9, 2, 32)
+    cache, batch = attn.new_cache(1, k_scale=[0.5, 3.0], k_sample=k + 50), am.Batch([9], [9], [[0]])
+    expected, twin = attn(q, k + 50, v, batch, cache), copy.deepcopy(cache)
+    assert torch.equal(attn(q, None, None, batch, twin), expected)
+    assert torch.equal(attn(q, k + 50, v, batch, twin), expected)
 
 
 def test_a_cache_made_in_inference_mode_can_be_written_outside_it(build):

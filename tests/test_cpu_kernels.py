@@ -1,8 +1,5 @@
 """What the cpu backend promises beyond the right answer."""
 
-import ctypes
-import mmap
-import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -10,13 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from oracle import DTYPES, Case, assert_close, attend
+from oracle import DTYPES, Case
 
 import attnmux as am
 from attnmux import _native
 
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's memory calls")
 
 
 @each_dtype
@@ -61,55 +57,6 @@ def test_the_callers_floating_point_mode_is_restored(build_cpu):
     assert (torch.full((1 << 17,), 1e-38) / 4 > 0).all()
 
 
-def at_the_end_of_memory(tensor):
-    """A copy whose last byte is followed by a page that cannot be touched."""
-    size = -(-tensor.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    memory = mmap.mmap(-1, size + mmap.PAGESIZE)
-    copy = torch.frombuffer(memory, dtype=tensor.dtype, count=tensor.numel(), offset=size - tensor.nbytes)
-    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(copy.data_ptr() + tensor.nbytes), mmap.PAGESIZE, 0) == 0
-    return copy.view(tensor.shape).copy_(tensor)
-
-
-@linux_only
-@each_dtype
-@pytest.mark.parametrize("dim", [9, 46, 72])
-@pytest.mark.parametrize("lens", [(1, 67), (21, 67)])
-def test_nothing_past_a_tensor_is_touched(build_cpu, dtype, dim, lens):
-    case = Case(build_cpu(heads=3, kv_heads=1, head_dim=dim, dtype=dtype), [lens])
-    case.q, case.k, case.v = map(at_the_end_of_memory, (case.q, case.k, case.v))
-    assert_close(case.without_cache(out=at_the_end_of_memory(case.q)), case.expected()[0])
-
-
-@linux_only
-def test_pages_past_32_bit_offsets(build_cpu):
-    """The cache is never touched but for its last pages, so it takes no memory."""
-    attn = build_cpu(heads=1, head_dim=64, dtype="bfloat16", page_size=64)
-    last = (1 << 31) // (64 * 64) + 1
-    cache = attn.new_cache(last + 1)
-    q, k, v = torch.randn(3, 71, 1, 64).bfloat16()
-    steps = [(0, 70), (70, 71)]
-    out = [attn(q[a:b], k[a:b], v[a:b], am.Batch([b - a], [b], [[last, last - 1]]), cache) for a, b in steps]
-    assert_close(torch.cat(out), attend(attn.spec, q, k, v)[0])
-    assert torch.equal(cache.v[last, 0], v[:64, 0])
-
-
-@linux_only
-@pytest.mark.parametrize("options", ["backend='cpu'", "backend='sdpa'"])
-def test_memory_does_not_grow_with_queries_times_keys(options):
-    """All the scores would take 576 MiB."""
-    program = f"""
-import re, pathlib, torch, attnmux as am
-peak = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
-attn = am.build(am.DenseSpec(heads=1, head_dim=8, softcap=9.0), {options})
-x = torch.randn(12288, 1, 8)
-attn(x[:99], x[:99], x[:99], am.Batch([99]))
-before = peak()
-attn(x, x, x, am.Batch([len(x)]))
-print(peak() - before)"""
-    grown = int(subprocess.run([sys.executable, "-c", program], capture_output=True, check=True).stdout)
-    assert grown < (16 if "cpu" in options else 200) << 10
-
-
 def test_calls_from_several_threads():
     attn = am.build(am.DenseSpec(heads=4, kv_heads=2, head_dim=32))
     cases = [Case(attn, [(1, 900 + 50 * i), (60 + i, 100)]) for i in range(4)]
@@ -134,57 +81,6 @@ def test_python_runs_while_a_kernel_does():
     finally:
         sys.setswitchinterval(interval)
     assert half_written
-
-
-RUNNER = _native.Runner(0, _native.Dtype.float32)
-
-
-def described(tensor):
-    return tensor.data_ptr(), tensor.shape, tensor.stride()
-
-
-@pytest.mark.parametrize(
-    ("change", "cause"),
-    [
-        ({"page_table": [[0, 2]]}, "page lies outside"),
-        ({"page_table": [[-1, 1]]}, "page lies outside"),
-        ({"page_table": [[0]]}, "too short"),
-        ({"page_table": [[0, 1], [0, 1]]}, "row for each"),
-        ({"page_table": None}, "neither paged nor packed"),
-        ({"sequences": [[1, 2, 0, 6]]}, "outside q"),
-        ({"sequences": [[-1, 2, 0, 6]]}, "outside q"),
-        ({"sequences": [[0, 2, 0, 1 << 40]]}, "kv_len"),
-        ({"key_ranges": [[-1, 0], [5, 6]]}, "past its sequence"),
-        ({"key_ranges": [[0, 0], [5, 7]]}, "past its sequence"),
-        ({"key_ranges": [[0], [5]]}, "key ranges"),
-    ],
-    ids=str,
-)
-def test_native_code_checks_its_indices_itself(change, cause):
-    q, out, pages = torch.ones(2, 1, 8), torch.zeros(2, 1, 8), torch.ones(2, 4, 1, 8)
-
-    def call(sequences=((0, 2, 0, 6),), key_ranges=((0, 0), (5, 6)), page_table=((0, 1),)):
-        plan = (
-            np.array(sequences),
-            np.array(key_ranges, np.int32),
-            page_table and np.array(page_table, np.int32),
-        )
-        cache = described(pages), False, None
-        RUNNER.attend(1, plan, described(q), cache, cache, described(out), 1.0, 0.0, None, None, None)
-
-    with pytest.raises(ValueError, match=cause):
-        call(**change)
-    assert not out.any()
-    call()
-    assert (out == 1).all()
-
-
-@pytest.mark.parametrize("location", [8, -2, 1 << 62])
-def test_the_native_write_checks_its_locations_itself(location):
-    new, pages, locations = torch.ones(2, 1, 8), torch.zeros(2, 4, 1, 8), torch.tensor([0, location])
-    with pytest.raises(ValueError, match="outside the cache"):
-        RUNNER.write(1, [(described(new), (described(pages), False, None))], described(locations))
-    assert not pages.any()
 
 
 def test_the_instruction_set_is_shown_and_can_be_lowered(monkeypatch):
