@@ -54,5 +54,6 @@ def timed_generate(
     clock = _Clock(streamer)
     with torch.inference_mode():
         tokens = model.generate(prompt, attention_mask=torch.ones_like(prompt), streamer=clock, **options)
-    _, first, *others = clock.steps  # The streamer gets the prompt before any work is done.
-    return Run(prompt.shape[1], tokens[0, prompt.shape[1] :].tolist(), first, sum(others))
+    # The streamer first gets the prompt, by when the images may have been encoded.
+    prefill, decode = clock.steps[:2], clock.steps[2:]
+    return Run(prompt.shape[1], tokens[0, prompt.shape[1] :].tolist(), sum(prefill), sum(decode))
