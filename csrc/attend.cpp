@@ -20,8 +20,9 @@ void attend_checked(const Problem& p, const Kernels& kernels, int max_threads) {
   const std::unique_ptr<float[]> partials(new float[schedule.partial_floats]);
   run_tasks(
       schedule.threads, max_threads, Index(schedule.tasks.size()),
-      [&](Index i, char* scratch) {
-        return kernels.attend(p, schedule.tasks[i], scratch, partials.get());
+      [&](Index i, char* scratch, Turns* turns) {
+        return kernels.attend(p, schedule.tasks[i], scratch, partials.get(),
+                              {schedule.tasks, turns});
       },
       Index(schedule.merges.size()),
       [&](Index i) { kernels.merge(p, schedule.merges[i], partials.get()); });

@@ -6,18 +6,20 @@
 #include "linear.h"
 #include "project.h"
 #include "task.h"
+#include "threads.h"
 
 namespace attnmux {
 
 struct Kernels {
+  Index max_narrow_rows;
   Index tile_rows;  // The wide kernel's tasks start at multiples of this.
   Index (*wide_task_rows)(const Problem&);
-  Index (*attend)(const Problem&, const Task&, char* scratch, float* partials);
+  Index (*attend)(const Problem&, const Task&, char* scratch, float* partials, Following<Task>);
   void (*merge)(const Problem&, const Merge&, const float* partials);
   void (*encode)(Dtype, Row from, const Pages&, Index page, Index place, Index head);
   Index (*project)(const Projection&, Range heads, char* scratch);
   Index (*rank_keys)(const IndexerProblem&, const IndexerTask&, char* scratch);
-  Index (*delta_rule)(const DeltaProblem&, const DeltaTask&, char* scratch);
+  Index (*delta_rule)(const DeltaProblem&, const DeltaTask&, char* scratch, Following<DeltaTask>);
   Index (*convolve)(const ConvProblem&, Range channels, char* scratch);
 };
 

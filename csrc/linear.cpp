@@ -66,8 +66,12 @@ void delta_rule(const DeltaProblem& p, const Kernels& kernels, int max_threads) 
   std::stable_sort(tasks.begin(), tasks.end(), [](const auto& a, const auto& b) {
     return a.sequence->query_len * a.heads.size() > b.sequence->query_len * b.heads.size();
   });
-  run_tasks(threads, max_threads, Index(tasks.size()),
-            [&](Index i, char* scratch) { return kernels.delta_rule(p, tasks[i], scratch); });
+  run_tasks(
+      threads, max_threads, Index(tasks.size()),
+      [&](Index i, char* scratch, Turns* turns) {
+        return kernels.delta_rule(p, tasks[i], scratch, {tasks, turns});
+      },
+      0, [](Index) {});
 }
 
 void convolve(const ConvProblem& p, const Kernels& kernels, int max_threads) {

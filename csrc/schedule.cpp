@@ -7,7 +7,6 @@
 namespace attnmux {
 namespace {
 
-constexpr Index kMaxNarrowRows = 16;
 constexpr Index kMinSplitKeys = 512;
 constexpr Index kMaxSplits = 64;
 // With more rows than this there are enough tasks without splitting keys.
@@ -59,7 +58,7 @@ class Builder {
 
   void add_sequence(Index sequence) {
     const Range rows = all_rows(sequence), keys = keys_of(sequence, rows);
-    if (rows.size() > kMaxSplitRows || keys.size() <= kMinSplitKeys) {
+    if (rows.size() > kMaxSplitRows || keys.size() <= 2 * kMinSplitKeys) {
       add_split(sequence, keys, -1);
       return;
     }
@@ -81,7 +80,7 @@ class Builder {
                      {0, p_.k.heads},
                      rows,
                      keys,
-                     rows.size() <= kMaxNarrowRows && !has_scaled_rows(p_.k.format),
+                     rows.size() <= kernels_.max_narrow_rows && !has_scaled_rows(p_.k.format),
                      partial,
                      cost_of(p_, rows.size(), keys.size())};
     whole.narrow ? add_by_heads(whole) : add_by_rows(whole);

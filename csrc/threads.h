@@ -3,6 +3,8 @@
 
 #include <algorithm>
 #include <atomic>
+#include <utility>
+#include <vector>
 
 #include "tensors.h"
 
@@ -47,19 +49,47 @@ class FlushToZero {
 // allocation that fails inside a parallel region cannot be reported.
 char* scratch_of_at_least(Index bytes);
 
+// One thread's turns at a shared counter.
+class Turns {
+ public:
+  explicit Turns(std::atomic<Index>& counter) : counter_(counter) {}
+
+  Index peek() { return claimed_ < 0 ? claimed_ = counter_++ : claimed_; }
+  Index take() {
+    peek();
+    return std::exchange(claimed_, -1);
+  }
+
+ private:
+  std::atomic<Index>& counter_;
+  Index claimed_ = -1;
+};
+
+// A kernel that is near its end claims its thread's next task, to fetch that one's first inputs.
+template <class Work>
+struct Following {
+  const std::vector<Work>& tasks;
+  Turns* turns;
+
+  const Work* claim() const {
+    return turns->peek() < Index(tasks.size()) ? &tasks[turns->peek()] : nullptr;
+  }
+};
+
 // Hands the tasks out in order to `threads` of the team, then the follow-ups to all of it.
-// `run(task, scratch)` is a kernel: with null scratch it returns the bytes that it needs.
+// `run(task, scratch, turns)` is a kernel: with null scratch it returns the bytes that it needs.
 template <class Run, class FollowUp>
 void run_tasks(int threads, int team, Index tasks, Run run, Index follow_ups, FollowUp follow_up) {
   threads = int(std::min<Index>(threads, tasks));
   Index share = kCacheLine;
-  for (Index i = 0; i < tasks; ++i) share = std::max(share, run(i, nullptr));
+  for (Index i = 0; i < tasks; ++i) share = std::max(share, run(i, nullptr, nullptr));
   char* const scratch = scratch_of_at_least(share * threads);
   std::atomic<Index> next_share{0}, next_task{0}, next_follow_up{0};
   run_on(threads > 1 ? team : 1, [&] {
     [[maybe_unused]] const FlushToZero flush;
     if (const Index mine = next_share++; mine < threads) {
-      for (Index i; (i = next_task++) < tasks;) run(i, scratch + mine * share);
+      Turns turns(next_task);
+      for (Index i; (i = turns.take()) < tasks;) run(i, scratch + mine * share, &turns);
     }
     if (threads > 1 && follow_ups > 0) {
 #pragma omp barrier
@@ -70,7 +100,9 @@ void run_tasks(int threads, int team, Index tasks, Run run, Index follow_ups, Fo
 
 template <class Run>
 void run_tasks(int threads, int team, Index tasks, Run run) {
-  run_tasks(threads, team, tasks, run, 0, [](Index) {});
+  run_tasks(
+      threads, team, tasks, [&](Index i, char* scratch, Turns*) { return run(i, scratch); }, 0,
+      [](Index) {});
 }
 
 }  // namespace attnmux

@@ -53,7 +53,8 @@ class Convolution {
     for (Index n = 0; n < s.query_len; ++n) {
       const Index t = s.query_start + n, later = std::min(t + kTokensAhead, p_.x.tokens - 1);
       for (const Rows* rows : {&p_.x, &p_.out}) {
-        prefetch(mine(*rows, later, 0).data, channels_.size() * element_bytes(p_.dtype));
+        const Stretch row{mine(*rows, later, 0).data, channels_.size() * element_bytes(p_.dtype)};
+        Lookahead(&row, 1, 1).step();
       }
       read_row(p_.dtype, mine(p_.x, t, 0), input(n + width_ - 1));
       convolve(n);

@@ -13,6 +13,7 @@
 
 #include <numeric>
 
+#include "../threads.h"
 #include "delta_inputs.h"
 #include "prefetch.h"
 #include "scratch.h"
@@ -20,6 +21,9 @@
 
 namespace attnmux::ATTNMUX_ISA {
 
+// In pairs, S'q is multiplied as bfloat16. That reaches only the output, which is no finer; the
+// state keeps float32's precision.
+template <bool kInPairs>
 class ChunkedDelta {
  public:
   ChunkedDelta(const DeltaProblem& p, const DeltaTask& task, Scratch& scratch)
@@ -33,17 +37,26 @@ class ChunkedDelta {
         states_(scratch.take<Vec>(task.heads.size() * panels_ * key_dim_ * kTileVectors)),
         k_(scratch.take<float>(kTokens * key_stride_)),
         q_(scratch.take<float>(kTokens * key_stride_)),
+        q_pairs_(scratch.take<float>(kInPairs ? kTokens * key_stride_ : 0)),
+        state_pairs_(scratch.take<Vec>(kInPairs ? key_dim_ / 2 * kTileVectors : 0)),
         k_in_lanes_(scratch.take<Vec>(key_dim_ * kTokenVectors)),
         rows_(scratch.take<Vec>(kTokens * value_vectors_)) {}
 
-  void run() {
+  void run(Following<DeltaTask> following) {
     const StateSequence& s = *task_.sequence;
     move_states(s.source, Direction::in);
     for (Index first = s.query_start; first < s.tokens().end; first += kTokens) {
-      const Range tokens = overlap({first, first + kTokens}, s.tokens());
+      const Range tokens = chunk_from(first, s);
+      const DeltaTask* const coming = tokens.end < s.tokens().end ? &task_ : following.claim();
       read_keys(tokens);
-      for (Index head = task_.heads.begin; head < task_.heads.end; ++head) {
-        advance(head, tokens, overlap({tokens.end, tokens.end + kTokens}, s.tokens()));
+      for (Index i = 0; i < task_.heads.size(); ++i) {
+        Stretch stretches[4 * kTokens + 1];
+        Stretch* end = list_rows(p_.out, tokens, task_.heads.begin + i, stretches);
+        if (coming)
+          end = list_inputs(*coming, coming == &task_ ? tokens.end : coming->sequence->query_start,
+                            i, end);
+        Lookahead ahead(stretches, end - stretches, 3 * panels_ * key_dim_ * tokens.size());
+        advance(task_.heads.begin + i, tokens, ahead);
       }
     }
     move_states(p_.targets[s.tokens().end - 1], Direction::out);
@@ -54,6 +67,10 @@ class ChunkedDelta {
   static constexpr int kTokenVectors = kTokens / kLanes;
   static constexpr int kColumns = 4;
   using Square = float[kTokens][kTokens];
+
+  static Range chunk_from(Index first, const StateSequence& s) {
+    return overlap({first, first + kTokens}, s.tokens());
+  }
 
   // Value channels never meet, so a state is kept as panels of them, each of which fits L1.
   Range vectors_of(Index panel) const { return piece({0, value_vectors_}, panel, panels_); }
@@ -92,10 +109,13 @@ class ChunkedDelta {
     const Index count = tokens.size();
     for (Index i = 0; i < count; ++i) {
       read_direction(p_, p_.k.row(tokens.begin + i, key_head_), 1, k_ + i * key_stride_);
-      read_direction(p_, p_.q.row(tokens.begin + i, key_head_), p_.scale, q_ + i * key_stride_);
+      const Row q = p_.q.row(tokens.begin + i, key_head_);
+      q_factors_[i] = read_direction(p_, q, p_.scale, q_ + i * key_stride_);
+      if constexpr (kInPairs) copy_operands<BFloat16>(q, key_dim_ / 2, q_pairs_ + i * key_stride_);
     }
-    for (float* rows : {k_, q_})
+    for (float* rows : {k_, q_, kInPairs ? q_pairs_ : q_}) {
       std::fill(rows + count * key_stride_, rows + kTokens * key_stride_, 0.f);
+    }
     for (int v = 0; v < kTokenVectors; ++v) {
       Row rows[kLanes];
       for (int lane = 0; lane < kLanes; ++lane) {
@@ -134,15 +154,14 @@ class ChunkedDelta {
     }
   }
 
-  void advance(Index head, Range tokens, Range next) {
+  void advance(Index head, Range tokens, Lookahead& ahead) {
     const auto row = [&](Index i) { return reinterpret_cast<float*>(rows_ + i * value_vectors_); };
     read_gates(head, tokens);
     for (Index i = 0; i < tokens.size(); ++i) {
       read_row(p_.dtype, p_.v.row(tokens.begin + i, head), row(i));
     }
     for (Index panel = 0; panel < panels_; ++panel) {
-      fetch(head, piece(tokens, panel, panels_), piece(next, panel, panels_));
-      update_panel(panel_of(head, panel), vectors_of(panel), tokens.size());
+      update_panel(panel_of(head, panel), vectors_of(panel), tokens.size(), ahead);
     }
     for (Index i = 0; i < tokens.size(); ++i) {
       write_row(p_.dtype, row(i), p_.out.row(tokens.begin + i, head));
@@ -150,37 +169,58 @@ class ChunkedDelta {
   }
 
   // A head's rows lie a whole token apart, which the hardware does not follow.
-  void fetch(Index head, Range outputs, Range inputs) const {
-    const Index bytes = element_bytes(p_.dtype);
-    for (Index t = outputs.begin; t < outputs.end; ++t)
-      prefetch(p_.out.at(t, head), p_.v.dim * bytes);
-    for (Index t = inputs.begin; t < inputs.end; ++t) {
-      prefetch(p_.v.at(t, head), p_.v.dim * bytes);
-      if (head + 1 < task_.heads.end) continue;
-      prefetch(p_.k.at(t, key_head_), p_.k.dim * bytes);
-      prefetch(p_.q.at(t, key_head_), p_.k.dim * bytes);
-    }
+  Stretch* list_rows(const Rows& rows, Range tokens, Index head, Stretch* to) const {
+    for (Index t = tokens.begin; t < tokens.end; ++t)
+      *to++ = {rows.at(t, head), rows.dim * element_bytes(p_.dtype)};
+    return to;
+  }
+
+  // What a task's head number `i` reads for the chunk that begins at `first`.
+  Stretch* list_inputs(const DeltaTask& task, Index first, Index i, Stretch* to) const {
+    const StateSequence& s = *task.sequence;
+    const Range tokens = chunk_from(first, s);
+    const Index head = task.heads.begin + i;
+    if (head >= task.heads.end) return to;
+    if (first == s.query_start && s.source >= 0)
+      *to++ = {p_.state(s.source, head).data, p_.k.dim * p_.v.dim * kBytes<Float32>};
+    if (i == 0)
+      to = list_rows(p_.q, tokens, head / p_.group(),
+                     list_rows(p_.k, tokens, head / p_.group(), to));
+    return list_rows(p_.v, tokens, head, to);
   }
 
   template <int kVectors = kTileVectors>
-  void update_panel(Vec* state, Range vectors, Index count) {
+  void update_panel(Vec* state, Range vectors, Index count, Lookahead& ahead) {
     if constexpr (kVectors > 1) {
-      if (vectors.size() < kVectors) return update_panel<kVectors - 1>(state, vectors, count);
+      if (vectors.size() < kVectors)
+        return update_panel<kVectors - 1>(state, vectors, count, ahead);
     }
     Vec updates[kTokens][kTileVectors], outputs[kTokens][kTileVectors];
-    recall<kVectors>(k_, state, count, updates);
-    recall<kVectors>(q_, state, count, outputs);
+    recall<Float32, kVectors>(k_, state, count, updates, ahead);
+    if constexpr (kInPairs) {
+      for (Index d = 0; d < key_dim_ / 2; ++d) {
+        const Vec* const rows = state + 2 * d * kTileVectors;
+        UNROLL for (int v = 0; v < kVectors; ++v) {
+          state_pairs_[d * kTileVectors + v] =
+              round_to_pairs<kLanes>(rows[v], rows[kTileVectors + v]);
+        }
+      }
+      recall<BFloat16, kVectors>(q_pairs_, state_pairs_, count, outputs, ahead);
+    } else {
+      recall<Float32, kVectors>(q_, state, count, outputs, ahead);
+    }
     solve<kVectors>(rows_ + vectors.begin, count, updates, outputs);
-    add_updates<kVectors>(state, count, updates);
+    add_updates<kVectors>(state, count, updates, ahead);
   }
 
   // What the state answers to each of the rows.
-  template <int kVectors>
+  template <class T, int kVectors>
   [[gnu::noinline]] void recall(const float* rows, const Vec* state, Index count,
-                                Vec (*answers)[kTileVectors]) const {
+                                Vec (*answers)[kTileVectors], Lookahead& ahead) const {
     for (Index i = 0; i < count; i += kColumns) {
       Vec sums[kColumns][kVectors];
-      multiply<Float32>(rows + i * key_stride_, key_stride_, 1, state, key_dim_, sums);
+      ahead.step(kColumns * key_dim_);
+      multiply<T>(rows + i * key_stride_, key_stride_, 1, state, key_dim_ / kPerOperand<T>, sums);
       UNROLL for (int c = 0; c < kColumns; ++c) {
         UNROLL for (int v = 0; v < kVectors; ++v) answers[i + c][v] = sums[c][v];
       }
@@ -195,7 +235,7 @@ class ChunkedDelta {
       Vec update[kVectors], out[kVectors];
       UNROLL for (int v = 0; v < kVectors; ++v) {
         update[v] = beta_[i] * (row[v] - from_state_[i] * updates[i][v]);
-        out[v] = from_state_[i] * answers[i][v];
+        out[v] = from_state_[i] * (kInPairs ? q_factors_[i] : 1) * answers[i][v];
       }
       for (Index j = 0; j < i; ++j) {
         UNROLL for (int v = 0; v < kVectors; ++v) {
@@ -211,12 +251,14 @@ class ChunkedDelta {
   }
 
   template <int kVectors>
-  [[gnu::noinline]] void add_updates(Vec* state, Index count, Vec (*updates)[kTileVectors]) const {
+  [[gnu::noinline]] void add_updates(Vec* state, Index count, Vec (*updates)[kTileVectors],
+                                     Lookahead& ahead) const {
     for (Index j = 0; j < count; ++j) {
       UNROLL for (int v = 0; v < kVectors; ++v) updates[j][v] *= to_last_[j];
     }
     const float* const decay = from_state_ + count - 1;
     for (Index d = 0; d < key_dim_; d += kColumns) {
+      ahead.step(kColumns * count);
       Vec sums[kColumns][kVectors];
       multiply<Float32>(k_ + d, 1, key_stride_, updates[0], count, sums);
       UNROLL for (int c = 0; c < kColumns; ++c, state += kTileVectors) {
@@ -233,10 +275,12 @@ class ChunkedDelta {
   Vec* const states_;  // [head][panel][key channel][kTileVectors]
   float* const k_;     // [token][key channel], as is q_.
   float* const q_;
+  float* const q_pairs_;
+  Vec* const state_pairs_;
   Vec* const k_in_lanes_;
   Vec* const rows_;  // [token][vector]: one head's values, and then its outputs.
   alignas(kCacheLine) Square k_dot_k_, q_dot_k_, into_update_, into_output_;
-  float beta_[kTokens], from_state_[kTokens], to_last_[kTokens];
+  float beta_[kTokens], q_factors_[kTokens], from_state_[kTokens], to_last_[kTokens];
 };
 
 }  // namespace attnmux::ATTNMUX_ISA

@@ -9,7 +9,8 @@
 namespace attnmux::ATTNMUX_ISA {
 
 // As floats up to a whole vector, normalised if the problem says so, and times `factor`.
-inline void read_direction(const DeltaProblem& p, Row row, float factor, float* to) {
+// Returns what it was multiplied by in all.
+inline float read_direction(const DeltaProblem& p, Row row, float factor, float* to) {
   read_row(p.dtype, row, to);
   if (p.l2norm) {
     Vec squares{};
@@ -19,6 +20,7 @@ inline void read_direction(const DeltaProblem& p, Row row, float factor, float* 
     factor /= std::sqrt(sum_of(squares) + 1e-6f);
   }
   for (Index d = 0; d < row.dim; d += kLanes) store(to + d, load(to + d) * factor);
+  return factor;
 }
 
 inline Row state_row(const DeltaProblem& p, const State& state, Index key_channel) {

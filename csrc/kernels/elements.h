@@ -57,7 +57,9 @@ Vec pair_dot(Vec, Vec, Vec);
 Shorts round_both(Vec, Vec);
 template <int kFirst>
 Vec pair_up(Shorts, Shorts);
+template <int kRun>
 Vec round_to_pairs(Vec, Vec);
+void pair_up_by_fours(Shorts, Shorts, Vec&, Vec&);
 #endif
 
 // T, with one element to an operand on every CPU.

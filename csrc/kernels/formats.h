@@ -7,6 +7,7 @@ namespace attnmux::ATTNMUX_ISA {
 
 constexpr Index kChunk = 2 * kLanes;
 constexpr Index kRowFloats = round_up(kMaxHeadDim, kIntGroup);  // Room for any row, in chunks.
+alignas(kCacheLine) inline constexpr char kZeroRow[kRowFloats * sizeof(float)]{};
 
 // e4m3 has float16's layout with one exponent bit less, so its values come out 256 times too small.
 struct Fp8 {
@@ -52,29 +53,74 @@ constexpr Index scales_start(Index dim) {
   return 0;
 }
 
+struct Levels {
+  Vec step, base;
+
+  ALWAYS_INLINE static Vec pair(const char* row, Index first, Index scales) {
+    return splat(load<float>(row + scales + std::size_t(first) / kIntGroup * 4));
+  }
+  ALWAYS_INLINE explicit Levels(Vec pair)
+      : step(Vec(Bits(pair) << 16)), base(Vec(Bits(pair) & 0xffff0000)) {}
+  ALWAYS_INLINE Vec of(Bits codes) const {
+    return multiply_add(__builtin_convertvector(Ints(codes), Vec), step, base);
+  }
+};
+
+// Channels [first, first + kChunk). Integer codes start at whole chunks only.
 template <class S>
-ALWAYS_INLINE void read_chunk(const char* row, Index chunk, [[maybe_unused]] Index scales,
+ALWAYS_INLINE void read_chunk(const char* row, Index first, [[maybe_unused]] Index scales,
                               Vec (&to)[2]) {
   if constexpr (kIsInt<S>) {
     using Packed = std::conditional_t<S::kBits == 8, Halves, Bytes>;
-    const Ints codes = Ints(widen(load<Packed>(row + chunk * sizeof(Packed))));
-    const Bits pair = Bits(splat(load<float>(row + scales + chunk / (kIntGroup / kChunk) * 4)));
-    const Vec step = Vec(pair << 16), base = Vec(pair & 0xffff0000);
-    to[0] = multiply_add(__builtin_convertvector(codes & ((1 << S::kBits) - 1), Vec), step, base);
-    to[1] = multiply_add(__builtin_convertvector(codes >> S::kBits, Vec), step, base);
+    const Bits codes = widen(load<Packed>(row + std::size_t(first) * S::kBits / 8));
+    const Levels levels(Levels::pair(row, first, scales));
+    to[0] = levels.of(codes & ((1 << S::kBits) - 1));
+    to[1] = levels.of(codes >> S::kBits);
   } else if constexpr (kIsFp8<S>) {
-    const Halves pairs = load<Halves>(row + chunk * kChunk);
+    const Halves pairs = load<Halves>(row + first);
     to[0] = Fp8::from_high_bytes(pairs << 8);
     to[1] = Fp8::from_high_bytes(pairs);
   } else if constexpr (kIsBFloat16<S>) {
-    const Bits pairs = load<Bits>(row + chunk * kChunk * kBytes<S>);
+    const Bits pairs = load<Bits>(row + first * kBytes<S>);
     to[0] = Vec(pairs << 16);
     to[1] = Vec(pairs & 0xffff0000);
   } else {
-    to[0] = S::read(row + chunk * kChunk * kBytes<S>);
-    to[1] = S::read(row + (chunk * kChunk + kLanes) * kBytes<S>);
+    to[0] = S::read(row + first * kBytes<S>);
+    to[1] = S::read(row + (first + kLanes) * kBytes<S>);
   }
 }
+
+// The same channels in their order, as bfloat16.
+#ifndef ATTNMUX_HAS_PAIR_DOT
+template <class S>
+Shorts read_shorts(const char*, Index, Index);
+#else
+template <class S>
+ALWAYS_INLINE Shorts read_shorts(const char* row, Index first, [[maybe_unused]] Index scales) {
+  if constexpr (std::is_same_v<S, IntCodes<8>>) {
+    const Levels levels(Levels::pair(row, first, scales));
+    return round_both(levels.of(widen(load<Bytes>(row + first))),
+                      levels.of(widen(load<Bytes>(row + first + kLanes))));
+  } else if constexpr (kIsInt<S>) {
+    // A step and its base are a pair, so one product with (code, 1) gives all sixteen levels.
+    const Bits all_codes =
+        Bits(__builtin_convertvector(Ints(kLaneNumbers), Vec)) >> 16 | 0x3f800000;
+    const Vec table = pair_dot(Levels::pair(row, first, scales), Vec(all_codes), Vec{});
+    const Bits bytes = widen(load<Bytes>(row + std::size_t(first) / 2));
+    return look_up(round_both(table, table), Shorts(short_product(bytes, 0x1001)));
+  } else if constexpr (kIsFp8<S>) {
+    // Moving the bits is right for all but zero, the subnormals and NaN, whose codes adjoin.
+    constexpr Shorts kLowest{0,      0x3700, 0x3780, 0x37c0, 0x3800, 0x3820, 0x3840, 0x3860,
+                             0x3880, 0x3890, 0x38a0, 0x38b0, 0x38c0, 0x38d0, 0x38e0, 0,
+                             0,      0,      0,      0,      0,      0,      0,      0,
+                             0,      0,      0,      0,      0,      0,      0,      0x7fc0};
+    const Shorts codes = widen_signed(row + first), moved = (codes << 4 & 0x07f0) | 0x3800;
+    return look_up_unless(codes + 1, 0x70, moved, kLowest, codes) | (codes & 0x8000);
+  } else {
+    return load<Shorts>(row + first * kBytes<S>);
+  }
+}
+#endif
 
 ALWAYS_INLINE void store_in_order(float* to, Vec even, Vec odd) {
   interleave(even, odd);
@@ -113,7 +159,7 @@ inline void decode_scaled(const Pages& pages, char* row, const char* exponents, 
     if constexpr (kIsInt<S>) {
       for (Index c = 0, scales = scales_start<S>(pages.dim); c * kChunk < pages.dim; ++c) {
         Vec parts[2];
-        read_chunk<S>(row, c, scales, parts);
+        read_chunk<S>(row, c * kChunk, scales, parts);
         store_in_order(to + c * kChunk, parts[0], parts[1]);
       }
     } else {
@@ -131,7 +177,9 @@ Row decoded(const Pages& pages, char* row, const char* exponents, float* buffer)
   decode(pages, row, exponents, buffer);
   char* const bytes = reinterpret_cast<char*>(buffer);
   if constexpr (kPaired<T>) {
-    for (Index d = 0; d < pages.dim; d += kLanes) BFloat16::write(bytes + 2 * d, load(buffer + d));
+    for (Index d = 0; d < pages.dim; d += kChunk) {
+      store(bytes + 2 * d, round_both(load(buffer + d), load(buffer + d + kLanes)));
+    }
   }
   return {bytes, pages.dim, kBytes<Decoded<T>>};
 }

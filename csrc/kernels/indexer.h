@@ -39,7 +39,8 @@ class IndexerKernel {
       const Range keys = block.keys;
       stage(block);
       locate(keys.end);
-      Lookahead ahead(p_.k, nullptr, block, {0, 1}, task_.tokens.size() * heads_ / kColumns);
+      BlockMemory next(p_.k, nullptr, block, {0, 1});
+      Lookahead ahead = next.over(task_.tokens.size() * heads_ / kColumns);
       for (Index t = 0; t < task_.tokens.size(); ++t) {
         const Range seen = overlap(p_.keys_of(task_.tokens.begin + t), keys);
         if (seen.empty()) continue;

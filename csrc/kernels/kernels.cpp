@@ -12,6 +12,9 @@
 namespace attnmux::ATTNMUX_ISA {
 namespace {
 
+// Below this, the wide kernel would leave too many of its lanes empty.
+constexpr Index kMaxNarrowRows = std::max(16, kLanes * 3 / 2);
+
 // A kernel's constructor takes its arrays from the scratch memory, or with none only measures them.
 template <class Kernel, class Call, class Work, class... Arguments>
 Index run(const Call& p, const Work& task, char* memory, Arguments... arguments) {
@@ -25,14 +28,24 @@ Index wide_task_rows(const Problem& p) {
   return with_element(p.dtype, [&](auto t) { return WideKernel<decltype(t)>::task_rows(p); });
 }
 
-Index attend(const Problem& p, const Task& task, char* memory, float* partials) {
-  const auto wide = [&](auto t) { return run<WideKernel<decltype(t)>>(p, task, memory, partials); };
-  const auto narrow = [&](auto s) {
-    return run<NarrowKernel<decltype(s)>>(p, task, memory, partials);
+Index attend(const Problem& p, const Task& task, char* memory, float* partials,
+             Following<Task> following) {
+  const auto wide = [&](auto t) {
+    return run<WideKernel<decltype(t)>>(p, task, memory, partials, following);
   };
   if (!task.narrow) return with_element(p.dtype, wide);
-  return p.k.format == Format::plain ? with_element(p.dtype, narrow)
-                                     : with_codes(p.k.format, narrow);
+  if (p.k.format == Format::plain) {
+    return with_element(p.dtype, [&](auto t) {
+      return run<NarrowKernel<decltype(t), kPaired<decltype(t)>>>(p, task, memory, partials,
+                                                                  following);
+    });
+  }
+  return with_codes(p.k.format, [&](auto s) {
+    return p.dtype == Dtype::bfloat16
+               ? run<NarrowKernel<decltype(s), kPaired<BFloat16>>>(p, task, memory, partials,
+                                                                   following)
+               : run<NarrowKernel<decltype(s), false>>(p, task, memory, partials, following);
+  });
 }
 
 Index project(const Projection& p, Range heads, char* memory) {
@@ -45,8 +58,12 @@ Index rank_keys(const IndexerProblem& p, const IndexerTask& task, char* memory) 
                       [&](auto t) { return run<IndexerKernel<decltype(t)>>(p, task, memory); });
 }
 
-Index delta_rule(const DeltaProblem& p, const DeltaTask& task, char* memory) {
-  return task.chunked ? run<ChunkedDelta>(p, task, memory) : run<RecurrentDelta>(p, task, memory);
+Index delta_rule(const DeltaProblem& p, const DeltaTask& task, char* memory,
+                 Following<DeltaTask> following) {
+  if (!task.chunked) return run<RecurrentDelta>(p, task, memory);
+  return p.dtype == Dtype::bfloat16
+             ? run<ChunkedDelta<kPaired<BFloat16>>>(p, task, memory, following)
+             : run<ChunkedDelta<false>>(p, task, memory, following);
 }
 
 Index convolve(const ConvProblem& p, Range channels, char* memory) {
@@ -55,7 +72,7 @@ Index convolve(const ConvProblem& p, Range channels, char* memory) {
 
 }  // namespace
 
-extern const Kernels kernels{kTileRows, wide_task_rows, attend,     merge_splits, encode,
-                             project,   rank_keys,      delta_rule, convolve};
+extern const Kernels kernels{kMaxNarrowRows, kTileRows, wide_task_rows, attend,     merge_splits,
+                             encode,         project,   rank_keys,      delta_rule, convolve};
 
 }  // namespace attnmux::ATTNMUX_ISA

@@ -1,7 +1,8 @@
 // Finds a block of keys in the pages, and fetches the next block while this one is worked on.
 #pragma once
 
-#include "../problem.h"
+#include "../task.h"
+#include "../threads.h"
 #include "prefetch.h"
 
 namespace attnmux::ATTNMUX_ISA {
@@ -19,10 +20,21 @@ struct KeyBlock {
   char* k[kBlockKeys];
   char* v[kBlockKeys];
   const ListedKey* listed = nullptr;
+  Index first_run = 1, run = 1;  // How many keys lie in the first page, and in each later one.
 
   const char* exponents(Index j) const { return listed ? listed[j].exponents : nullptr; }
 
-  void locate(const Problem& p, Index sequence, Range block) {
+  // The block that comes after `done`, in this task or the following one. Returns whose it is.
+  const Task& locate_after(const Problem& p, const Task& task, Range done, Index size,
+                           Following<Task> following) {
+    const Task* const other = done.end < task.keys.end ? nullptr : following.claim();
+    locate(p, other ? *other : task, other ? other->keys.begin : done.end, size);
+    return other ? *other : task;
+  }
+
+  void locate(const Problem& p, const Task& task, Index key, Index size) {
+    const Index sequence = task.sequence;
+    const Range block = block_from(key, task.keys, size);
     if (!p.listed) return locate(p, p.k, p.v, sequence, block);
     keys = block;
     listed = p.listed + p.sequences[sequence].key_start + keys.begin;
@@ -36,16 +48,19 @@ struct KeyBlock {
     if (count == 0) return;
     const std::int32_t* page = nullptr;
     Index offset = plan.sequences[sequence].key_start + keys.begin;
+    first_run = run = count;
     if (plan.page_table) {
       page = plan.page_table + sequence * plan.table_width + keys.begin / page_size;
       offset = keys.begin % page_size;
+      first_run = page_size - offset;
+      run = page_size;
     }
     for (Index j = 0; j < count; offset = 0) {
-      const Index number = page ? *page++ : 0, run = std::min(count - j, page_size - offset);
+      const Index number = page ? *page++ : 0, here = std::min(count - j, page_size - offset);
       char* const first_k = k_pages.at(number, offset);
       char* const first_v = v_pages.at(number, offset);
       const Index k_stride = k_pages.token_stride, v_stride = v_pages.token_stride;
-      for (Index i = 0; i < run; ++i, ++j) {
+      for (Index i = 0; i < here; ++i, ++j) {
         k[j] = first_k + i * k_stride;
         v[j] = first_v + i * v_stride;
       }
@@ -53,39 +68,38 @@ struct KeyBlock {
   }
 };
 
-// Prefetches some heads of a block, K and V as two streams, evenly over a given number of steps.
-class Lookahead {
+// The memory of some heads of a block, K and then V.
+class BlockMemory {
  public:
-  Lookahead(const Pages& k, const Pages* v, const KeyBlock& block, Range heads, Index steps)
-      : block_(block),
-        heads_(heads),
-        head_(heads.begin),
-        k_stride_(k.head_stride),
-        v_stride_(v ? v->head_stride : 0),
-        k_bytes_(k.row_bytes),
-        v_bytes_(v ? v->row_bytes : 0),
-        rows_(block.keys.size() * heads.size()),
-        steps_(steps) {}
+  // Whether several heads of a token can be fetched as one stretch.
+  static bool heads_adjoin(const Pages& pages) {
+    return pages.head_stride >= 0 && pages.head_stride <= 2 * pages.row_bytes;
+  }
 
-  Lookahead(const Problem& p, const KeyBlock& block, Range heads, Index steps)
-      : Lookahead(p.k, p.values_are_keys() ? nullptr : &p.v, block, heads, steps) {}
+  BlockMemory(const Pages& k, const Pages* v, const KeyBlock& block, Range heads) {
+    add(k, block, block.k, heads);
+    if (v) add(*v, block, block.v, heads);
+  }
 
-  ALWAYS_INLINE void step() {
-    for (owed_ += rows_; owed_ > 0 && key_ < block_.keys.size(); owed_ -= steps_) {
-      prefetch(block_.k[key_] + head_ * k_stride_, k_bytes_);
-      prefetch(block_.v[key_] + head_ * v_stride_, v_bytes_);
-      if (++head_ == heads_.end) {
-        head_ = heads_.begin;
-        ++key_;
-      }
+  BlockMemory(const Problem& p, const KeyBlock& block, Range heads)
+      : BlockMemory(p.k, p.values_are_keys() ? nullptr : &p.v, block, heads) {}
+
+  Lookahead over(Index work) { return {stretches_, count_, work}; }
+
+ private:
+  void add(const Pages& pages, const KeyBlock& block, char* const* tokens, Range heads) {
+    const Index offset = heads.begin * pages.head_stride;
+    const Index bytes = (heads.size() - 1) * pages.head_stride + pages.row_bytes;
+    const bool gapless = pages.token_stride == bytes;
+    for (Index j = 0, run = block.first_run; j < block.keys.size(); run = block.run) {
+      const Index together = gapless ? std::min(run, block.keys.size() - j) : 1;
+      stretches_[count_++] = {tokens[j] + offset, together * bytes};
+      j += together;
     }
   }
 
- private:
-  const KeyBlock& block_;
-  const Range heads_;
-  Index head_, key_ = 0, owed_ = 0;
-  const Index k_stride_, v_stride_, k_bytes_, v_bytes_, rows_, steps_;
+  Stretch stretches_[2 * kBlockKeys];
+  Index count_ = 0;
 };
 
 }  // namespace attnmux::ATTNMUX_ISA

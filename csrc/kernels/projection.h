@@ -1,10 +1,9 @@
-// A panel of a head's weights is staged as floats once, and then serves a block of tokens.
+// Each head's weights are read in place, along whichever of their axes is contiguous, by four
+// tokens at a time.
 #pragma once
 
 #include "../project.h"
-#include "prefetch.h"
-#include "scratch.h"
-#include "tile.h"
+#include "streamed_rows.h"
 
 namespace attnmux::ATTNMUX_ISA {
 
@@ -14,79 +13,72 @@ class ProjectionKernel {
   ProjectionKernel(const Projection& p, Range heads, Scratch& scratch)
       : p_(p),
         heads_(heads),
-        x_stride_(spread_stride(p.x.dim)),
-        out_stride_(round_up(p.out.dim, kTileRows)),
-        x_(scratch.take<float>(kBlockTokens * x_stride_)),
-        out_(scratch.take<float>(kBlockTokens * out_stride_)),
-        panel_(scratch.take<Vec>(round_up(p.x.dim, kLanes) * kTileVectors)) {}
+        by_dots_(p.weights.head_stride == kBytes<T>),
+        count_(by_dots_ ? p.out.dim : p.x.dim),
+        rows_(by_dots_ ? p.x.dim : p.out.dim, by_dots_ ? kBytes<T> : p.weights.dim_stride, count_,
+              scratch),
+        vectors_(scratch.take<Vec>(rows_.sum_vectors())),
+        numbers_(scratch.take<float>(round_up(count_, kLanes) * kMaxFactors)) {}
 
   void run() {
+    const Index stride = by_dots_ ? p_.weights.dim_stride : p_.weights.head_stride;
     for (Index head = heads_.begin; head < heads_.end; ++head) {
-      for (Index first = 0; first < p_.x.tokens; first += kBlockTokens) {
-        project(head, overlap({first, first + kBlockTokens}, {0, p_.x.tokens}));
+      const char* rows[round_up(kMaxHeadDim, 2 * kLanes)];
+      rows_.find(count_, rows, [&](Index i) { return p_.weights.at(head, 0) + i * stride; });
+      const Stretch next{p_.weights.at(std::min(head + 1, heads_.end - 1), 0),
+                         p_.x.dim * p_.out.dim * kBytes<T>};
+      Lookahead ahead(&next, head + 1 < heads_.end,
+                      ceil_div(p_.x.tokens, kMaxFactors) * count_ * rows_.chunks());
+      for (Index first = 0; first < p_.x.tokens; first += kMaxFactors) {
+        with_factors(p_.x.tokens - first, [&](auto tokens) {
+          by_dots_ ? dot<tokens>(rows, first, head, ahead) : add<tokens>(rows, first, head, ahead);
+        });
       }
     }
   }
 
  private:
-  static constexpr Index kBlockTokens = 32;
-  static constexpr int kColumns = 4;
-
-  void project(Index head, Range tokens) {
-    const Index count = tokens.size();
-    for (Index t = 0; t < count; ++t) {
-      read_row(p_.dtype, p_.x.row(tokens.begin + t, head), x_ + t * x_stride_);
-    }
-    std::fill(x_ + count * x_stride_, x_ + round_up(count, kColumns) * x_stride_, 0.f);
-    const bool fetch = tokens.end == p_.x.tokens && head + 1 < heads_.end;
-    const Index panels = ceil_div(p_.out.dim, kTileRows);
-    StretchAhead ahead(p_.weights.at(head + 1, 0), fetch ? p_.x.dim * p_.out.dim * kBytes<T> : 0,
-                       panels * (kTileVectors + ceil_div(count, kColumns)));
-    for (Index column = 0; column < p_.out.dim; column += kTileRows) {
-      for (int v = 0; v < kTileVectors; ++v) {
-        ahead.step();
-        stage(head, column + v * kLanes, panel_ + v);
-      }
-      for (Index t = 0; t < count; t += kColumns) {
-        ahead.step();
-        Vec sums[kColumns][kTileVectors];
-        multiply<Float32>(x_ + t * x_stride_, x_stride_, 1, panel_, p_.x.dim, sums);
-        UNROLL for (int c = 0; c < kColumns; ++c) {
-          UNROLL for (int v = 0; v < kTileVectors; ++v) {
-            store(out_ + (t + c) * out_stride_ + column + v * kLanes, sums[c][v]);
-          }
-        }
-      }
-    }
-    for (Index t = 0; t < count; ++t) {
-      write_row(p_.dtype, out_ + t * out_stride_, p_.out.row(tokens.begin + t, head));
+  // A row of weights for each channel of the output.
+  template <int kTokens>
+  void dot(const char* const* rows, Index first, Index head, Lookahead& ahead) const {
+    constexpr int kSlots = slots_for(kTokens);
+    for (int t = 0; t < kTokens; ++t)
+      rows_.set_factor(vectors_, t, p_.dtype, p_.x.row(first + t, head));
+    rows_.template dot<kTokens>(vectors_, rows, ceil_div(count_ * kSlots, kLanes),
+                                reinterpret_cast<Vec*>(numbers_), ahead);
+    for (int t = 0; t < kTokens; ++t) {
+      const Row column{reinterpret_cast<char*>(numbers_ + t), count_, kSlots * kBytes<Float32>};
+      float out[kRowFloats];
+      gather<Float32>(column, 0, round_up(count_, kLanes), out);
+      write_row(p_.dtype, out, p_.out.row(first + t, head));
     }
   }
 
-  // Columns [first, first + kLanes), read along whichever axis of the weights is contiguous.
-  void stage(Index head, Index first, Vec* to) const {
-    const Rows w = p_.weights;
-    if (first >= w.dim) {
-      for (Index d = 0; d < w.heads; ++d) to[d * kTileVectors] = Vec{};
-    } else if (w.head_stride != kBytes<T>) {
-      for (Index d = 0; d < w.heads; ++d)
-        to[d * kTileVectors] = read_floats<T>(w.row(head, d), first);
-    } else {
-      Row columns[kLanes];
-      for (int i = 0; i < kLanes; ++i) {
-        const Index column = std::min(first + i, w.dim - 1);
-        columns[i] = {w.at(head, 0) + column * w.dim_stride, w.heads, kBytes<T>};
-      }
-      rows_to_lanes<Unpaired<T>>(columns, w.heads, to);
+  // A row of weights for each channel of the input.
+  template <int kTokens>
+  void add(const char* const* rows, Index first, Index head, Lookahead& ahead) const {
+    const Index depth = ceil_div(count_, kPerOperand<T>);
+    float row[kRowFloats];
+    for (int t = 0; t < kTokens; ++t) {
+      copy_operands<T>(p_.x.row(first + t, head), depth, row);
+      for (Index d = 0; d < depth; ++d) numbers_[d * slots_for(kTokens) + t] = row[d];
+    }
+    constexpr float kNoDecay[kMaxFactors]{};
+    std::fill_n(vectors_, rows_.sum_vectors(), Vec{});
+    rows_.template add<kTokens>(vectors_, kNoDecay, rows, count_, numbers_, ahead);
+    for (int t = 0; t < kTokens; ++t) {
+      rows_.get_sum(vectors_, t, row);
+      write_row(p_.dtype, row, p_.out.row(first + t, head));
     }
   }
 
   const Projection& p_;
   const Range heads_;
-  const Index x_stride_, out_stride_;
-  float* const x_;
-  float* const out_;
-  Vec* const panel_;
+  const bool by_dots_;
+  const Index count_;
+  const StreamedRows<T, kPaired<T>> rows_;
+  Vec* const vectors_;    // The tokens' inputs as factors, or their sums.
+  float* const numbers_;  // [row][slot]: the products, or the inputs as weights.
 };
 
 }  // namespace attnmux::ATTNMUX_ISA

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "../task.h"
+#include "formats.h"
 #include "softmax.h"
 
 namespace attnmux::ATTNMUX_ISA {
@@ -15,37 +16,29 @@ struct RowResult {
   float top, total;
 };
 
-inline void write_output(const Problem& p, const Query& query, const RowResult& r) {
-  const Index kv_head = query.head / p.group();
+inline void write_output(const Problem& p, const RowCursor& row, const RowResult& r) {
+  const Index kv_head = row.kv_head(), head = row.head();
   const bool saw_nothing = r.total == 0;
   float factor = saw_nothing ? 0 : 1 / r.total;
   if (p.lse || p.sinks) {
-    const double bias = p.softcap != 0 ? 0 : query.bias;  // Or it is in already.
+    const double bias = p.softcap != 0 ? 0 : row.bias();  // Or it is in already.
     const double top = double(r.top) * Scoring(p, kv_head).to_log2() * kLn2 + bias;
     double lse = saw_nothing ? -kInfinity : top + std::log(r.total);
-    if (p.sinks && p.sinks[query.head] != -kInfinity) {
-      const double sink = p.sinks[query.head];
+    if (p.sinks && p.sinks[head] != -kInfinity) {
+      const double sink = p.sinks[head];
       factor /= float(1 + std::exp(sink - lse));
       lse = std::max(lse, sink) + std::log1p(std::exp(-std::abs(sink - lse)));
     }
-    if (p.lse) p.lse[query.token * p.q.heads + query.head] = float(lse);
+    if (p.lse) p.lse[row.token() * p.q.heads + head] = float(lse);
   }
-  alignas(kCacheLine) static constexpr float kZeros[kMaxHeadDim]{};
-  write_row(p.dtype, saw_nothing ? kZeros : r.values, p.out.row(query.token, query.head),
-            factor * p.v.scale_of(kv_head));
+  write_row(p.dtype, saw_nothing ? reinterpret_cast<const float*>(kZeroRow) : r.values,
+            p.out.row(row.token(), head), factor * p.v.scale_of(kv_head));
 }
 
-inline Index record_offset(const Problem& p, Index sequence, Index kv_head, Index row) {
-  return (kv_head * p.sequences[sequence].query_len * p.group() + row) * record_floats(p.v.dim);
-}
-
-inline void deliver(const Problem& p, const Task& task, float* partials, Index kv_head, Index row,
+inline void deliver(const Problem& p, const Task& task, float* partials, const RowCursor& row,
                     const RowResult& r) {
-  if (task.partial < 0) {
-    write_output(p, query_of(p, task.sequence, kv_head, row), r);
-    return;
-  }
-  float* const record = partials + task.partial + record_offset(p, task.sequence, kv_head, row);
+  if (task.partial < 0) return write_output(p, row, r);
+  float* const record = partials + task.partial + row.number() * record_floats(p.v.dim);
   std::memcpy(record, r.values, p.v.dim * sizeof(float));
   record[p.v.dim] = r.top;
   record[p.v.dim + 1] = r.total;
@@ -53,11 +46,11 @@ inline void deliver(const Problem& p, const Task& task, float* partials, Index k
 
 inline void merge_splits(const Problem& p, const Merge& merge, const float* partials) {
   const Index dim = p.v.dim, rows = p.sequences[merge.sequence].query_len * p.group();
-  const Index split_floats = record_offset(p, merge.sequence, p.k.heads, 0);
+  const Index split_floats = p.k.heads * rows * record_floats(dim);
   const float to_log2 = Scoring(p, merge.head).to_log2();
-  for (Index row = 0; row < rows; ++row) {
-    const float* const first =
-        partials + merge.partial + record_offset(p, merge.sequence, merge.head, row);
+  RowCursor row(p, merge.sequence, merge.head, 0);
+  for (Index left = rows; left > 0; --left, row.next()) {
+    const float* const first = partials + merge.partial + row.number() * record_floats(dim);
     float values[round_up(kMaxHeadDim, kLanes)], top = kNoScore, total = 0;
     std::fill_n(values, round_up(dim, kLanes), 0.f);
     for (Index i = 0; i < merge.splits; ++i) top = std::max(top, first[i * split_floats + dim]);
@@ -67,7 +60,7 @@ inline void merge_splits(const Problem& p, const Merge& merge, const float* part
       total += weight * record[dim + 1];
       for (Index d = 0; d < dim; ++d) values[d] += weight * record[d];
     }
-    write_output(p, query_of(p, merge.sequence, merge.head, row), {values, top, total});
+    write_output(p, row, {values, top, total});
   }
 }
 

@@ -48,8 +48,9 @@ ALWAYS_INLINE Vec exp2(Vec x) {
 
 // Two vectors of weights as one of pairs. The total is that of the rounded weights, so that they
 // still add up to one.
-ALWAYS_INLINE Vec paired_weights(Vec low, Vec high, Vec& total) {
-  const Vec pairs = round_to_pairs(low, high);
+template <int kRun = kLanes>
+ALWAYS_INLINE Vec paired_weights(Vec first, Vec second, Vec& total) {
+  const Vec pairs = round_to_pairs<kRun>(first, second);
   total = pair_dot(pairs, Vec(Bits{} + 0x3f803f80), total);
   return pairs;
 }
@@ -67,35 +68,57 @@ ALWAYS_INLINE Vec tanh(Vec x) {
 
 // What one query row brings to its scores.
 struct Query {
-  Index token, head;
   Range keys;
   Index position;
-  float slope;
-  float bias;  // Its score with the offset that the cache took out of every key.
+  float slope, bias;
 };
 
-inline float offset_score(const Problem& p, Index token, Index head) {
-  float q[kMaxHeadDim];
-  read_row(p.dtype, p.q.row(token, head), q);
-  const float* const offset = p.k.offset + head / p.group() * p.k.dim;
-  double sum = 0;
-  for (Index d = 0; d < p.k.dim; ++d) sum += double(q[d]) * offset[d];
-  return float(sum * p.scale);
-}
+// Walks the rows of one KV head of a sequence: row = token * group + head in group.
+class RowCursor {
+ public:
+  RowCursor(const Problem& p, Index sequence, Index kv_head, Index row)
+      : p_(p),
+        sequence_(p.sequences[sequence]),
+        kv_head_(kv_head),
+        group_(p.group()),
+        token_(row / group_),
+        member_(row % group_) {}
 
-inline Query query_of(const Problem& p, Index sequence, Index kv_head, Index row) {
-  const Sequence& s = p.sequences[sequence];
-  const Index group = p.group(), token = s.query_start + row / group;
-  const Index head = kv_head * group + row % group;
-  // It is the same for all of a row's scores, so only these can tell it is missing.
-  const bool needs_bias = p.k.offset && (p.softcap != 0 || p.sinks || p.lse);
-  return {token,
-          head,
-          {p.key_lo[token], p.key_hi[token]},
-          s.kv_len - s.query_len + row / group,
-          p.alibi_slopes ? p.alibi_slopes[head] : 0,
-          needs_bias ? offset_score(p, token, head) : 0};
-}
+  void next() {
+    if (++member_ == group_) member_ = 0, ++token_;
+  }
+
+  Index token() const { return sequence_.query_start + token_; }
+  Index head() const { return kv_head_ * group_ + member_; }
+  Index kv_head() const { return kv_head_; }
+  // Among the rows of all the sequence's KV heads.
+  Index number() const { return (kv_head_ * sequence_.query_len + token_) * group_ + member_; }
+
+  Query query() const {
+    return {{p_.key_lo[token()], p_.key_hi[token()]},
+            sequence_.kv_len - sequence_.query_len + token_,
+            p_.alibi_slopes ? p_.alibi_slopes[head()] : 0,
+            p_.softcap != 0 ? bias() : 0};
+  }
+
+  // Its score with the offset that the cache took out of every key. That is the same for all of a
+  // row's scores, so only a softcap, sinks and the LSE can tell it is missing.
+  float bias() const {
+    if (!p_.k.offset) return 0;
+    float q[kMaxHeadDim];
+    read_row(p_.dtype, p_.q.row(token(), head()), q);
+    const float* const offset = p_.k.offset + kv_head_ * p_.k.dim;
+    double sum = 0;
+    for (Index d = 0; d < p_.k.dim; ++d) sum += double(q[d]) * offset[d];
+    return float(sum * p_.scale);
+  }
+
+ private:
+  const Problem& p_;
+  const Sequence& sequence_;
+  const Index kv_head_, group_;
+  Index token_, member_;
+};
 
 // The queries behind the lanes of a vector of scores. Unset lanes see nothing.
 struct QueryLanes {

@@ -7,27 +7,33 @@ namespace attnmux::ATTNMUX_ISA {
 
 constexpr Index kTileRows = kTileVectors * kLanes;
 
-// A panel is [depth][kStride] vectors.
-// sums[c][v] = the sum over i of scalars[c * column_stride + i * depth_stride] * panel[i][v]
-template <class T, int kStride = kTileVectors, int kColumns, int kVectors>
-ALWAYS_INLINE void multiply(const float* scalars, Index column_stride, Index depth_stride,
-                            const Vec* panel, Index depth, Vec (&sums)[kColumns][kVectors]) {
+// A panel is [depth][kStride] vectors. sums[c][v] = the sum over i of scalar(c, i) * panel[i][v]
+template <class T, int kStride = kTileVectors, int kColumns, int kVectors, class Scalar>
+ALWAYS_INLINE void multiply(Scalar scalar_at, const Vec* panel, Index depth,
+                            Vec (&sums)[kColumns][kVectors]) {
   UNROLL for (int c = 0; c < kColumns; ++c) {
     UNROLL for (int v = 0; v < kVectors; ++v) sums[c][v] = Vec{};
   }
-  const Vec* const end = panel + depth * kStride;
+  Index i = 0;
   do {
     Vec rows[kVectors];
     UNROLL for (int v = 0; v < kVectors; ++v) rows[v] = panel[v];
     UNROLL for (int c = 0; c < kColumns; ++c) {
-      const Vec scalar = splat(scalars[c * column_stride]);
+      const Vec scalar = splat(scalar_at(c, i));
       UNROLL for (int v = 0; v < kVectors; ++v) {
         sums[c][v] = accumulate<T>(rows[v], scalar, sums[c][v]);
       }
     }
-    scalars += depth_stride;
     panel += kStride;
-  } while (panel != end);
+  } while (++i != depth);
+}
+
+template <class T, int kStride = kTileVectors, int kColumns, int kVectors>
+ALWAYS_INLINE void multiply(const float* scalars, Index column_stride, Index depth_stride,
+                            const Vec* panel, Index depth, Vec (&sums)[kColumns][kVectors]) {
+  multiply<T, kStride>(
+      [=](int c, Index i) { return scalars[c * column_stride + i * depth_stride]; }, panel, depth,
+      sums);
 }
 
 // Puts the operands of rows of one size and stride into the lanes of a panel's vector. Writes whole

@@ -1,8 +1,8 @@
 // Flash attention for many rows (prefill), where arithmetic is the limit.
 //
 // Query rows lie in the lanes, so both products are "broadcast an operand of K or V, multiply by a
-// few vectors", and softmax needs no reduction across lanes. A block of K and V is staged once as
-// operands and then serves every tile of the task.
+// few vectors", and softmax needs no reduction across lanes. A block of V, and of K unless it is
+// stored as operands, is staged once and then serves every tile of the task.
 #pragma once
 
 #include "formats.h"
@@ -29,6 +29,8 @@ class WideKernel {
         q_depth_(round_up(depth_, kLanes)),
         value_dim_(round_up(p.v.dim, kLanes)),
         staged_once_(!kPaired<T> && p.values_are_keys()),
+        k_in_place_(!staged_once_ && kBytes<T> * kPerOperand<T> == sizeof(float) &&
+                    p.k.dim_stride == kBytes<T> && p.k.dim % kPerOperand<T> == 0),
         k_stride_(staged_once_ ? spread_stride(depth_) : q_depth_),
         v_stride_(staged_once_ ? k_stride_
                                : spread_stride(round_up(value_dim_, kPerOperand<T> * kLanes))),
@@ -41,22 +43,27 @@ class WideKernel {
         v_(staged_once_ ? k_ : scratch.take<float>(kBlockKeys / kPerOperand<T> * v_stride_)),
         finished_(scratch.take<float>(kLanes * value_dim_)) {}
 
-  void run(float* partials) {
+  void run(float* partials, Following<Task> following) {
     KeyBlock block;
-    block.locate(p_, task_.sequence, block_from(task_.keys.begin, task_.keys));
-    Lookahead(p_, block, task_.heads, 1).step();
-    for (Index t = 0; t < tile_count_; ++t) start_tile(t);
-    while (!block.keys.empty()) {
-      const Range keys = block.keys;
+    block.locate(p_, task_, task_.keys.begin, kBlockKeys);
+    BlockMemory(p_, block, task_.heads).over(1).step();
+    for (Index t = 0; t < tile_count_; ++t) describe_tile(t);
+    for (Range keys{0, task_.keys.begin}; keys.end < task_.keys.end;) {
+      keys = block.keys;
       p_.k.format == Format::plain ? stage<T, false>(block) : stage<Decoded<T>, true>(block);
-      block.locate(p_, task_.sequence, block_from(keys.end, task_.keys));
-      Lookahead ahead(p_, block, task_.heads, tile_count_ * kBlockKeys / 8);
-      for (Index t = 0; t < tile_count_; ++t) {
-        const Range seen = overlap(tiles_[t].visibility.any, keys);
-        if (!seen.empty()) update_tile(tiles_[t], seen, ahead);
-      }
+      const Task& coming = block.locate_after(p_, task_, keys, kBlockKeys, following);
+      Index work = 0;
+      for (Index t = 0; t < tile_count_; ++t)
+        work += work_of(overlap(tiles_[t].visibility.any, keys));
+      BlockMemory next(p_, block, {coming.heads.begin, coming.heads.begin + 1});
+      Lookahead ahead = next.over(work);
+      for (Index t = 0; t < tile_count_; ++t) visit(t, keys, coming, ahead, partials);
     }
-    for (Index t = 0; t < tile_count_; ++t) finish_tile(tiles_[t], partials);
+    for (Index t = 0; t < tile_count_; ++t) {
+      if (!tiles_[t].visibility.any.empty()) continue;
+      std::fill_n(tiles_[t].values, value_dim_ * kTileVectors, Vec{});
+      finish_tile(tiles_[t], partials);
+    }
   }
 
  private:
@@ -69,27 +76,65 @@ class WideKernel {
     Visibility visibility;
   };
 
-  void start_tile(Index t) {
+  // The next block's keys, and the rows of q and out that are needed soon.
+  struct Fetches {
+    Lookahead &keys, rows;
+
+    ALWAYS_INLINE void step(Index work) { keys.step(work), rows.step(work); }
+  };
+
+  Index work_of(Range keys) const { return keys.size() * (p_.k.dim + p_.v.dim); }
+
+  void describe_tile(Index t) {
     Tile& tile = tiles_[t] = Tile{};
     const Index first = task_.rows.begin + t * kTileRows;
     tile.rows = {first, std::min(first + kTileRows, task_.rows.end)};
     tile.queries = queries_ + t * q_depth_ * kTileVectors;
     tile.values = values_ + t * value_dim_ * kTileVectors;
-    std::fill_n(tile.values, value_dim_ * kTileVectors, Vec{});
+    std::fill_n(tile.top, kTileVectors, splat(kNoScore));
+    RowCursor row(p_, task_.sequence, task_.heads.begin, first);
+    for (Index i = 0; i < tile.rows.size(); ++i, row.next()) {
+      const Query query = row.query();
+      tile.lanes[i / kLanes].set(i % kLanes, query);
+      tile.visibility.add(overlap(query.keys, task_.keys));
+    }
+  }
+
+  // A short prompt's time goes largely to fetching its queries and its output's cache lines. So a
+  // tile starts at its first block and ends at its last, and those fetches overlap the arithmetic.
+  void visit(Index t, Range block, const Task& coming, Lookahead& ahead, float* partials) {
+    Tile& tile = tiles_[t];
+    const Range keys = overlap(tile.visibility.any, block);
+    if (keys.empty()) return;
+    const bool first = keys.begin == tile.visibility.any.begin,
+               last = keys.end == tile.visibility.any.end;
+    Stretch stretches[3 * kTileRows], *end = stretches;
+    if (first) read_queries(tile);
+    if (first && t + 1 < tile_count_) end = list_rows(task_, tile.rows.end, p_.q, end);
+    if (t + 1 == tile_count_ && &coming != &task_)
+      end = list_rows(coming, coming.rows.begin, p_.q, end);
+    if (last && task_.partial < 0) end = list_rows(task_, tile.rows.begin, p_.out, end);
+    Fetches fetches{ahead, {stretches, end - stretches, work_of(keys)}};
+    update_tile(tile, keys, first, fetches);
+    if (last) finish_tile(tile, partials);
+  }
+
+  Stretch* list_rows(const Task& task, Index first, const Rows& tensor, Stretch* to) const {
+    RowCursor row(p_, task.sequence, task.heads.begin, first);
+    for (Index i = first; i < std::min(first + kTileRows, task.rows.end); ++i, row.next()) {
+      *to++ = {tensor.at(row.token(), row.head()), tensor.dim * kBytes<T>};
+    }
+    return to;
+  }
+
+  void read_queries(const Tile& tile) const {
+    RowCursor row(p_, task_.sequence, task_.heads.begin, tile.rows.begin);
     for (Index v = 0; v * kLanes < tile.rows.size(); ++v) {
-      tile.top[v] = splat(kNoScore);
       Row rows[kLanes];
       for (int lane = 0; lane < kLanes; ++lane) {
-        // Spare lanes repeat the last row.
-        const Index row = std::min(first + v * kLanes + lane, tile.rows.end - 1);
-        const Query query = query_of(p_, task_.sequence, task_.heads.begin, row);
-        tile.lanes[v].set(lane, query);
-        tile.visibility.add(overlap(query.keys, task_.keys));
-        rows[lane] = p_.q.row(query.token, query.head);
-        // A short prompt's time goes partly to fetching its queries and its output's cache lines.
-        const Index later = std::min(query.token + kTileRows / p_.group(), p_.q.tokens - 1);
-        prefetch(p_.q.at(later, query.head), p_.q.dim * kBytes<T>);
-        prefetch(p_.out.at(query.token, query.head), p_.out.dim * kBytes<T>);
+        rows[lane] = p_.q.row(row.token(), row.head());
+        if (v * kLanes + lane + 1 < tile.rows.size())
+          row.next();  // Spare lanes repeat the last row.
       }
       rows_to_lanes<T>(rows, depth_, tile.queries + v);
     }
@@ -113,7 +158,13 @@ class WideKernel {
     };
     const Range padded{first / kMaxColumns * kMaxColumns, round_up(end, kMaxColumns)};
     for (Index j = padded.begin; j < padded.end; ++j) {
-      copy_operands<E>(row(block.k, p_.k, j), depth_, k_ + j * k_stride_);
+      const Row key = row(block.k, p_.k, j);
+      if (!kQuantised && k_in_place_) {
+        k_rows_[j] = key.data ? key.data : kZeroRow;
+      } else {
+        k_rows_[j] = reinterpret_cast<const char*>(k_ + j * k_stride_);
+        copy_operands<E>(key, depth_, k_ + j * k_stride_);
+      }
     }
     if (staged_once_) return;
     for (Index j = padded.begin; j < padded.end; j += kPerOperand<T>) {
@@ -132,10 +183,10 @@ class WideKernel {
   }
 
   template <int kVectors = kTileVectors>
-  void update_tile(Tile& tile, Range keys, Lookahead& ahead) {
+  void update_tile(Tile& tile, Range keys, bool first, Fetches& ahead) {
     if constexpr (kVectors > 1) {
       if (tile.rows.size() <= (kVectors - 1) * kLanes) {
-        return update_tile<kVectors - 1>(tile, keys, ahead);
+        return update_tile<kVectors - 1>(tile, keys, first, ahead);
       }
     }
     constexpr int kColumns = kVectors <= 2 && 4 * kVectors < kAccumulators ? kMaxColumns : 4;
@@ -144,21 +195,21 @@ class WideKernel {
     score<kColumns>(tile, keys, top, ahead);
     if (scoring_.shaped() || tile.visibility.needs_mask(keys)) adjust(tile, keys, top);
     weigh(tile, keys.size(), top, decay);
-    add_values<kColumns>(tile, keys, decay);
+    add_values<kColumns, kVectors>(tile, keys, first ? nullptr : decay, ahead);
   }
 
   // `top` becomes the largest score so far.
   template <int kColumns, int kVectors>
-  [[gnu::noinline]] void score(const Tile& tile, Range keys, Vec (&top)[kVectors],
-                               Lookahead& ahead) {
-    const float* const k = k_ + keys.begin % kBlockKeys * k_stride_;
+  [[gnu::noinline]] void score(const Tile& tile, Range keys, Vec (&top)[kVectors], Fetches& ahead) {
+    const char* const* const k = k_rows_ + keys.begin % kBlockKeys;
     Vec* const scores = scores_;
     Vec largest[kVectors];
     UNROLL for (int v = 0; v < kVectors; ++v) largest[v] = tile.top[v];
     for (Index j = 0; j < keys.size(); j += kColumns) {
-      ahead.step();
+      ahead.step(kColumns * p_.k.dim);
       Vec sums[kColumns][kVectors];
-      multiply<T>(k + j * k_stride_, k_stride_, 1, tile.queries, depth_, sums);
+      multiply<T>([=](int c, Index i) { return load<float>(k[j + c] + i * sizeof(float)); },
+                  tile.queries, depth_, sums);
       UNROLL for (int c = 0; c < kColumns; ++c) {
         UNROLL for (int v = 0; v < kVectors; ++v) {
           scores[(j + c) * kTileVectors + v] = sums[c][v];
@@ -212,22 +263,26 @@ class WideKernel {
     }
   }
 
+  // Without a decay, there are no earlier values.
   template <int kColumns, int kVectors>
-  [[gnu::noinline]] void add_values(const Tile& tile, Range keys, const Vec (&decay)[kVectors]) {
+  [[gnu::noinline]] void add_values(const Tile& tile, Range keys, const Vec* decay,
+                                    Fetches& ahead) {
     const float* const v_rows = v_ + keys.begin % kBlockKeys / kPerOperand<T> * v_stride_;
     Vec* values = tile.values;
     for (Index d = 0; d < p_.v.dim; d += kColumns) {
+      ahead.step(kColumns * keys.size());
       Vec sums[kColumns][kVectors];
       multiply<T>(v_rows + d, 1, v_stride_, scores_, keys.size() / kPerOperand<T>, sums);
       UNROLL for (int c = 0; c < kColumns; ++c, values += kTileVectors) {
         UNROLL for (int v = 0; v < kVectors; ++v) {
-          values[v] = multiply_add(values[v], decay[v], sums[c][v]);
+          values[v] = decay ? multiply_add(values[v], decay[v], sums[c][v]) : sums[c][v];
         }
       }
     }
   }
 
   void finish_tile(const Tile& tile, float* partials) {
+    RowCursor row(p_, task_.sequence, task_.heads.begin, tile.rows.begin);
     for (Index v = 0; v * kLanes < tile.rows.size(); ++v) {
       for (Index d = 0; d < value_dim_; d += kLanes) {
         Vec square[kLanes];
@@ -235,9 +290,9 @@ class WideKernel {
         transpose(square);
         UNROLL for (int i = 0; i < kLanes; ++i) store(finished_ + i * value_dim_ + d, square[i]);
       }
-      const Index first = tile.rows.begin + v * kLanes;
-      for (int lane = 0; lane < kLanes && first + lane < tile.rows.end; ++lane) {
-        deliver(p_, task_, partials, task_.heads.begin, first + lane,
+      for (int lane = 0; lane < kLanes && v * kLanes + lane < tile.rows.size();
+           ++lane, row.next()) {
+        deliver(p_, task_, partials, row,
                 {finished_ + lane * value_dim_, tile.top[v][lane], tile.total[v][lane]});
       }
     }
@@ -251,6 +306,7 @@ class WideKernel {
   const Scoring scoring_;
   const Index depth_, q_depth_, value_dim_;
   const bool staged_once_;  // The staged keys are the values too.
+  const bool k_in_place_;
   const Index k_stride_, v_stride_, tile_count_;
   Tile* const tiles_;
   Vec* const queries_;
@@ -259,6 +315,7 @@ class WideKernel {
   float* const k_;     // [key][operand]
   float* const v_;     // [key, or pair of keys][channel]
   float* const finished_;
+  const char* k_rows_[kBlockKeys];
 };
 
 }  // namespace attnmux::ATTNMUX_ISA

@@ -75,14 +75,26 @@ ALWAYS_INLINE void transpose(Vec (&v)[kLanes]) {
   if constexpr (2 * kStep < kLanes) transpose<2 * kStep>(v);
 }
 
-// Lane i of the result is the sum of v[i]'s lanes.
-template <int kStep = kLanes / 2>
+// Adds neighbouring runs of kRun lanes. Within every kSpan lanes, a's sums come first and then b's.
+template <int kRun, int kSpan, int... i>
+ALWAYS_INLINE Vec add_neighbours(Vec a, Vec b, std::integer_sequence<int, i...>) {
+  constexpr auto first = [](int lane) {
+    const int place = lane % kSpan, own = place % (kSpan / 2);
+    return (place < kSpan / 2 ? 0 : kLanes) + lane - place + own / kRun * 2 * kRun + own % kRun;
+  };
+  return shuffle<first(i)...>(a, b) + shuffle<(first(i) + kRun)...>(a, b);
+}
+
+// Lane i of the result is the sum of v[i]'s lanes. The shuffles within 128 bits are the cheapest,
+// so they come first, while the vectors are many.
+template <int kCount = kLanes>
 ALWAYS_INLINE Vec sum_each(Vec (&v)[kLanes]) {
-  UNROLL for (int i = 0; i < kStep; ++i) {
-    exchange<kStep>(v[i], v[i + kStep]);
-    v[i] += v[i + kStep];
+  constexpr bool kWithin = kCount > kLanes / 4;
+  UNROLL for (int i = 0; i < kCount / 2; ++i) {
+    v[i] = add_neighbours<kWithin ? 1 : 4, kWithin ? 4 : kLanes>(
+        v[2 * i], v[2 * i + 1], std::make_integer_sequence<int, kLanes>());
   }
-  if constexpr (kStep > 1) return sum_each<kStep / 2>(v);
+  if constexpr (kCount > 2) return sum_each<kCount / 2>(v);
   return v[0];
 }
 

@@ -76,6 +76,28 @@ inline Shorts permute(__m512i a, __m512i order, __m512i b) {
   return each_lane<Shorts>(
       [&](int i) { return Shorts(Shorts(order)[i] & 32 ? b : a)[Shorts(order)[i] & 31]; });
 }
+inline Shorts permute_where(__m512i otherwise, __mmask32 mask, __m512i order, __m512i table) {
+  const Shorts found = permute(table, order, table);
+  return each_lane<Shorts>([&](int i) { return mask >> i & 1 ? found[i] : Shorts(otherwise)[i]; });
+}
+inline __mmask32 share_no_bit(__m512i a, __m512i b) {
+  __mmask32 mask = 0;
+  for (int i = 0; i < 32; ++i) mask |= __mmask32(!(Shorts(a)[i] & Shorts(b)[i])) << i;
+  return mask;
+}
+inline Shorts unpack(__m512i a, __m512i b, int first) {
+  return each_lane<Shorts>(
+      [&](int i) { return Shorts(i % 2 ? b : a)[i / 8 * 8 + first + i % 8 / 2]; });
+}
+inline Shorts widen_signed(__m256i b) {
+  return each_lane<Shorts>([&](int i) { return std::int8_t(Halves(b)[i / 2] >> i % 2 * 8); });
+}
+inline Words madd(__m512i a, __m512i b) {
+  const auto product = [&](int i) {
+    return std::int16_t(Shorts(a)[i]) * std::int16_t(Shorts(b)[i]);
+  };
+  return each_lane<Words>([&](int i) { return product(2 * i) + product(2 * i + 1); });
+}
 
 }  // namespace emulated
 
@@ -94,3 +116,9 @@ inline Shorts permute(__m512i a, __m512i order, __m512i b) {
 #define _mm512_cvtne2ps_pbh emulated::round_both
 #define _mm512_permutex2var_epi16 emulated::permute
 #define _mm512_permutexvar_epi16(order, a) emulated::permute(a, order, a)
+#define _mm512_mask_permutexvar_epi16 emulated::permute_where
+#define _mm512_testn_epi16_mask emulated::share_no_bit
+#define _mm512_unpacklo_epi16(a, b) emulated::unpack(a, b, 0)
+#define _mm512_unpackhi_epi16(a, b) emulated::unpack(a, b, 4)
+#define _mm512_cvtepi8_epi16 emulated::widen_signed
+#define _mm512_madd_epi16 emulated::madd
