@@ -24,6 +24,12 @@ def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
+def describe(error: BaseException) -> str:
+    """Its type and text, as one line of bounded length."""
+    text = " ".join(str(error).split())
+    return f"{type(error).__name__}: {text if len(text) <= 600 else f'{text[:300]} ... {text[-300:]}'}"
+
+
 def warn_fallback(message: str) -> None:
     warn_caller(message, FallbackWarning)
 

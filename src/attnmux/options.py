@@ -13,6 +13,10 @@ T = TypeVar("T")
 # Tokens in a sequence or a call. The kernels compare positions in 32-bit lanes.
 MAX_LENGTH = 1 << 30
 
+VARIABLES = (
+    *("ATTNMUX_BACKEND", "ATTNMUX_KV_LAYOUT", "ATTNMUX_STRICT", "ATTNMUX_CPU_ISA"),
+    *("ATTNMUX_VALIDATE", "ATTNMUX_PROBE_TIMEOUT", "ATTNMUX_CACHE_DIR"),
+)
 _SWITCHES = {
     **dict.fromkeys(["1", "true", "yes", "on"], True),
     **dict.fromkeys(["0", "false", "no", "off"], False),
@@ -66,3 +70,21 @@ def strict_mode(argument: bool | None) -> bool:
     if argument is not None:
         return flag("strict", argument)
     return one_of("ATTNMUX_STRICT", variable("ATTNMUX_STRICT") or "0", _SWITCHES)
+
+
+def validate_mode(argument: bool | None) -> bool | None:
+    """True to probe every backend afresh, False to probe none, and None for the usual rule."""
+    if argument is not None:
+        return flag("validate", argument)
+    return one_of("ATTNMUX_VALIDATE", variable("ATTNMUX_VALIDATE") or "auto", {"auto": None, **_SWITCHES})
+
+
+def probe_timeout() -> float:
+    text = variable("ATTNMUX_PROBE_TIMEOUT") or "120"
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = 0
+    if not 0 < seconds <= 86400:
+        raise InputError(f"ATTNMUX_PROBE_TIMEOUT must be seconds, above 0 and at most 86400; got {text!r}")
+    return seconds

@@ -11,7 +11,7 @@ from attnmux.attention.linear import Convolution, LinearAttention
 from attnmux.attention.sparse import Indexer, SparseAttention
 from attnmux.backends.protocol import Backend
 from attnmux.platform import local_platform
-from attnmux.selection import Selection, resolve
+from attnmux.selection import Options, Selection, resolve
 from attnmux.specs import ConvSpec, DenseSpec, IndexerSpec, LinearSpec, MLASpec, SparseSpec, Spec, VisionSpec
 
 __all__ = [
@@ -43,6 +43,7 @@ class _Options(TypedDict, total=False):
     layout: str | None
     page_size: int | str | None
     strict: bool | None
+    validate: bool | None
 
 
 _Device = str | torch.device
@@ -70,10 +71,11 @@ def build(
     layout: str | None = None,
     page_size: int | str | None = None,
     strict: bool | None = None,
+    validate: bool | None = None,
 ) -> Attention[Any]:
-    """Select and load backends once. The result serves every layer that has this spec."""
+    """Select, probe and load backends once. The result serves every layer that has this spec."""
     platform = local_platform(device)
-    selection, loaded = resolve(spec, platform, backend, layout, page_size, strict)
+    selection, loaded = resolve(spec, platform, Options(backend, layout, page_size, strict, validate))
     assert platform.device is not None
     return assemble(spec, platform.device, selection, loaded)
 

@@ -17,20 +17,35 @@ class Entry:
     families: tuple[str, ...]
     priority: int
     limits: Limits
+    install: str | None = None
+
+    @property
+    def trusted(self) -> bool:
+        """Whether it serves without a probe."""
+        return self.target == _TRUSTED.get(self.name)
 
 
+REFERENCE = "reference"
+_TRUSTED = {name: f"attnmux.backends.{name}:load" for name in ("cpu", "sdpa", REFERENCE)}
 # Other engines' spellings. A backend that is registered under one of them takes it over.
 _ALIASES = {"flash_attn": "fa2", "triton_attn": "triton", "torch_sdpa": "sdpa", "vanilla": "reference"}
 _entries: dict[str, tuple[Entry, ...]] = {}  # A name has one for each of its registrations.
 
 
 def register(
-    name: str, target: str, *, families: Sequence[str], priority: int = 0, limits: Limits | None = None
+    name: str,
+    target: str,
+    *,
+    families: Sequence[str],
+    priority: int = 0,
+    limits: Limits | None = None,
+    install: str | None = None,
 ) -> None:
     """Add a backend, given as "module:Class". Nothing is imported unless selection chooses it.
 
     The highest priority that can serve a spec wins; the built-in backends have 10 to 999. Register a name
-    again for other families, to give those a target, a priority or limits of their own.
+    again for other families, to give those a target, a priority or limits of their own. `install` is the
+    command that installs what the backend needs, for `attnmux doctor` to show.
     """
     if not isinstance(name, str) or not re.fullmatch(r"[a-z][a-z0-9_-]*", name.strip().lower()):
         raise InputError(f"a backend's name is a letter, then letters, digits, '_' or '-'; got {name!r}")
@@ -40,8 +55,10 @@ def register(
         raise InputError(f"priority must be an integer; got {priority!r}")
     if not isinstance(limits, Limits | None):
         raise InputError(f"limits must be an attnmux.Limits; got {limits!r}")
+    if not isinstance(install, str | None):
+        raise InputError(f"install must be a command, as a string; got {install!r}")
     served = tuple(one_of("families", family, FAMILIES) for family in listed("families", families))
-    entry = Entry(name.strip().lower(), target, served, priority, limits or Limits())
+    entry = Entry(name.strip().lower(), target, served, priority, limits or Limits(), install)
     if fold(name) == "auto":
         raise InputError(f"the backend name {name!r} is taken")
     kept = []
@@ -64,16 +81,28 @@ def entries(family: str) -> list[Entry]:
     return sorted(found, key=lambda entry: -entry.priority)
 
 
-def find(name: str, family: str) -> Entry | None:
+def every_entry() -> list[Entry]:
+    """Every registration, highest priority first."""
+    return sorted(
+        (entry for found in _entries.values() for entry in found), key=lambda entry: -entry.priority
+    )
+
+
+def named(name: str) -> tuple[Entry, ...]:
+    """The registrations of a name or an alias."""
     aliases = {fold(alias): meant for alias, meant in _ALIASES.items()}
-    registrations = _entries.get(fold(name)) or _entries.get(aliases.get(fold(name), ""))
+    return _entries.get(fold(name)) or _entries.get(aliases.get(fold(name), ""), ())
+
+
+def find(name: str, family: str) -> Entry | None:
+    registrations = named(name)
     return _for_family(registrations, family) if registrations else None
 
 
 _EVERYTHING = Limits(features=FEATURES, kv_dtypes=list(KV_DTYPES.values()))
 register(
     "cpu",
-    "attnmux.backends.cpu:load",
+    _TRUSTED["cpu"],
     families=list(FAMILIES),
     priority=500,
     limits=replace(
@@ -86,11 +115,9 @@ register(
 )
 register(
     "sdpa",
-    "attnmux.backends.sdpa:load",
+    _TRUSTED["sdpa"],
     families=["dense", "neo", "vision", "mla"],
     priority=100,
     limits=_EVERYTHING,
 )
-register(
-    "reference", "attnmux.backends.reference:load", families=list(FAMILIES), priority=10, limits=_EVERYTHING
-)
+register(REFERENCE, _TRUSTED[REFERENCE], families=list(FAMILIES), priority=10, limits=_EVERYTHING)

@@ -11,7 +11,7 @@ from attnmux.attention import Attention, assemble
 from attnmux.errors import InputError, SelectionError, warn_fallback
 from attnmux.options import one_of, strict_mode
 from attnmux.platform import local_platform
-from attnmux.selection import check_options, resolve
+from attnmux.selection import Options, check_options, resolve
 from attnmux.specs import KV_DTYPES, Spec
 
 NAME = "attnmux"
@@ -27,20 +27,21 @@ class Routing:
     def __init__(
         self,
         backend: str | None = None,
-        layout: str | None = None,
-        page_size: int | str | None = None,
+        layout: str | None = "auto",
+        page_size: int | str | None = "auto",
         strict: bool | None = None,
         kv_dtype: str = "auto",
+        validate: bool | None = None,
     ) -> None:
         self.kv_dtype = one_of("kv_dtype", kv_dtype, KV_DTYPES)
         self.strict = strict_mode(strict)
-        self._options = (backend, layout, page_size, self.strict)
+        self._options = Options(backend, layout, page_size, self.strict, validate)
         self._attentions: dict[tuple[Any, ...], Attention[Any] | str] = {}
         self._warned: set[str] = set()
         self.hooks: list[RemovableHandle] = []
         self.switched: list[tuple[Any, str | None]] = []  # Each config, with its earlier implementation.
         # Specs show only in the first call, but a misspelt option should not wait for that.
-        check_options(*self._options, self.warn_once)
+        check_options(self._options, self.warn_once)
 
     def attention(self, kind: type[Spec], device: torch.device, **fields: Any) -> Any:
         """For the spec with these fields."""
@@ -58,7 +59,7 @@ class Routing:
             return f"a spec that attnmux refuses ({error})"
         try:
             return assemble(
-                spec, device, *resolve(spec, local_platform(device), *self._options, self.warn_once)
+                spec, device, *resolve(spec, local_platform(device), self._options, self.warn_once)
             )
         except SelectionError as error:
             if self.strict:

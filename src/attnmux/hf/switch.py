@@ -17,9 +17,10 @@ def enable(
     model: torch.nn.Module,
     *,
     backend: str | None = None,
-    layout: str | None = None,
-    page_size: int | str | None = None,
+    layout: str | None = "auto",
+    page_size: int | str | None = "auto",
     strict: bool | None = None,
+    validate: bool | None = None,
     kv_dtype: str = "auto",
 ) -> None:
     """Route a loaded model's attention, masks and cache through attnmux.
@@ -28,7 +29,7 @@ def enable(
     What attnmux cannot serve runs as before with a FallbackWarning, or raises SelectionError if strict.
     """
     found = attention_modules(model)
-    routing = Routing(backend, layout, page_size, strict, kv_dtype)
+    routing = Routing(backend, layout, page_size, strict, kv_dtype, validate)
     obstacles = [(item.name, item.obstacle) for item in found if item.obstacle is not None]
     if not found:
         obstacles = [(type(model).__name__, "it has no attention layer that attnmux recognises")]

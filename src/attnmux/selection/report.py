@@ -10,12 +10,13 @@ from attnmux.specs import Spec
 
 @dataclass(frozen=True)
 class Choice:
-    """One phase's backend. `source` is "argument", "ATTNMUX_BACKEND" or "priority"."""
+    """One phase's backend. `source` is "argument", "ATTNMUX_BACKEND", "tuning" or "priority"."""
 
     backend: str
     source: str
-    _detail: str
-    _rejected: tuple[tuple[str, tuple[str, ...]], ...]
+    _detail: str = ""
+    _rejected: tuple[tuple[str, tuple[str, ...]], ...] = ()
+    _probe: str = ""  # "probed", or "not probed" and why. Empty for a backend that needs none.
 
     @property
     def rejected(self) -> Mapping[str, tuple[str, ...]]:
@@ -23,7 +24,8 @@ class Choice:
         return MappingProxyType(dict(self._rejected))
 
     def __str__(self) -> str:
-        return f"{self.backend}{f' [{self._detail}]' if self._detail else ''} (by {self.source})"
+        detail, probe = self._detail and f" [{self._detail}]", self._probe and f"; {self._probe}"
+        return f"{self.backend}{detail} (by {self.source}{probe})"
 
 
 @dataclass(frozen=True, repr=False)
@@ -48,6 +50,7 @@ class Selection:
                     "backend": choice.backend,
                     "detail": choice._detail,
                     "source": choice.source,
+                    "probe": choice._probe,
                     "rejected": {name: list(reasons) for name, reasons in choice._rejected},
                 }
                 for phase, choice in (("prefill", self.prefill), ("decode", self.decode))

@@ -1,4 +1,4 @@
-"""What the caller and the environment ask for. This is where selection reads the environment."""
+"""What the caller and the environment ask for."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 from attnmux.backends.limits import PHASES
 from attnmux.errors import InputError
 from attnmux.layout import MAX_PAGE_SIZE, parse_layout
-from attnmux.options import fold, one_of, positive_int, strict_mode, variable
+from attnmux.options import fold, one_of, positive_int, strict_mode, validate_mode, variable
 from attnmux.specs import FAMILIES
 
 _SCOPES = {**{phase: phase for phase in PHASES}, **FAMILIES}
@@ -18,6 +18,16 @@ class Named(NamedTuple):
     source: str
 
 
+class Options(NamedTuple):
+    """`build`'s, as they were passed."""
+
+    backend: str | None = None
+    layout: str | None = None
+    page_size: int | str | None = None
+    strict: bool | None = None
+    validate: bool | None = None
+
+
 @dataclass(frozen=True)
 class Request:
     named: dict[str, Named]  # By phase; a phase that is left to priority is absent.
@@ -25,11 +35,14 @@ class Request:
     variable_layout: str | None
     page_size: int | None
     strict: bool
+    validate: bool | None
+    # Only "auto" lets measurements change the shape of a cache, since the caller's code may rely on it.
+    tunable_layout: bool
+    tunable_page_size: bool
 
 
-def read_request(
-    family: str, backend: str | None, layout: str | None, page_size: int | str | None, strict: bool | None
-) -> Request:
+def read_request(family: str, options: Options) -> Request:
+    backend, layout, page_size, strict, validate = options
     named = _names_by_phase(family, backend, "argument")
     if len(named) < len(PHASES):
         named = _names_by_phase(family, variable("ATTNMUX_BACKEND"), "ATTNMUX_BACKEND") | named
@@ -41,6 +54,9 @@ def read_request(
         variable_layout=None if _is_auto(from_variable) else parse_layout("ATTNMUX_KV_LAYOUT", from_variable),
         page_size=None if _is_auto(page_size) else positive_int("page_size", page_size, MAX_PAGE_SIZE),
         strict=strict_mode(strict),
+        validate=validate_mode(validate),
+        tunable_layout=layout is not None and _is_auto(layout) and _is_auto(from_variable),
+        tunable_page_size=page_size is not None and _is_auto(page_size),
     )
 
 

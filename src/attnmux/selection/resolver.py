@@ -1,6 +1,5 @@
 """Picks each phase's backend from the catalog. It knows no backend by name."""
 
-import importlib
 import logging
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,12 +8,15 @@ from typing import TYPE_CHECKING, Any
 from attnmux.backends import catalog
 from attnmux.backends.catalog import Entry
 from attnmux.backends.limits import unmet
-from attnmux.errors import FallbackWarning, InputError, SelectionError, warn_fallback
+from attnmux.errors import InputError, SelectionError, warn_caller, warn_fallback
 from attnmux.options import nearest
 from attnmux.platform import Platform, local_platform, named_platform
+from attnmux.selection import plugins
+from attnmux.selection.proving import Proving
 from attnmux.selection.report import Choice, Selection
-from attnmux.selection.request import Named, Request, read_request
+from attnmux.selection.request import Named, Options, Request, read_request
 from attnmux.selection.storage import Storage
+from attnmux.selection.tuning import Setup, Tuning
 from attnmux.specs import DenseSpec, Spec
 
 if TYPE_CHECKING:
@@ -35,115 +37,110 @@ def select(
     layout: str | None = None,
     page_size: int | str | None = None,
     strict: bool | None = None,
+    validate: bool | None = None,
     platform: str | None = None,
 ) -> Selection:
     """What `build` would choose. With `platform`, for absent hardware, from declared limits alone."""
     hardware = local_platform(device) if platform is None else named_platform(platform)
-    return resolve(spec, hardware, backend, layout, page_size, strict)[0]
+    return resolve(spec, hardware, Options(backend, layout, page_size, strict, validate))[0]
 
 
 def resolve(
-    spec: Spec,
-    platform: Platform,
-    backend: str | None,
-    layout: str | None,
-    page_size: int | str | None,
-    strict: bool | None,
-    warn: Callable[[str], None] = warn_fallback,
+    spec: Spec, platform: Platform, options: Options, warn: Callable[[str], None] = warn_fallback
 ) -> "tuple[Selection, dict[str, Backend[Any]]]":
     """The selection, and the backends that were loaded for it by name."""
     if not isinstance(spec, Spec):
         raise InputError(
             f"spec must be an attnmux.DenseSpec or another of its specs; got {type(spec).__name__}"
         )
-    resolver = _Resolver(spec, platform, read_request(spec.family, backend, layout, page_size, strict))
+    resolver = _Resolver(spec, platform, read_request(spec.family, options))
     selection = resolver.run(warn)
     _logger.info("%s", selection._summary())
-    return selection, resolver.loaded
+    return selection, resolver.proving.loaded
 
 
-def check_options(
-    backend: str | None,
-    layout: str | None,
-    page_size: int | str | None,
-    strict: bool | None,
-    warn: Callable[[str], None],
-) -> None:
+def check_options(options: Options, warn: Callable[[str], None]) -> None:
     """Before any spec is known: refuses invalid options, and reports unknown names as `resolve` will."""
     any_spec = DenseSpec(heads=1, head_dim=1)
-    request = read_request(any_spec.family, backend, layout, page_size, strict)
-    if any(catalog.find(named.name, any_spec.family) is None for named in request.named.values()):
-        _Resolver(any_spec, named_platform("cpu"), request).run(warn)
+    resolver = _Resolver(any_spec, named_platform("cpu"), read_request(any_spec.family, options))
+    if not all(catalog.named(named.name) for named in resolver.request.named.values()):
+        resolver.run(warn)
 
 
 class _Resolver:
     def __init__(self, spec: Spec, platform: Platform, request: Request) -> None:
         self.spec, self.platform, self.request = spec, platform, request
+        self.broken_plugins = plugins.broken()
         self.entries = catalog.entries(spec.family)
-        self.storage = Storage(request.layout, "argument", request.page_size)
-        self.chosen: dict[str, Entry] = {}
-        self.rejected: dict[str, dict[str, list[str]]] = {phase: {} for phase in _ORDER}
-        self.loaded: dict[str, Backend[Any]] = {}
-        self.load_failures: dict[str, str] = {}
+        self.proving = Proving(spec, platform.device, request.validate)
+        self.tuning = None if platform.device is None else Tuning.stored_for(spec, platform.device)
 
     def run(self, warn: Callable[[str], None]) -> Selection:
+        # A probe needs the layout and page size, which both phases decide. So a failure starts all over.
+        while not self._attempt():
+            pass
+        for warning in [*self._fallbacks(), *self.overruled]:
+            warn(warning)
+        for name, reason in self.proving.out_of_reach.items():
+            if name in self.proving.loaded and self.platform.device_type != "meta":
+                warn_caller(f"backend {name!r} serves without a probe: {reason}", UserWarning)
+        prefill, decode = map(self._choice, ("prefill", "decode"))
+        return Selection(
+            prefill, decode, *self.setup[1:], self.spec, self.platform.name, *self.storage_sources
+        )
+
+    def _attempt(self) -> bool:
+        self._choose()
+        # Tuning starts from what would serve without it, so that has to be proved first.
+        if not self.proving.probes(self.setup):
+            return False
+        self._follow_tuning()
+        return self.proving.probes(self.setup) and self.proving.loads(self.setup)
+
+    def _choose(self) -> None:
+        """By names, limits and priorities, without the backends that have failed so far."""
+        self.storage = Storage(self.request.layout, "argument", self.request.page_size)
+        self.chosen: dict[str, Entry] = {}
+        self.rejected: dict[str, dict[str, list[str]]] = {phase: {} for phase in _ORDER}
         # Named backends come first, because a layout that they require wins over the variable's.
-        refused = {}
-        for phase in _ORDER:
-            if (named := self.request.named.get(phase)) and not self._try_named(phase, named):
-                refused[phase] = named
-        if refused and self.request.strict:
-            raise SelectionError("; ".join(self._refusal(*item) for item in _by_request(refused).items()))
-        overruled = self._apply_variable_layout()
+        self.refused = {
+            phase: named
+            for phase in _ORDER
+            if (named := self.request.named.get(phase)) and not self._try_named(phase, named)
+        }
+        if self.refused and self.request.strict:
+            raise SelectionError("; ".join(self._refusal(*item) for item in self._by_request().items()))
+        self.named = {phase: self.request.named[phase] for phase in self.chosen}
+        self.overruled = self._apply_variable_layout()
         for phase in _ORDER:
             if phase not in self.chosen and not any(self._try(phase, entry) for entry in self.entries):
                 raise SelectionError(self._nothing_serves(phase))
-        for warning in [*self._fallbacks(refused), *overruled]:
-            warn(warning)
-
         layout, layout_source = self.storage.settle_layout()
         page_size, page_size_source = self.storage.settle_page_size()
-        prefill, decode = (self._choice(phase, phase in refused) for phase in ("prefill", "decode"))
-        return Selection(
-            prefill, decode, layout, page_size, self.spec, self.platform.name, layout_source, page_size_source
-        )
+        self.setup = Setup({phase: self.chosen[phase] for phase in _ORDER}, layout, page_size)
+        self.storage_sources = layout_source, page_size_source
 
     def _try_named(self, phase: str, named: Named) -> bool:
         entry = catalog.find(named.name, self.spec.family)
         if entry is None:
-            self.rejected[phase][named.name.lower()] = ["no backend has this name"]
+            reason = plugins.failure_of(named.name) or "no backend has this name"
+            self.rejected[phase][named.name.lower()] = [reason]
         return entry is not None and self._try(phase, entry)
 
     def _try(self, phase: str, entry: Entry) -> bool:
-        reasons = self._declared_reasons(phase, entry) or self._load(entry)
+        reasons = self._reasons(phase, entry, self.storage)
         if reasons:
             self.rejected[phase][entry.name] = reasons
         else:
             self.chosen[phase], self.storage = entry, self.storage.including(entry)
         return not reasons
 
-    def _declared_reasons(self, phase: str, entry: Entry) -> list[str]:
+    def _reasons(self, phase: str, entry: Entry, storage: Storage) -> list[str]:
         if self.spec.family not in entry.families:
             return [f"does not serve the {self.spec.family} family"]
-        reasons = unmet(entry.limits, self.spec, self.platform.device_type, phase)
-        return reasons + self.storage.conflicts(entry)
-
-    def _load(self, entry: Entry) -> list[str]:
-        device = self.platform.device
-        if device is not None and entry.name not in self.loaded and entry.name not in self.load_failures:
-            from attnmux.backends.protocol import Backend
-
-            module, _, name = entry.target.partition(":")
-            try:
-                backend = getattr(importlib.import_module(module), name)(self.spec, device)
-                if not isinstance(backend, Backend):
-                    raise TypeError(f"{entry.target} is not a subclass of attnmux.Backend")
-                self.loaded[entry.name] = backend
-            except (InputError, FallbackWarning):  # The user's own setting, or warning made an error.
-                raise
-            except (Exception, SystemExit) as error:
-                self.load_failures[entry.name] = f"failed to load: {type(error).__name__}: {error}"
-        return [self.load_failures[entry.name]] if entry.name in self.load_failures else []
+        if failure := self.proving.failures.get((entry.name, phase)):
+            return [failure]
+        return unmet(entry.limits, self.spec, self.platform.device_type, phase) + storage.conflicts(entry)
 
     def _apply_variable_layout(self) -> list[str]:
         wanted, storage = self.request.variable_layout, self.storage
@@ -157,16 +154,56 @@ class _Resolver:
             f"the layout is {storage.layout} by {storage.layout_source}"
         ]
 
-    def _choice(self, phase: str, refused: bool) -> Choice:
-        winner, rejected = self.chosen[phase], dict(self.rejected[phase])
-        named = None if refused else self.request.named.get(phase)
-        outranked = f"{named.source} names {winner.name}" if named else f"lower priority than {winner.name}"
+    def _follow_tuning(self) -> None:
+        if (tuning := self.tuning) is None:
+            return
+        candidates = {
+            phase: [self.chosen[phase]]
+            if phase in self.named
+            else [entry for entry in self.entries if not self._reasons(phase, entry, Storage())]
+            for phase in _ORDER
+        }
+        layouts = tuning.layouts if self.request.tunable_layout else []
+        sizes = tuning.page_sizes if self.request.tunable_page_size else []
+        usual = self.setup
+        found = tuning.fastest(usual, candidates, layouts or [usual.layout], sizes or [usual.page_size])
+        if found is not None:
+            layout_source, page_size_source = self.storage_sources
+            self.storage_sources = (
+                "tuning" if layouts else layout_source,
+                "tuning" if sizes else page_size_source,
+            )
+            self.setup = found
+
+    def _seconds(self, phase: str, entry: Entry) -> float | None:
+        """Where measurements decide the phase."""
+        if self.tuning is None or phase in self.named:
+            return None
+        return self.tuning.seconds(phase, entry.name, self.setup.layout, self.setup.page_size)
+
+    def _choice(self, phase: str) -> Choice:
+        winner, named = self.setup.backends[phase], self.named.get(phase)
+        best = self._seconds(phase, winner)
+        source = named.source if named else "tuning" if best else "priority"
+        outranked = f"{source} names {winner.name}" if named else f"lower priority than {winner.name}"
+        rejected = {name: why for name, why in self.rejected[phase].items() if name != winner.name}
         for entry in self.entries:
+            if best and (seconds := self._seconds(phase, entry)):
+                outranked = f"measured {seconds * 1e3:.3g} ms against {winner.name}'s {best * 1e3:.3g} ms"
+            elif best:
+                outranked = f"`attnmux tune` chose {winner.name}, and has no time for this one"
             if entry is not winner and entry.name not in rejected:
-                rejected[entry.name] = self._declared_reasons(phase, entry) or [outranked]
-        detail = self.loaded[winner.name].detail if winner.name in self.loaded else ""
+                storage = Storage() if best else self.storage
+                rejected[entry.name] = self._reasons(phase, entry, storage) or [outranked]
+        rejected |= {name: [failure] for name, failure in self.broken_plugins.items()}
+        loaded = self.proving.loaded.get(winner.name)
         reasons = tuple((name, tuple(why)) for name, why in rejected.items())
-        return Choice(winner.name, named.source if named else "priority", detail, reasons)
+        detail = "" if loaded is None else loaded.detail
+        return Choice(winner.name, source, detail, reasons, self.proving.note_for(winner))
+
+    def _by_request(self) -> dict[Named, list[str]]:
+        refused = self.refused
+        return {named: [phase for phase in refused if refused[phase] == named] for named in refused.values()}
 
     def _refusal(self, named: Named, phases: list[str]) -> str:
         entry = catalog.find(named.name, self.spec.family)
@@ -174,39 +211,33 @@ class _Resolver:
         valid = [
             other.name
             for other in self.entries
-            if other is not entry
-            and other.name not in self.load_failures
-            and not any(self._declared_reasons(phase, other) for phase in phases)
+            if other is not entry and not any(self._reasons(phase, other, self.storage) for phase in phases)
         ]
         hint = f"; the nearest valid name is {nearest(named.name, valid)!r}" if valid else ""
         if entry is None:
-            return f"{request} is unknown{hint}"
+            failure = plugins.failure_of(named.name)
+            return f"{request} is {f'unusable: {failure}' if failure else 'unknown'}{hint}"
         reasons = dict.fromkeys(reason for phase in phases for reason in self.rejected[phase][entry.name])
         return f"{request} cannot serve {self.spec}: {'; '.join(reasons)}{hint}"
 
-    def _fallbacks(self, refused: dict[str, Named]) -> list[str]:
+    def _fallbacks(self) -> list[str]:
         """One message for each name that was refused, and for each better backend that is broken."""
         messages = [
             f"{self._refusal(named, phases)}. {self._instead(phases)}"
-            for named, phases in _by_request(refused).items()
+            for named, phases in self._by_request().items()
         ]
-        told = {
-            entry.name for named in refused.values() if (entry := catalog.find(named.name, self.spec.family))
-        }
-        for name, failure in self.load_failures.items():
-            if name not in told:
-                phases = [phase for phase in _ORDER if failure in self.rejected[phase].get(name, [])]
-                messages.append(f"backend {name!r} {failure}. {self._instead(phases)}")
+        told = {entry.name for named in self.refused.values() for entry in catalog.named(named.name)}
+        failures = self.proving.failures
+        for name in dict.fromkeys(name for name, _ in failures if name not in told):
+            if phases := [x for x in _ORDER if (name, x) in failures and x not in self.named]:
+                causes = "; ".join(dict.fromkeys(failures[name, phase] for phase in phases))
+                messages.append(f"backend {name!r} {causes}. {self._instead(phases)}")
         return messages
 
     def _instead(self, phases: list[str]) -> str:
-        uses = (f"{self.chosen[phase].name} for {phase}" for phase in reversed(phases))
+        uses = (f"{self.setup.backends[phase].name} for {phase}" for phase in reversed(phases))
         return f"Using {' and '.join(uses)} instead."
 
     def _nothing_serves(self, phase: str) -> str:
         lines = [f"  {name}: {'; '.join(reasons)}" for name, reasons in self.rejected[phase].items()]
         return "\n".join([f"no backend can serve {self.spec} on {self.platform.name} ({phase}):", *lines])
-
-
-def _by_request(refused: dict[str, Named]) -> dict[Named, list[str]]:
-    return {named: [phase for phase in refused if refused[phase] == named] for named in refused.values()}

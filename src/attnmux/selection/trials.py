@@ -1,0 +1,114 @@
+"""Comparing a backend with the reference in a child process: what the probe, `check` and `doctor` share."""
+
+import sys
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from attnmux.errors import describe
+from attnmux.options import probe_timeout
+from attnmux.selection.loading import LOAD_FAILURE
+from attnmux.selection.sources import Sources, locate, origin_of
+from attnmux.specs import Spec
+
+MIXED = "mixed"  # The stage in which one backend gets both phases in one plan.
+
+
+@dataclass(frozen=True)
+class Trial:
+    spec: Spec
+    layout: str
+    page_size: int
+    stage: str  # A phase, or MIXED.
+    key_ranges: bool  # Whether the backend declares them.
+    thorough: bool = False  # The conformance suite's, with more than a probe needs.
+
+    def failed(self, cause: str) -> str:
+        return f"failed in {'a batch of both phases' if self.stage == MIXED else self.stage}: {cause}"
+
+
+class Outcome(NamedTuple):
+    failure: str | None
+    lasting: bool = True  # False for a time-out, a lack of memory and the like.
+    detail: str = ""  # The backend's own.
+
+
+class OutOfReach(Exception):
+    """No child can get at the backend's code. The text says why."""
+
+
+def stages_for(phases: Sequence[str]) -> list[str]:
+    return [*phases, MIXED] if len(set(phases)) > 1 else list(phases)
+
+
+def by_value(target: str) -> bytes | None:
+    """The pickled code of a backend that a child cannot import, such as one in a script or a notebook."""
+    name, _, attribute = target.partition(":")
+    module = sys.modules.get(name)
+    if module is None or _is_importable(name):
+        return None
+    import cloudpickle
+
+    is_new = module.__name__ not in cloudpickle.list_registry_pickle_by_value()
+    try:
+        cloudpickle.register_pickle_by_value(module)
+        pickled: bytes = cloudpickle.dumps(getattr(module, attribute))
+    except Exception as error:  # Any object's own code may run here.
+        raise OutOfReach(
+            f"a child process cannot import {name}, and pickling gave {describe(error)}"
+        ) from error
+    finally:
+        if is_new and module.__name__ in cloudpickle.list_registry_pickle_by_value():
+            cloudpickle.unregister_pickle_by_value(module)
+    return pickled
+
+
+def _is_importable(name: str) -> bool:
+    spec, top = (getattr(sys.modules.get(x), "__spec__", None) for x in (name, name.partition(".")[0]))
+    # Importing a module that is still running would run the caller's program again.
+    if name == "__main__" or spec is None or getattr(spec, "_initializing", False):
+        return False
+    return bool(spec.has_location) and origin_of(top) == locate(name)
+
+
+def run_trials(
+    target: str, device: str, trials: Sequence[Trial], sources: Sources | None = None
+) -> Generator[Outcome, None, None]:
+    """An outcome for each trial. A crash or a hang costs one trial, and a new child does the rest.
+
+    The files that the children load are added to `sources`.
+    """
+    from attnmux.selection.child import Child, Ended
+
+    module, pickled, seconds, done = target.partition(":")[0], by_value(target), probe_timeout(), 0
+    while done < len(trials):
+        job = (pickled or target, device, trials[done:])
+        child = Child("attnmux.testing.examiner:examine", job, module, seconds)
+        child.sources = sources or child.sources
+        prefix, affected = "could not be probed: ", len(trials) - done
+        try:
+            with child:
+                prefix = LOAD_FAILURE
+                _raise_unless_imported(child.receive(), module)
+                for trial in trials[done:]:
+                    prefix, affected = trial.failed("it "), 1
+                    failure, lasting, detail, is_spent = child.receive()
+                    done += 1
+                    yield Outcome(failure, lasting, detail)
+                    if is_spent:
+                        break
+        except Ended as ended:
+            done += affected
+            yield from [Outcome(f"{prefix}{ended}", ended.lasting)] * affected
+
+
+def _raise_unless_imported(message: Any, module: str) -> None:
+    from attnmux.selection.child import Ended
+
+    match message:
+        case ["unpicklable", cause]:
+            raise OutOfReach(f"a child process cannot import {module}, and unpickling gave {cause}")
+        case ["absent", _, _] if locate(module) is not None:
+            raise OutOfReach(f"only this process's import hooks can find {module}")
+        case ["absent" | "failed", cause, lasting]:
+            raise Ended(cause, lasting)

@@ -1,0 +1,50 @@
+"""The conformance suite of `attnmux check`, for a backend's own tests.
+
+@pytest.mark.parametrize("case", attnmux.testing.cases("mine"), ids=str)
+def test_conformance(case):
+    case.run()
+"""
+
+from dataclasses import dataclass
+
+import torch
+
+from attnmux.errors import InputError
+from attnmux.platform import local_platform
+from attnmux.selection.plugins import registrations
+from attnmux.selection.trials import Trial
+from attnmux.testing.examiner import Examination
+from attnmux.testing.suite import title_of, trials_for
+
+__all__ = ["cases"]
+
+
+@dataclass(frozen=True)
+class Case:
+    _target: str
+    _device: torch.device
+    _trial: Trial
+
+    def run(self) -> None:
+        """In this process, so that a debugger works. A wrong result is an AssertionError."""
+        Examination(self._target, self._device, self._trial).run()
+
+    def __str__(self) -> str:
+        return title_of(self._trial)
+
+
+def cases(backend: str, device: str | torch.device = "cpu") -> list[Case]:
+    """For every family, feature, type and layout that a registered backend declares."""
+    found = local_platform(device).device
+    assert found is not None
+    if found.type == "meta":
+        raise InputError("the meta device holds no values to compare")
+    made = [
+        Case(entry.target, found, trial)
+        for entry in registrations(backend)
+        for family in entry.families
+        for trial in trials_for(entry, family, found.type)
+    ]
+    if not made:  # An empty parameter list would pass as a skipped test.
+        raise InputError(f"backend {backend!r} declares nothing that the suite can run on {found}")
+    return made
