@@ -25,6 +25,13 @@ def named_platform(name: str) -> Platform:
     return Platform(known, _DEVICE_TYPES[known], None)
 
 
+def device_with_values(device: "str | torch.device") -> "torch.device":
+    found = local_platform(device).device
+    if found is None or found.type == "meta":
+        raise InputError("the meta device holds no values to compare")
+    return found
+
+
 def local_platform(device: "str | torch.device") -> Platform:
     import torch
 

@@ -57,7 +57,7 @@ def register(
         raise InputError(f"limits must be an attnmux.Limits; got {limits!r}")
     if not isinstance(install, str | None):
         raise InputError(f"install must be a command, as a string; got {install!r}")
-    served = tuple(one_of("families", family, FAMILIES) for family in listed("families", families))
+    served = tuple(dict.fromkeys(one_of("families", x, FAMILIES) for x in listed("families", families)))
     entry = Entry(name.strip().lower(), target, served, priority, limits or Limits(), install)
     if fold(name) == "auto":
         raise InputError(f"the backend name {name!r} is taken")

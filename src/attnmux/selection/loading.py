@@ -3,6 +3,7 @@
 import pkgutil
 from typing import TYPE_CHECKING, Any
 
+from attnmux.backends.catalog import Entry
 from attnmux.specs import Spec
 
 if TYPE_CHECKING:
@@ -11,6 +12,11 @@ if TYPE_CHECKING:
     from attnmux.backends.protocol import Backend
 
 LOAD_FAILURE = "failed to load: "
+
+
+def is_not_installed(entry: Entry, failure: str | None) -> bool:
+    """Whether the backend only lacks a library that it says how to install."""
+    return entry.install is not None and (failure or "").startswith(f"{LOAD_FAILURE}ModuleNotFoundError")
 
 
 def load(target: Any, spec: Spec, device: "torch.device") -> "Backend[Any]":

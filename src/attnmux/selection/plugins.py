@@ -9,6 +9,7 @@ import logging
 import re
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from importlib import metadata
 from typing import Any, NamedTuple
 
@@ -88,7 +89,7 @@ def _add(point: metadata.EntryPoint) -> Plugin:
         families = [family for family in entry.families if family not in taken]
         try:
             if families:
-                catalog.register(**vars(entry) | {"families": families})
+                catalog.register(**vars(replace(entry, families=tuple(families))))
         except InputError as error:
             failure = str(error)
     failure = failure and f"its entry point {point.value} failed: {failure}"
@@ -138,7 +139,7 @@ def _from_row(row: dict[str, Any]) -> Entry:
     limits = dict(row["limits"])
     if isinstance(limits["page_sizes"], dict):
         limits["page_sizes"] = range(*limits["page_sizes"]["range"])
-    return Entry(**row | {"families": tuple(row["families"]), "limits": Limits(**limits)})
+    return replace(Entry(**row), families=tuple(row["families"]), limits=Limits(**limits))
 
 
 def run_entry_point(target: str) -> Iterator[Any]:

@@ -34,7 +34,7 @@ def find_module(name: str, path: Sequence[str] | None, finders: Iterable[Any]) -
 
 
 def origin_of(spec: ModuleSpec | None) -> str | None:
-    return spec and (spec.origin or os.pathsep.join(spec.submodule_search_locations or ()))
+    return None if spec is None else spec.origin or os.pathsep.join(spec.submodule_search_locations or ())
 
 
 def locate(module: str) -> str | None:

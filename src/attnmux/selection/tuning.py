@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 # The usual choice counts as this much of its time, so that noise does not unseat it.
 _BENEFIT_OF_DOUBT = 0.95
+# These hardly bear on speed, and differ between callers: transformers repeats a delta rule's key heads.
+_UNKEYED = ("scale", "key_heads")
 
 
 class Timing(NamedTuple):
@@ -31,16 +33,16 @@ class Setup(NamedTuple):
     page_size: int
 
 
-def _record(spec: Spec, device: "torch.device") -> Record:
+def record_for(spec: Spec, device: "torch.device") -> Record:
     """The key names the file, so it is part of the format. Unset fields are left out, to allow new ones."""
-    fields = {name: value for name, value in vars(spec).items() if value and name != "scale"}
+    fields = {name: value for name, value in vars(spec).items() if value and name not in _UNKEYED}
     where = [str(device), hardware.hardware_of(device).name]
     return Record("tuning", {"spec": type(spec).__name__, "fields": fields, "device": where})
 
 
 def save(spec: Spec, device: "torch.device", timings: Sequence[Timing], conditions: dict[str, Any]) -> None:
     """Raises OSError. `conditions` are for whoever reads the file."""
-    _record(spec, device).write({"conditions": conditions, "timings": [x._asdict() for x in timings]})
+    record_for(spec, device).write({"conditions": conditions, "timings": [x._asdict() for x in timings]})
 
 
 class Tuning:
@@ -52,7 +54,7 @@ class Tuning:
 
     @classmethod
     def stored_for(cls, spec: Spec, device: "torch.device") -> "Tuning | None":
-        rows = (_record(spec, device).read() or {}).get("timings")
+        rows = (record_for(spec, device).read() or {}).get("timings")
         timings = []
         for row in rows if isinstance(rows, list) else ():
             match row:

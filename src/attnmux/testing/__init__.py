@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from attnmux.errors import InputError
-from attnmux.platform import local_platform
+from attnmux.platform import device_with_values
 from attnmux.selection.plugins import registrations
 from attnmux.selection.trials import Trial
 from attnmux.testing.examiner import Examination
@@ -35,15 +35,9 @@ class Case:
 
 def cases(backend: str, device: str | torch.device = "cpu") -> list[Case]:
     """For every family, feature, type and layout that a registered backend declares."""
-    found = local_platform(device).device
-    assert found is not None
-    if found.type == "meta":
-        raise InputError("the meta device holds no values to compare")
+    found = device_with_values(device)
     made = [
-        Case(entry.target, found, trial)
-        for entry in registrations(backend)
-        for family in entry.families
-        for trial in trials_for(entry, family, found.type)
+        Case(x.target, found, trial) for x in registrations(backend) for trial in trials_for(x, found.type)
     ]
     if not made:  # An empty parameter list would pass as a skipped test.
         raise InputError(f"backend {backend!r} declares nothing that the suite can run on {found}")

@@ -22,5 +22,5 @@ def attention_on(
     return assemble(spec, device, selection, loaded)
 
 
-def reference_for(spec: Spec, device: torch.device, layout: str, page_size: int) -> Attention[Any]:
+def reference_for(spec: Spec, device: torch.device, layout: str, page_size: int) -> Any:
     return attention_on({}, spec, device, layout, page_size)

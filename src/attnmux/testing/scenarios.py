@@ -23,7 +23,9 @@ class Scenario:
     key_ranges: bool = False
     at_softcap: bool = False  # Scores large enough for the cap to matter.
     indexed: bool = True
-    ordinary: bool = False  # For timing: no padding rows and no snapshots.
+    ordinary: bool = (
+        False  # For timing: a step as engines make them, with no padding rows, snapshots or repeats.
+    )
 
 
 def scenarios_for(trial: Trial) -> Iterator[tuple[Spec, Scenario]]:
@@ -89,7 +91,7 @@ def _at_the_edge(spec: Spec, stage: str) -> Iterator[Scenario]:
         if reach * getattr(spec, "heads", 1) * spec._head_size() <= _MOST_ELEMENTS:
             tokens = reach * (spec.ratio if isinstance(spec, IndexerSpec) else 1)
             end = tokens + max(tokens // 8, 40)
-            lens = ((1, end),) if stage == "decode" else ((9, end),)
+            lens: Lens = ((1, end),) if stage == "decode" else ((9, end),)
             if tokens <= 256:
                 lens += ((1, tokens), (1, tokens + 1)) if stage == "decode" else ((end, end),)
             yield Scenario(f"beyond the {name}", lens)

@@ -10,7 +10,7 @@ import torch
 
 from attnmux.batch import Batch, with_key_ranges
 from attnmux.specs import Spec
-from attnmux.testing.comparing import TOLERANCE
+from attnmux.testing.comparing import TOLERANCE, compare
 from attnmux.testing.scenarios import Scenario
 
 SpecT = TypeVar("SpecT", bound=Spec)
@@ -48,6 +48,10 @@ class Problem(abc.ABC, Generic[SpecT]):
     @abc.abstractmethod
     def check(self, attn: Any, reference: Any, batch: Batch) -> None:
         """Raises Mismatch. The two attentions have one layout and page size."""
+
+    def compare(self, result: torch.Tensor, expected: torch.Tensor) -> None:
+        """A call's result with the reference's. Raises Mismatch."""
+        compare("the output", result, expected, self.tolerance)
 
     def normal(self, *shape: int, scale: float = 1, dtype: torch.dtype | None = None) -> torch.Tensor:
         return self.as_input(scale * torch.randn(shape, generator=self.generator), dtype)

@@ -9,7 +9,7 @@ import torch
 from attnmux.batch import Batch
 from attnmux.cache import StateCache
 from attnmux.specs import ConvSpec, LinearSpec
-from attnmux.testing.comparing import compare, compare_stored
+from attnmux.testing.comparing import compare_stored
 from attnmux.testing.problems.base import Problem, SpecT
 
 _MOST_SNAPSHOTS = 5
@@ -52,7 +52,7 @@ class _StatefulProblem(Problem[SpecT]):
     def check(self, attn: Any, reference: Any, batch: Batch) -> None:
         cache, wanted = self.cache(reference), self.cache(reference)
         out = self.call(attn, batch, cache, out=self.unwritten(*self.out_shape()))
-        compare("the output", out, self.call(reference, batch, wanted), self.tolerance)
+        self.compare(out, self.call(reference, batch, wanted))
         compare_stored("the state's slots", cache.state, wanted.state, self.tolerance)
 
 

@@ -12,7 +12,7 @@ import torch
 from attnmux.batch import Batch
 from attnmux.errors import InputError
 from attnmux.testing.attentions import reference_for
-from attnmux.testing.comparing import STORED_TOLERANCE, Mismatch, agrees, compare, compare_lse, compare_stored
+from attnmux.testing.comparing import STORED_TOLERANCE, Mismatch, agrees, compare_lse, compare_stored
 from attnmux.testing.problems.base import Pages, Problem, SpecT
 
 _FEATURES_OFF = {"window": None, "chunk": None, "softcap": None, "alibi": False, "sinks": False}
@@ -91,7 +91,7 @@ class SoftmaxProblem(PagedProblem[SpecT]):
         # The reference reads what the backend stored, so that two ways of rounding are not compared.
         expected, lse = self.call(reference, batch, cache, write=False, return_lse=True)
         try:
-            compare("the output", out, expected, self.tolerance)
+            self.compare(out, expected)
         except Mismatch as mismatch:
             for mistake, mistaken, its_batch in self.mistakes(reference, batch):
                 with contextlib.suppress(InputError):

@@ -7,6 +7,7 @@ import torch
 
 from attnmux.batch import Batch
 from attnmux.specs import IndexerSpec, SparseSpec
+from attnmux.testing.attentions import reference_for
 from attnmux.testing.comparing import Mismatch
 from attnmux.testing.problems.base import Pages
 from attnmux.testing.problems.paged import PagedProblem, SoftmaxProblem
@@ -22,19 +23,21 @@ class SparseProblem(SoftmaxProblem[SparseSpec]):
         self.entries = self.normal(sum(self.entry_counts), spec.head_dim)
         self.compressed: dict[int, tuple[Any, Batch]] = {}  # By page size.
         has_list = self.scenario.indexed and (spec.ratio is not None or spec.window is None)
-        self.indices = self._indices() if has_list else None
+        self.indices = self._indices().to(self.device, torch.int32) if has_list else None
 
     def _indices(self) -> torch.Tensor:
-        """Unordered, with repeats, and with -1 anywhere."""
-        ends = (self.positions + 1) // (self.spec.ratio or 1)
-        lo, hi = np.zeros_like(ends), ends
-        if self.scenario.key_ranges and self.spec.ratio is None:
-            lo, hi = self.ranges(ends)
-        shape = (self.tokens, self.spec.topk)
-        lo, count = (torch.from_numpy(x)[:, None] for x in (lo, hi - lo))
-        indices = lo + torch.randint(1 << 30, shape, generator=self.generator) % count.clamp(min=1)
-        kept = torch.rand(shape, generator=self.generator) < 0.9 * count / shape[1]
-        return torch.where(kept, indices, -1).to(self.device, torch.int32)
+        ends, topk = (self.positions + 1) // (self.spec.ratio or 1), self.spec.topk
+        if self.scenario.ordinary:  # As an indexer's: as many as there are, each once, ascending.
+            rows = (torch.randperm(n, generator=self.generator)[:topk].sort().values for n in ends.tolist())
+            return torch.stack([torch.nn.functional.pad(x, (0, topk - len(x)), value=-1) for x in rows])
+        has_ranges = self.scenario.key_ranges and self.spec.ratio is None
+        lo, hi = (
+            torch.from_numpy(x)[:, None] for x in (self.ranges(ends) if has_ranges else (0 * ends, ends))
+        )
+        # Unordered, with repeats, and with -1 anywhere.
+        shape = (self.tokens, topk)
+        indices = lo + torch.randint(1 << 30, shape, generator=self.generator) % (hi - lo).clamp(min=1)
+        return torch.where(torch.rand(shape, generator=self.generator) < 0.9 * (hi - lo) / topk, indices, -1)
 
     def out_shape(self) -> tuple[int, int, int]:
         return self.tokens, self.spec.heads, self.spec.value_dim
@@ -70,15 +73,25 @@ class IndexerProblem(PagedProblem[IndexerSpec]):
         return attn(self.q, *self.given_rows(cache, True), self.weights, batch, cache, **options)
 
     def check(self, attn: Any, reference: Any, batch: Batch) -> None:
-        """By scores, since rounding may swap keys that nearly tie."""
         cache, out = (
             self.cache(reference),
             self.as_input(torch.full((self.tokens, self.spec.topk), -2), torch.int32),
         )
-        chosen = self.call(attn, batch, cache, out=out).cpu().long()
+        self.call(attn, batch, cache, out=out)
         self.check_writes(cache, reference)
         locations = Pages(self.counts, reference.page_size).locations.to(self.device)
-        keys = (self.rows[0] if cache is None else cache._gather(locations)).cpu().double().split(self.counts)
+        self._check_choice(out, self.rows[0] if cache is None else cache._gather(locations))
+
+    def compare(self, result: torch.Tensor, expected: torch.Tensor) -> None:
+        if not torch.equal(result, expected):
+            stored = reference_for(self.spec, self.device, "NHD", 1).new_cache(len(self.rows[0]) + 1)
+            locations = torch.arange(len(self.rows[0]), device=self.device)
+            stored.write(self.rows[0], locations)
+            self._check_choice(result, stored._gather(locations))
+
+    def _check_choice(self, chosen: torch.Tensor, stored: torch.Tensor) -> None:
+        """By scores, since rounding may swap keys that nearly tie."""
+        chosen, keys = chosen.cpu().long(), stored.cpu().double().split(self.counts)
         ends = self.range_ends()
         lo, hi = self.ranges(ends) if self.scenario.key_ranges else (np.zeros_like(ends), ends)
         q, weights = self.q.cpu().double(), self.weights.cpu().double()
