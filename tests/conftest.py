@@ -1,4 +1,10 @@
+import itertools
 import os
+import subprocess
+import sys
+import tempfile
+import warnings
+from pathlib import Path
 
 import hypothesis
 import pytest
@@ -6,8 +12,9 @@ import torch
 from PIL import Image, ImageDraw
 
 import attnmux as am
-from attnmux import _native
+from attnmux import _native, cli
 from attnmux.backends import catalog
+from attnmux.selection import plugins
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -20,16 +27,69 @@ hypothesis.settings.load_profile("seeded")
 
 CPU_BUILDS = [f"cpu-{name}" for name in _native.instruction_sets()]
 
+# Set at once, so that neither collection nor a fixture of wider scope reaches the user's own cache folder.
+_caches = tempfile.TemporaryDirectory(prefix="attnmux-tests-")
+_cache_folders = (Path(_caches.name, str(number)) for number in itertools.count())
+os.environ["ATTNMUX_CACHE_DIR"] = str(next(_cache_folders))
+
+
+def pytest_unconfigure():
+    _caches.cleanup()
+
 
 @pytest.fixture(autouse=True)
 def isolated(monkeypatch):
-    """No settings from outside, a fixed seed, no gradients, and a catalog that a test may add to."""
+    """No settings from outside, an empty cache folder, a fixed seed, no gradients, a catalog to add to."""
     for name in [name for name in os.environ if name.startswith("ATTNMUX_")]:
         monkeypatch.delenv(name)
+    monkeypatch.setenv("ATTNMUX_CACHE_DIR", str(next(_cache_folders)))
     monkeypatch.setattr(catalog, "_entries", dict(catalog._entries))
+    plugins.discover.cache_clear()
     torch.manual_seed(0)
     with torch.no_grad():
         yield
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Runs `attnmux` in this process. Gives its exit code, standard output and standard error."""
+
+    def command(*arguments):
+        monkeypatch.setattr(sys, "argv", ["attnmux", *map(str, arguments)])
+        capsys.readouterr()
+        with warnings.catch_warnings(action="default"), pytest.raises(SystemExit) as ended:
+            cli.main()
+        return ended.value.code, *capsys.readouterr()
+
+    return command
+
+
+@pytest.fixture
+def children(monkeypatch):
+    """The processes that this one starts from now on."""
+    started, stock = [], subprocess.Popen
+
+    def noting(*arguments, **options):
+        started.append(stock(*arguments, **options))
+        return started[-1]
+
+    monkeypatch.setattr(subprocess, "Popen", noting)
+    return started
+
+
+@pytest.fixture
+def install_plugin(tmp_path, monkeypatch):
+    """Lays out a package as pip would, with an entry point that names `register` in this source."""
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def install(name, source):
+        (tmp_path / f"{name}_plugin.py").write_text(source)
+        folder = tmp_path / f"{name}_plugin-1.0.dist-info"
+        folder.mkdir(exist_ok=True)
+        (folder / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}-plugin\nVersion: 1.0\n")
+        (folder / "entry_points.txt").write_text(f"[attnmux.backends]\n{name} = {name}_plugin:register\n")
+
+    return install
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import support_table
 
 import attnmux as am
 
@@ -34,7 +35,7 @@ def test_a_pages_python_runs_from_top_to_bottom(blocks, tmp_path, request):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("commands", pages_with(r"^attnmux generate Hugging.*"))
+@pytest.mark.parametrize("commands", pages_with(r"^attnmux (?:generate|explain) Hugging.*"))
 def test_a_pages_commands_run(commands, tmp_path, request):
     for command in commands:
         run(["-m", *shlex.split(command, comments=True)], tmp_path, request)
@@ -51,3 +52,7 @@ def test_every_public_name_and_variable_is_documented():
     source = "".join(file.read_text() for file in ROOT.glob("src/**/*.py"))
     names = {*am.__all__, *re.findall(r"ATTNMUX_[A-Z_]+", source)}
     assert [name for name in names if name not in docs] == []
+
+
+def test_the_support_table_is_current():
+    assert support_table.PAGE.read_text() == support_table.updated(), "run python tests/support_table.py"

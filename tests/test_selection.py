@@ -18,6 +18,12 @@ from attnmux.backends.reference import ReferenceBackend
 SPEC = am.DenseSpec(heads=4, kv_heads=2, head_dim=16)
 
 
+@pytest.fixture(autouse=True)
+def unprobed(isolated, monkeypatch):
+    """test_probe.py has the tests that need a child process."""
+    monkeypatch.setenv("ATTNMUX_VALIDATE", "0")
+
+
 def add(name, priority=0, target="attnmux.backends.reference:ReferenceBackend", **limits):
     am.register(name, target, families=["dense"], priority=priority, limits=am.Limits(**limits))
 
@@ -81,6 +87,7 @@ def test_spellings_and_scopes(text, expected):
         ({"layout": "DNH"}, "layout must be one of NHD, HND"),
         ({"page_size": 0}, "page_size"),
         ({"strict": "yes"}, "strict"),
+        ({"validate": "yes"}, "validate"),
         ({"device": "gpu"}, "device 'gpu'"),
         ({"device": "cuda:99"}, "device 'cuda:99'"),
         ({"platform": "z80"}, "platform"),
@@ -91,7 +98,9 @@ def test_bad_options(options, cause):
         am.select(SPEC, **options)
 
 
-@pytest.mark.parametrize("name", ["ATTNMUX_KV_LAYOUT", "ATTNMUX_STRICT", "ATTNMUX_BACKEND"])
+@pytest.mark.parametrize(
+    "name", ["ATTNMUX_KV_LAYOUT", "ATTNMUX_STRICT", "ATTNMUX_BACKEND", "ATTNMUX_VALIDATE"]
+)
 def test_a_bad_variable_is_named(name, monkeypatch):
     monkeypatch.setenv(name, "a=b")
     with pytest.raises(am.InputError, match=name):
@@ -316,6 +325,7 @@ def test_a_backend_that_cannot_load_is_reported_and_passed_over(tmp_path, monkey
         {"target": "a.B"},
         {"families": "dense"},
         {"priority": "1"},
+        {"install": ["pip"]},
     ],
     ids=str,
 )

@@ -99,7 +99,7 @@ def find(name: str, family: str) -> Entry | None:
     return _for_family(registrations, family) if registrations else None
 
 
-_EVERYTHING = Limits(features=FEATURES, kv_dtypes=list(KV_DTYPES.values()))
+_EVERYTHING = Limits(features=FEATURES, kv_dtypes=list(dict.fromkeys(KV_DTYPES.values())))
 register(
     "cpu",
     _TRUSTED["cpu"],

@@ -74,13 +74,8 @@ def _granite(config: Any, index: int) -> list[Use]:
     return _dense(config, index, scale=config.attention_multiplier)
 
 
-def _causal_only(reader: Reader) -> Reader:
-    def read(config: Any, index: int) -> list[Use]:
-        if getattr(config, "use_bidirectional_attention", None) not in (None, False, "vision"):
-            raise InputError(f"the bidirectional form of {config.model_type} is unknown to attnmux")
-        return reader(config, index)
-
-    return read
+def _qwen2_vl(config: Any, index: int) -> list[Use]:
+    return _sliding_by_layer(config, index, **_heads(config))
 
 
 def _gemma2(config: Any, index: int) -> list[Use]:
@@ -195,19 +190,18 @@ def _gemma4_tower(config: Any, index: int) -> list[Use]:
 
 
 _BY_READER: dict[Reader, str] = {
-    _dense: "llama olmo olmo2 olmoe phi cohere glm glm4 glm4_moe ernie4_5 seed_oss nemotron apertus arcee "
-    "helium qwen3_vl_text qwen3_vl_moe_text",
-    _causal_only(_dense): "gemma",
+    _dense: "llama gemma olmo olmo2 olmoe phi cohere glm glm4 glm4_moe ernie4_5 seed_oss nemotron apertus "
+    "arcee helium qwen3_vl_text qwen3_vl_moe_text",
     _ungrouped: "gpt_neox",
     _always_sliding: "mistral mixtral ministral3 phi3 phimoe starcoder2 qwen3_moe",
-    _sliding_by_layer: "qwen2 qwen2_moe qwen3 smollm3 olmo3 cohere2 exaone4 ministral qwen2_vl_text "
-    "qwen2_5_vl_text",
+    _sliding_by_layer: "qwen2 qwen2_moe qwen3 smollm3 olmo3 cohere2 exaone4 ministral",
+    _qwen2_vl: "qwen2_vl_text qwen2_5_vl_text",
     functools.partial(_sliding_by_layer, sinks=True): "gpt_oss",
     _gpt2: "gpt2",
     _granite: "granite granitemoe",
-    _causal_only(_gemma2): "gemma2",
-    _causal_only(_gemma3): "gemma3_text",
-    _causal_only(_gemma4): "gemma4_text",
+    _gemma2: "gemma2",
+    _gemma3: "gemma3_text",
+    _gemma4: "gemma4_text",
     _llama4: "llama4_text",
     _mla: "deepseek_v2 deepseek_v3 glm4_moe_lite minicpm3 mistral4",
     _sparse: "deepseek_v32",
@@ -217,7 +211,7 @@ _BY_READER: dict[Reader, str] = {
     _gated_delta: "qwen3_next qwen3_5_text qwen3_5_moe_text olmo_hybrid",
     _encoder: "bert roberta xlm-roberta distilbert",
     _modernbert: "modernbert",
-    _tower: "vit dinov2 clip_vision_model siglip_vision_model idefics3_vision smolvlm_vision pixtral "
+    _tower: "vit dinov2 clip_vision_model siglip_vision_model idefics3_vision smolvlm_vision "
     "llama4_vision_model",
     _qwen_tower: "qwen2_vl_vision qwen2_5_vl_vision qwen3_vl_vision qwen3_vl_moe_vision qwen3_5_vision "
     "qwen3_5_moe_vision",

@@ -92,8 +92,9 @@ def _check_layer_counts(file: Path, fields: dict[str, Any]) -> None:
 
 def _refusal(file: Path, fields: dict[str, Any], error: Exception) -> str:
     for section in _sections(fields):
-        if isinstance(error, KeyError) and error.args == (section.get("model_type"),):
-            return f"the architecture {error} of a part in {file} is unknown"
+        kind = section.get("model_type")
+        if isinstance(kind, str) and kind not in transformers.CONFIG_MAPPING and kind in str(error):
+            return f"the architecture {kind!r} of a part in {file} is unknown"
     return f"{file} is not a valid {fields['model_type']} config: {describe(error)}"
 
 

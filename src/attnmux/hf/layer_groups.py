@@ -35,6 +35,10 @@ def specs_of(model: str, dtype: str = "auto", kv_dtype: str = "auto") -> ModelSp
 def specs_from(config: Any, dtype: str | None = None, kv_dtype: str = "auto") -> ModelSpecs:
     is_composite = config.model_type in COMPOSITES
     main = config.text_config if is_composite else config
+    # PaliGemma sets this for its prefix, which the neo family covers.
+    is_bidirectional = getattr(main, "use_bidirectional_attention", None) in (True, "all")
+    if is_bidirectional and config.model_type != "paligemma":
+        raise InputError(f"the bidirectional form of {config.model_type} is unknown to attnmux")
     dtype = dtype or parse_dtype(config.dtype or main.dtype or "float32")
     notes: list[str] = []
     groups = _groups("text" if is_composite else "model", main, dtype, kv_dtype, notes)

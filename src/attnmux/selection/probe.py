@@ -11,10 +11,9 @@ from typing import TYPE_CHECKING, Any
 from attnmux import hardware
 from attnmux.backends.catalog import Entry
 from attnmux.options import probe_timeout
-from attnmux.selection.loading import LOAD_FAILURE
 from attnmux.selection.sources import Sources, locate
 from attnmux.selection.store import Record
-from attnmux.selection.trials import MIXED, OutOfReach, Trial, by_value, run_trials, stages_for
+from attnmux.selection.trials import MIXED, OutOfReach, Trial, absence, by_value, run_trials, stages_for
 from attnmux.specs import Spec
 
 if TYPE_CHECKING:
@@ -40,11 +39,12 @@ def probe(
     """The failure of each phase that the backend must not serve. Raises OutOfReach if it cannot be tried."""
     if device.type == "meta":
         raise OutOfReach("the meta device holds no values")
-    pickled, module = by_value(entry.target), entry.target.partition(":")[0]
-    origin = locate(module) if pickled is None else hashlib.sha256(pickled).hexdigest()
-    if origin is None:
-        missing = f"{LOAD_FAILURE}ModuleNotFoundError: No module named {module.partition('.')[0]!r}"
+    if missing := absence(entry.target):
         return dict.fromkeys(phases, missing)
+    pickled = by_value(entry.target)
+    origin = (
+        locate(entry.target.partition(":")[0]) if pickled is None else hashlib.sha256(pickled).hexdigest()
+    )
     trial = Trial(spec, layout, page_size, MIXED, "key_ranges" in entry.limits.features)
     record, stages = Record("verdicts", _key(entry.target, origin, trial, device)), stages_for(phases)
 
@@ -75,7 +75,7 @@ def _open(stages: list[str], verdicts: Verdicts) -> list[str]:
     return [stage for stage in stages if stage not in verdicts and not (stage == MIXED and has_failed)]
 
 
-def _key(target: str, origin: str, trial: Trial, device: "torch.device") -> dict[str, Any]:
+def _key(target: str, origin: str | None, trial: Trial, device: "torch.device") -> dict[str, Any]:
     import torch
 
     return {

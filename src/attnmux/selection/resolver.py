@@ -12,6 +12,7 @@ from attnmux.errors import InputError, SelectionError, warn_caller, warn_fallbac
 from attnmux.options import nearest
 from attnmux.platform import Platform, local_platform, named_platform
 from attnmux.selection import plugins
+from attnmux.selection.loading import is_not_installed
 from attnmux.selection.proving import Proving
 from attnmux.selection.report import Choice, Selection
 from attnmux.selection.request import Named, Options, Request, read_request
@@ -228,10 +229,15 @@ class _Resolver:
         ]
         told = {entry.name for named in self.refused.values() for entry in catalog.named(named.name)}
         failures = self.proving.failures
-        for name in dict.fromkeys(name for name, _ in failures if name not in told):
-            if phases := [x for x in _ORDER if (name, x) in failures and x not in self.named]:
-                causes = "; ".join(dict.fromkeys(failures[name, phase] for phase in phases))
-                messages.append(f"backend {name!r} {causes}. {self._instead(phases)}")
+        for entry in self.entries:
+            causes = {
+                x: failures[entry.name, x]
+                for x in _ORDER
+                if (entry.name, x) in failures and x not in self.named
+            }
+            text = "; ".join(dict.fromkeys(causes.values()))
+            if causes and entry.name not in told and not is_not_installed(entry, text):
+                messages.append(f"backend {entry.name!r} {text}. {self._instead(list(causes))}")
         return messages
 
     def _instead(self, phases: list[str]) -> str:

@@ -21,7 +21,7 @@ class Storage:
             reasons.append(
                 f"needs layout {limits.layouts[0]}, but it is {self.layout} by {self.layout_source}"
             )
-        sizes = _describe(limits.page_sizes)
+        sizes = describe_sizes(limits.page_sizes)
         if self.page_size is not None and self.page_size not in limits.page_sizes:
             reasons.append(f"needs a page size of {sizes}, but it is {self.page_size} by argument")
         elif self.including(entry)._common_page_size() is None:
@@ -66,7 +66,7 @@ class Storage:
         yield from ((size, f"{strictest.name}'s requirement") for size in strictest.limits.page_sizes)
 
 
-def _describe(sizes: Sequence[int]) -> str:
+def describe_sizes(sizes: Sequence[int]) -> str:
     if len(sizes) > 6:
         return f"{sizes[0]}, {sizes[1]}, ... {sizes[-1]}"
     return " or ".join(map(str, sizes))

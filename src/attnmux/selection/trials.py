@@ -71,6 +71,14 @@ def _is_importable(name: str) -> bool:
     return bool(spec.has_location) and origin_of(top) == locate(name)
 
 
+def absence(target: str) -> str | None:
+    """The failure of a backend whose package is not there at all, which takes no child to find."""
+    module = target.partition(":")[0]
+    if module in sys.modules or locate(module) is not None:
+        return None
+    return f"{LOAD_FAILURE}ModuleNotFoundError: No module named {module.partition('.')[0]!r}"
+
+
 def run_trials(
     target: str, device: str, trials: Sequence[Trial], sources: Sources | None = None
 ) -> Generator[Outcome, None, None]:
@@ -80,6 +88,9 @@ def run_trials(
     """
     from attnmux.selection.child import Child, Ended
 
+    if missing := absence(target):
+        yield from [Outcome(missing)] * len(trials)
+        return
     module, pickled, seconds, done = target.partition(":")[0], by_value(target), probe_timeout(), 0
     while done < len(trials):
         job = (pickled or target, device, trials[done:])
@@ -108,7 +119,7 @@ def _raise_unless_imported(message: Any, module: str) -> None:
     match message:
         case ["unpicklable", cause]:
             raise OutOfReach(f"a child process cannot import {module}, and unpickling gave {cause}")
-        case ["absent", _, _] if locate(module) is not None:
+        case ["absent", _, _]:
             raise OutOfReach(f"only this process's import hooks can find {module}")
-        case ["absent" | "failed", cause, lasting]:
+        case ["failed", cause, lasting]:
             raise Ended(cause, lasting)

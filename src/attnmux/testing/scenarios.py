@@ -94,4 +94,6 @@ def _at_the_edge(spec: Spec, stage: str) -> Iterator[Scenario]:
             lens: Lens = ((1, end),) if stage == "decode" else ((9, end),)
             if tokens <= 256:
                 lens += ((1, tokens), (1, tokens + 1)) if stage == "decode" else ((end, end),)
+            if isinstance(spec, DenseSpec):  # Here every key can be read, so a mistake can be named.
+                yield Scenario(f"beyond the {name}, without a cache", lens, cached=False)
             yield Scenario(f"beyond the {name}", lens)

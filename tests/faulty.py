@@ -1,0 +1,168 @@
+"""Backends with one fault each. But for it they are the reference."""
+
+import dataclasses
+import math
+import os
+import signal
+import time
+
+import torch
+
+import attnmux as am
+from attnmux.backends import reference
+from attnmux.backends.limits import FEATURES
+
+EVERYTHING = {"features": FEATURES, "kv_dtypes": ["auto", "fp8", "int8", "int4"]}
+
+
+def add(name, target=None, families=("dense",), priority=1000, **limits):
+    limits = am.Limits(**EVERYTHING | limits)
+    am.register(name.lower(), target or f"faulty:{name}", families=families, priority=priority, limits=limits)
+
+
+class Right(am.Backend):
+    def __init__(self, spec, device):
+        super().__init__(spec, device)
+        self.inner = reference.load(spec, device)
+
+    def attend(self, plan, call):
+        self.inner.attend(plan, call)
+
+
+def is_prefill(plan):
+    return bool((plan.query_lens > 1).any())
+
+
+class IgnoresWindow(Right):
+    def prepare(self, plan):
+        return dataclasses.replace(plan, key_lo=torch.zeros_like(plan.key_lo))
+
+
+class WindowOneShort(Right):
+    def prepare(self, plan):
+        return dataclasses.replace(plan, key_lo=plan.key_lo + (plan.key_hi - plan.key_lo == self.spec.window))
+
+
+class TopLeft(Right):
+    """As torch's is_causal. Like many, it treats a single query apart."""
+
+    def prepare(self, plan):
+        hi = plan.key_hi.clone()
+        for start, count, keys in zip(plan.query_starts, plan.query_lens, plan.kv_lens):
+            if count > 1:
+                hi[start : start + count] = torch.arange(1, count + 1).clamp(max=keys)
+        return dataclasses.replace(plan, key_hi=hi)
+
+
+class Base2(Right):
+    def attend(self, plan, call):
+        super().attend(plan, call)
+        for start, count in zip(plan.query_starts, plan.query_lens) if call.lse is not None else ():
+            call.lse[start : start + count] /= math.log(2)
+
+
+class InfiniteLse(Right):
+    """For a query that sees nothing, as FlashAttention 2's."""
+
+    def attend(self, plan, call):
+        super().attend(plan, call)
+        if call.lse is not None:
+            call.lse[call.lse.isneginf()] = math.inf
+
+
+def _with_spec(**changes):
+    return lambda spec, device: reference.load(dataclasses.replace(spec, **changes), device)
+
+
+NoSoftcap, DefaultScale, NoL2norm = _with_spec(softcap=None), _with_spec(scale=None), _with_spec(l2norm=False)
+
+
+def _with_call(**changes):
+    class Changed(Right):
+        def attend(self, plan, call):
+            fields = {name: change(getattr(call, name)) for name, change in changes.items()}
+            super().attend(plan, dataclasses.replace(call, **fields))
+
+    return Changed
+
+
+NoSinks, NoAlibi = _with_call(sinks=lambda _: None), _with_call(alibi_slopes=lambda _: None)
+NoIndices, NoBias = _with_call(indices=lambda _: None), _with_call(bias=lambda _: None)
+PositiveWeights, LosesState = _with_call(weights=torch.abs), _with_call(state=torch.clone)
+WritesNothing = _with_call(out=torch.clone)
+AssumesContiguous = _with_call(q=lambda q: q.as_strided(q.shape, torch.empty(q.shape).stride()))
+
+
+class NoSpans(Right):
+    def prepare(self, plan):
+        hi = plan.key_hi.clone()
+        for start, count, keys in zip(plan.query_starts, plan.query_lens, plan.kv_lens):
+            hi[start : start + count] = torch.arange(keys - count + 1, keys + 1).clamp(min=0)
+        return dataclasses.replace(plan, key_hi=hi)
+
+
+class NoKeyRanges(IgnoresWindow):
+    """For a spec without a window, that is its only fault."""
+
+
+class KeepsFirstQueries(Right):
+    def prepare(self, plan):
+        return {"plan": plan}
+
+    def attend(self, prepared, call):
+        super().attend(prepared["plan"], dataclasses.replace(call, q=prepared.setdefault("q", call.q)))
+
+
+class ClobbersOtherRows(Right):
+    def attend(self, plan, call):
+        call.out.zero_()
+        super().attend(plan, call)
+
+
+class SwapsKeysAndValues(Right):
+    def write(self, cache, k, v, locations):
+        super().write(cache, v, k, locations)
+
+
+class MultipliesByStale(Right):
+    """Reads whole pages and gives the unused part a weight of zero."""
+
+    def attend(self, plan, call):
+        super().attend(plan, call)
+        call.out[plan.query_starts] += 0 * call.v.float().mean()
+
+
+class OnePhaseAtATime(Right):
+    def attend(self, plan, call):
+        if is_prefill(plan) and (plan.query_lens == 1).any():
+            raise NotImplementedError("a mixed plan")
+        super().attend(plan, call)
+
+
+class CrashesInDecode(Right):
+    def attend(self, plan, call):
+        if not is_prefill(plan):
+            os.write(1, b"kernel: illegal address\n")
+            os.kill(os.getpid(), signal.SIGBUS)
+        super().attend(plan, call)
+
+
+class Moody(Right):
+    """Does what the variable MOOD says, which is no part of a verdict's key."""
+
+    def attend(self, plan, call):
+        match os.environ.get("MOOD"):
+            case "hang":
+                time.sleep(1000)
+            case "allocate":
+                torch.empty(1 << 60, dtype=torch.uint8)
+        super().attend(plan, call)
+
+
+class WrongWhenLong(Right):
+    """Beyond what a probe tries."""
+
+    def attend(self, plan, call):
+        super().attend(plan, call)
+        if plan.kv_lens.max() > 600:
+            call.out[plan.query_starts] *= 2

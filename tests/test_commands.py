@@ -1,0 +1,155 @@
+"""`attnmux doctor`, `check` and `cache clear`."""
+
+import json
+import re
+from pathlib import Path
+
+import faulty
+import pytest
+
+import attnmux as am
+from attnmux import hardware, options
+from attnmux.backends import catalog
+from attnmux.cli import doctor
+from attnmux.selection import store
+
+
+def keep_only(*names):
+    """Each backend costs the commands a child process."""
+    for name in [name for name in catalog._entries if name not in names]:
+        del catalog._entries[name]
+
+
+def test_doctor_names_each_cause_and_its_mend(command, install_plugin, monkeypatch, set_threads, capsys):
+    keep_only("cpu")
+    install_plugin("odd", "raise OSError('undefined symbol: [bold]f[/bold] \\x1b[2J')")
+    am.register("absent", "not_installed:Backend", families=["dense"], install="pip install absent")
+    faulty.add("Right", devices=["xla"])
+    faulty.add("Base2", families=["vision"])
+    for name, value in {
+        "ATTNMUX_BAKEND": "secret",
+        "ATTNMUX_STRICT": "maybe",
+        "ATTNMUX_BACKEND": "cpuu",
+    }.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("ATTNMUX_CPU_ISA", "generic")
+    monkeypatch.setattr(hardware, "cpu_limit", lambda: 0.5)
+    set_threads(2)
+
+    code, out, _ = command("doctor", "--json")
+    report = json.loads(out)
+    assert code == 1 and "secret" not in out and report["instruction_set"]["attnmux"] == "generic"
+    states = {x["name"]: x["state"] for x in report["backends"]}
+    assert states == {
+        "cpu": "ok",
+        "absent": "not installed",
+        "right": "no device",
+        "base2": "broken",
+        "odd": "broken",
+    }
+    doctor.show(report)
+    text = capsys.readouterr().out
+    for pattern in [
+        r"ATTNMUX_BAKEND .* nearest is ATTNMUX_BACKEND\n  unset ATTNMUX_BAKEND",
+        r"ATTNMUX_STRICT must be .*\n  unset ATTNMUX_STRICT",
+        r"'cpuu' is unknown.*\n  unset ATTNMUX_BACKEND",
+        r"'base2' .*base 2.*\n  attnmux check --backend base2",
+        r"'odd' .*symbol: \[bold\]f\[/bold\] \\x1b\[2J\n  .* pip install --force-reinstall .* odd-plugin",
+        r"absent is not installed\n  pip install absent",
+        r"2 threads, but .* 0.5 cores\n  export OMP_NUM_THREADS=1",
+    ]:
+        assert re.search(pattern, text), text
+
+
+def test_doctor_without_a_problem_but_with_a_useless_cache_folder(command):
+    keep_only()
+    store.folder().write_text("")
+    code, out, _ = command("doctor")
+    assert code == 0 and "No problem found" in out and "cache folder cannot be written" in out
+
+
+def test_doctor_knows_every_variable():
+    source = "".join(file.read_text() for file in Path(am.__file__).parent.rglob("*.py"))
+    assert set(re.findall(r'variable\("(\w+)"\)', source)) == set(options.VARIABLES)
+
+
+@pytest.mark.parametrize(
+    ("files", "limit"),
+    [
+        ({}, None),
+        ({"proc/self/cgroup": "0::/", "sys/fs/cgroup/cpu.max": "max 100000"}, None),
+        (
+            {
+                "proc/self/cgroup": "0::/a/b",
+                "sys/fs/cgroup/a/cpu.max": "150000 100000\n",
+                "sys/fs/cgroup/a/b/cpu.max": "400000 100000",
+            },
+            1.5,
+        ),
+        (
+            {"proc/self/cgroup": "5:memory:/x\n4:cpu,cpuacct:/docker/x"}
+            | {
+                "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "200000\n",
+                "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000\n",
+            },
+            2,
+        ),
+    ],
+)
+def test_a_containers_cpu_limit(tmp_path, files, limit):
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert hardware.cpu_limit(tmp_path) == limit
+
+
+SMALL = {"features": [], "kv_dtypes": ["auto"], "dtypes": ["float32"], "max_head_dim": 8, "page_sizes": [4]}
+
+
+def test_check_runs_every_family_that_is_declared(command):
+    keep_only("reference")
+    faulty.add("mine", "faulty:Right", families=["linear", "vision"], **SMALL)
+    faulty.add("Right", devices=["cuda"])
+    am.register("absent", "not_installed:Backend", families=["dense"], install="pip install absent")
+    code, out, err = command("check")
+    assert code == 0 and "mine: linear" in err
+    assert re.search(r"mine +linear +3 +0.*mine +vision +3 +0.*6 of 6 cases passed", out, re.DOTALL)
+    assert "Skipped right" in out and "Skipped absent: it is not installed; pip install absent" in out
+
+
+def test_check_fails_for_a_wrong_backend(command):
+    faulty.add("Base2", families=["vision"], **SMALL)
+    code, out, _ = command("check", "--backend", "BASE2", "--json")
+    results = json.loads(out)["results"]
+    assert code == 1 and len(results) == 3 and all("base 2" in result["failure"] for result in results)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--backend", "sdap"], "'sdap' is unknown.*'sdpa'"),
+        (["--device", "gpu"], "'gpu'"),
+        (["--device", "meta"], "no values"),
+    ],
+)
+def test_check_with_bad_options(command, arguments, cause):
+    code, out, _ = command("check", *arguments, "--json")
+    assert re.match(f"error: .*{cause}", code) and re.search(cause, json.loads(out)["error"])
+
+
+def test_cache_clear_removes_only_its_own_files(command):
+    assert command("cache", "clear")[0] == 0
+    for kind in store.FORMATS:
+        with (record := store.Record(kind, {})).turn(1):
+            record.write({})
+    theirs = store.folder() / "tuning/notes.json"
+    theirs.write_text("{}")
+    code, out, _ = command("cache", "clear", "--json")
+    assert (code, json.loads(out)["removed"]) == (0, {"verdicts": 1, "plugins": 1, "tuning": 1})
+    assert [file for file in store.folder().rglob("*") if file.is_file()] == [theirs]
+
+
+def test_the_default_folder_is_the_users_cache(monkeypatch, tmp_path):
+    monkeypatch.delenv("ATTNMUX_CACHE_DIR")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert store.folder() == tmp_path / "attnmux"
