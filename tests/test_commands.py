@@ -1,6 +1,7 @@
 """`attnmux doctor`, `check` and `cache clear`."""
 
 import json
+import pwd
 import re
 from pathlib import Path
 
@@ -153,3 +154,12 @@ def test_the_default_folder_is_the_users_cache(monkeypatch, tmp_path):
     monkeypatch.delenv("ATTNMUX_CACHE_DIR")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     assert store.folder() == tmp_path / "attnmux"
+
+
+def test_a_user_without_a_home(monkeypatch, command):
+    for name in ("ATTNMUX_CACHE_DIR", "XDG_CACHE_HOME", "HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)
+    assert am.select(am.DenseSpec(heads=1, head_dim=8)).decode.backend == "cpu"
+    keep_only()
+    assert "ATTNMUX_CACHE_DIR" in command("doctor")[1]

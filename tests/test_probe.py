@@ -186,6 +186,20 @@ def test_a_backend_that_no_child_can_reach_serves_and_says_so(monkeypatch, child
     assert not children
 
 
+def test_a_class_that_the_program_put_into_a_module_is_probed_and_not_remembered(monkeypatch):
+    monkeypatch.setattr(faulty, "Late", type("Late", (faulty.Base2,), {}), raising=False)
+    faulty.add("Late", phases=["decode"])
+    warned("base 2")
+    assert store.count("verdicts") == 0
+
+
+def test_a_frozen_program_is_not_started_again(monkeypatch, children):
+    faulty.add("Right")
+    monkeypatch.setattr(sys, "frozen", True, raising=False)
+    with pytest.warns(UserWarning, match="without a probe: this program has no Python interpreter"):
+        assert am.select(SPEC).decode.backend == "right" and not children
+
+
 def test_without_an_interpreter_nothing_is_trusted_or_remembered(monkeypatch):
     faulty.add("Right")
     monkeypatch.setattr(sys, "executable", "/no/such/python")

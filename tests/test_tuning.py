@@ -107,6 +107,16 @@ def test_a_combination_without_a_time_is_not_chosen():
     assert chosen() == ("sdpa", "sdpa", "HND", 64)
 
 
+def test_a_faster_backend_that_needs_another_cache_says_so():
+    timings = [Timing("decode", "cpu", "HND", 64, 0.2), Timing("decode", "right", "HND", 256, 0.1)]
+    tuning.save(SPEC, torch.device("cpu"), timings, {})
+    faulty.add("Right", priority=0, page_sizes=[256])
+    assert am.select(SPEC).decode.rejected["right"] == (
+        "needs a page size of 256, but it is 64 by cpu's preference",
+    )
+    assert chosen(validate=False, **AUTO) == ("cpu", "right", "HND", 256)
+
+
 def test_a_winner_that_has_since_broken_or_gone():
     timings = [
         Timing("decode", name, "HND", 64, seconds)

@@ -89,7 +89,8 @@ def _row(number: int, group: dict[str, Any]) -> list[object]:
     backends = [selection[phase]["backend"] if selection else "none" for phase in ("prefill", "decode")]
     size = f"{group['kv_bytes_per_token']:,.0f}" if group["kv_bytes_per_token"] else "-"
     storage = [group["layout"] or "-", group["page_size"] or "-", size]
-    return [f"[{number}]", part + _ranges(group["layers"]), group["family"], *backends, *storage]
+    family = " ".join([group["family"], *(x for x in ("indexer", "convolution") if x in group["spec"])])
+    return [f"[{number}]", part + _ranges(group["layers"]), family, *backends, *storage]
 
 
 def _ranges(layers: Sequence[int]) -> str:

@@ -160,8 +160,7 @@ def _store(
     ]
     timings = [Timing(*(row[name] for name in Timing._fields)) for row in rows if row["seconds"]]
     try:
-        if timings:
-            tuning.save(spec, device, timings, conditions)
+        tuning.save(spec, device, timings, conditions)
     except OSError as error:
         raise AttnmuxError(
             f"cannot store the results in {store.folder()}: {error.strerror}; "

@@ -39,6 +39,11 @@ class Ended(Exception):
         self.lasting = lasting
 
 
+def interpreter() -> str:
+    """Empty where there is none. A frozen program's executable is the program itself."""
+    return "" if getattr(sys, "frozen", False) else sys.executable or ""
+
+
 class Child:
     """Runs the generator `function`, given as "module:name", whose first message only says that it is ready.
 
@@ -55,11 +60,11 @@ class Child:
     def __enter__(self) -> Self:
         try:
             self._process = subprocess.Popen(
-                [sys.executable or "", "-P", "-c", _PROGRAM],
+                [interpreter(), "-P", "-c", _PROGRAM],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
-                env={**os.environ, "ATTNMUX_VALIDATE": "0"},  # A child starts no children of its own.
+                env={**os.environ, "ATTNMUX_VALIDATE": "0"},  # A child does not probe in turn.
                 start_new_session=True,
             )
         except OSError as error:

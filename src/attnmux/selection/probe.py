@@ -50,7 +50,9 @@ def probe(
 
     verdicts, sources = ({}, Sources()) if afresh else _recall(record)
     if _open(stages, verdicts):
-        with record.turn(60 + 4 * probe_timeout()):
+        # A pickle differs from one process to the next, so its verdict is of no use to others.
+        is_shared = pickled is None
+        with record.turn(60 + 4 * probe_timeout()) if is_shared else contextlib.nullcontext():
             verdicts, sources = ({}, Sources()) if afresh else _recall(record)
             lasting, trials = dict(verdicts), [replace(trial, stage=x) for x in _open(stages, verdicts)]
             with contextlib.closing(run_trials(entry.target, str(device), trials, sources)) as outcomes:
@@ -60,8 +62,7 @@ def probe(
                     if outcome.lasting:
                         lasting[pending[0]] = outcome.failure
             if trials and lasting:
-                # A pickle differs from one process to the next, so its verdict would only fill the folder.
-                record.remember({"verdicts": lasting, "sources": vars(sources)}, on_disk=pickled is None)
+                record.remember({"verdicts": lasting, "sources": vars(sources)}, on_disk=is_shared)
 
     failures = {phase: failure for phase in phases if (failure := verdicts[phase])}
     if not failures and MIXED in stages and (failure := verdicts[MIXED]):

@@ -187,14 +187,17 @@ class _Resolver:
         best = self._seconds(phase, winner)
         source = named.source if named else "tuning" if best else "priority"
         outranked = f"{source} names {winner.name}" if named else f"lower priority than {winner.name}"
-        rejected = {name: why for name, why in self.rejected[phase].items() if name != winner.name}
+        rejected, storage = dict(self.rejected[phase]), self.storage
+        if best:  # The reasons that counted before tuning may have been about another cache.
+            rejected = {name: why for name, why in rejected.items() if not catalog.named(name)}
+            layout_source, page_size_source = self.storage_sources
+            storage = Storage(self.setup.layout, layout_source, self.setup.page_size, page_size_source)
         for entry in self.entries:
             if best and (seconds := self._seconds(phase, entry)):
                 outranked = f"measured {seconds * 1e3:.3g} ms against {winner.name}'s {best * 1e3:.3g} ms"
             elif best:
-                outranked = f"`attnmux tune` chose {winner.name}, and has no time for this one"
+                outranked = "not timed by `attnmux tune`"
             if entry is not winner and entry.name not in rejected:
-                storage = Storage() if best else self.storage
                 rejected[entry.name] = self._reasons(phase, entry, storage) or [outranked]
         rejected |= {name: [failure] for name, failure in self.broken_plugins.items()}
         loaded = self.proving.loaded.get(winner.name)

@@ -11,7 +11,8 @@ from attnmux.layout import DEFAULT_PAGE_SIZE, LAYOUTS
 class Storage:
     layout: str | None = None
     layout_source: str = ""
-    page_size: int | None = None  # The argument's.
+    page_size: int | None = None
+    page_size_source: str = "argument"
     chosen: tuple[Entry, ...] = ()  # In the order in which their preferences count.
 
     def conflicts(self, entry: Entry) -> list[str]:
@@ -23,7 +24,9 @@ class Storage:
             )
         sizes = describe_sizes(limits.page_sizes)
         if self.page_size is not None and self.page_size not in limits.page_sizes:
-            reasons.append(f"needs a page size of {sizes}, but it is {self.page_size} by argument")
+            reasons.append(
+                f"needs a page size of {sizes}, but it is {self.page_size} by {self.page_size_source}"
+            )
         elif self.including(entry)._common_page_size() is None:
             reasons.append(f"needs a page size of {sizes}, which {self.chosen[0].name} cannot share")
         return reasons
@@ -53,7 +56,7 @@ class Storage:
 
     def _common_page_size(self) -> tuple[int, str] | None:
         if self.page_size is not None:
-            return self.page_size, "argument"
+            return self.page_size, self.page_size_source
         allowed = [entry.limits.page_sizes for entry in self.chosen]
         return next((offer for offer in self._offers() if all(offer[0] in sizes for sizes in allowed)), None)
 

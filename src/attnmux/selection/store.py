@@ -21,8 +21,12 @@ _unsaved: dict[Path, dict[str, Any]] = {}  # What the folder could not take, or 
 
 
 def folder() -> Path:
-    chosen = variable("ATTNMUX_CACHE_DIR") or platformdirs.user_cache_dir("attnmux", appauthor=False)
-    return Path(os.path.expanduser(chosen))  # noqa: PTH111 (pathlib's raises where there is no home)
+    try:
+        chosen = variable("ATTNMUX_CACHE_DIR") or platformdirs.user_cache_dir("attnmux", appauthor=False)
+        return Path(chosen).expanduser()
+    except RuntimeError:
+        # A user without a home gets a folder that cannot exist. In a shared one, others could plant verdicts.
+        return Path(os.devnull, "attnmux")
 
 
 class Record:

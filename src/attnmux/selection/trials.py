@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from attnmux.errors import describe
 from attnmux.options import probe_timeout
@@ -43,12 +43,15 @@ def stages_for(phases: Sequence[str]) -> list[str]:
 
 def by_value(target: str) -> bytes | None:
     """The pickled code of a backend that a child cannot import, such as one in a script or a notebook."""
-    name, _, attribute = target.partition(":")
-    module = sys.modules.get(name)
-    if module is None or _is_importable(name):
-        return None
+    name = target.partition(":")[0]
+    return None if name not in sys.modules or _is_importable(name) else _pickled(target)
+
+
+def _pickled(target: str) -> bytes:
     import cloudpickle
 
+    name, _, attribute = target.partition(":")
+    module = sys.modules[name]
     is_new = module.__name__ not in cloudpickle.list_registry_pickle_by_value()
     try:
         cloudpickle.register_pickle_by_value(module)
@@ -86,40 +89,44 @@ def run_trials(
 
     The files that the children load are added to `sources`.
     """
-    from attnmux.selection.child import Child, Ended
+    from attnmux.selection.child import Child, Ended, interpreter
 
     if missing := absence(target):
         yield from [Outcome(missing)] * len(trials)
         return
-    module, pickled, seconds, done = target.partition(":")[0], by_value(target), probe_timeout(), 0
+    if not interpreter():
+        raise OutOfReach("this program has no Python interpreter to start")
+    module, _, attribute = target.partition(":")
+    pickled, seconds, done, from_files = by_value(target), probe_timeout(), 0, True
     while done < len(trials):
-        job = (pickled or target, device, trials[done:])
-        child = Child("attnmux.testing.examiner:examine", job, module, seconds)
+        child = Child(
+            "attnmux.testing.examiner:examine", (pickled or target, device, trials[done:]), module, seconds
+        )
         child.sources = sources or child.sources
         prefix, affected = "could not be probed: ", len(trials) - done
         try:
             with child:
                 prefix = LOAD_FAILURE
-                _raise_unless_imported(child.receive(), module)
+                match child.receive():
+                    case ["unimportable", cause, _] if pickled is not None:
+                        raise OutOfReach(
+                            f"a child process cannot import {module}, and unpickling gave {cause}"
+                        )
+                    case ["absent" | "unimportable", _, _] if hasattr(sys.modules.get(module), attribute):
+                        # This process has it nonetheless, so it was made in a way that no file shows.
+                        pickled, from_files = _pickled(target), False
+                        continue
+                    case ["absent", _, _]:
+                        raise OutOfReach(f"only this process's import hooks can find {module}")
+                    case ["unimportable", cause, lasting]:
+                        raise Ended(cause, lasting)
                 for trial in trials[done:]:
                     prefix, affected = trial.failed("it "), 1
                     failure, lasting, detail, is_spent = child.receive()
                     done += 1
-                    yield Outcome(failure, lasting, detail)
+                    yield Outcome(failure, lasting and from_files, detail)
                     if is_spent:
                         break
         except Ended as ended:
             done += affected
-            yield from [Outcome(f"{prefix}{ended}", ended.lasting)] * affected
-
-
-def _raise_unless_imported(message: Any, module: str) -> None:
-    from attnmux.selection.child import Ended
-
-    match message:
-        case ["unpicklable", cause]:
-            raise OutOfReach(f"a child process cannot import {module}, and unpickling gave {cause}")
-        case ["absent", _, _]:
-            raise OutOfReach(f"only this process's import hooks can find {module}")
-        case ["failed", cause, lasting]:
-            raise Ended(cause, lasting)
+            yield from [Outcome(f"{prefix}{ended}", ended.lasting and from_files)] * affected

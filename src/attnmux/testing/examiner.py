@@ -2,6 +2,7 @@
 
 import pickle
 import pkgutil
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -59,20 +60,15 @@ class Examination:
 def examine(target: str | bytes, device_name: str, trials: Sequence[Trial]) -> Iterator[Any]:
     """The messages that `run_trials` expects."""
     device = torch.empty(0, device=device_name).device
-    if device.index is not None:
+    if device.index:
         torch.accelerator.set_device_index(device.index)
     yield "ready"
     try:
         factory = pickle.loads(target) if isinstance(target, bytes) else pkgutil.resolve_name(target)
     except BaseException as error:
-        if isinstance(target, bytes):
-            yield "unpicklable", describe(error)
-        else:
-            is_absent = (
-                isinstance(error, ModuleNotFoundError)
-                and error.name == target.partition(":")[0].split(".")[0]
-            )
-            yield "absent" if is_absent else "failed", describe(error), not is_shortage(error)
+        package = None if isinstance(target, bytes) else re.split("[.:]", target)[0]
+        is_absent = package is not None and isinstance(error, ModuleNotFoundError) and error.name == package
+        yield "absent" if is_absent else "unimportable", describe(error), not is_shortage(error)
         return
     yield ["imported"]
     for trial in trials:
