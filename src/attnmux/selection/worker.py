@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import gc
 import json
 import os
 import pickle
@@ -101,7 +102,11 @@ def main() -> None:
     reporter = _Reporter(own_package)
     sys.meta_path.insert(0, reporter)
     sys.addaudithook(reporter.audit)
-    for message in pkgutil.resolve_name(function)(*arguments):
+    gc.disable()  # Collecting takes an eighth of torch's import, and finds nothing.
+    generator = pkgutil.resolve_name(function)
+    gc.freeze()
+    gc.enable()
+    for message in generator(*arguments):
         # The parent ends a hang. This ends one whose parent is gone.
         faulthandler.dump_traceback_later(seconds + 10, exit=True)
         reporter.send("message", message)
