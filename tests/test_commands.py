@@ -11,8 +11,9 @@ import pytest
 import attnmux as am
 from attnmux import hardware, options
 from attnmux.backends import catalog
-from attnmux.cli import doctor
+from attnmux.cli import check, doctor
 from attnmux.selection import store
+from attnmux.selection.trials import Outcome
 
 
 def keep_only(*names):
@@ -123,6 +124,13 @@ def test_check_fails_for_a_wrong_backend(command):
     code, out, _ = command("check", "--backend", "BASE2", "--json")
     results = json.loads(out)["results"]
     assert code == 1 and len(results) == 3 and all("base 2" in result["failure"] for result in results)
+
+
+def test_check_gives_up_on_a_backend_that_keeps_hanging(command, monkeypatch):
+    monkeypatch.setattr(check, "run_trials", lambda *job: (Outcome("hung", lasting=False) for _ in job[2]))
+    code, out, _ = command("check", "--backend", "sdpa", "--json")
+    failures = [result["failure"] for result in json.loads(out)["results"]]
+    assert code == 1 and failures[:3] == ["hung"] * 3 and all("not run" in x for x in failures[3:])
 
 
 @pytest.mark.parametrize(

@@ -58,7 +58,7 @@ def test_an_ignored_window_is_found_however_long_it_is_and_the_next_backend_is_t
     assert backends(selection) == ("right", "right") and "right (by priority; probed)" in str(selection)
     assert "ignores the spec's window" in selection.decode.rejected["ignoreswindow"][0]
     assert len(children) == 2 and all(child.poll() is not None for child in children)
-    assert warned("ignoreswindow", spec) == selection and len(children) == 2
+    assert warned("ignoreswindow.*a remembered one", spec) == selection and len(children) == 2
 
 
 def test_top_left_causality_costs_only_prefill():

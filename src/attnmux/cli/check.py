@@ -1,18 +1,23 @@
 """`attnmux check`."""
 
+import contextlib
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 from attnmux.backends import catalog
+from attnmux.backends.catalog import Entry
 from attnmux.cli.terminal import progress, say, table
 from attnmux.errors import InputError
 from attnmux.platform import device_with_values
 from attnmux.selection import plugins
 from attnmux.selection.loading import is_not_installed
-from attnmux.selection.trials import run_trials
+from attnmux.selection.trials import Outcome, Trial, run_trials
 from attnmux.testing.suite import title_of, trials_for
 
 _MOST_SHOWN = 5
+_MOST_SETBACKS = 3
+_GIVEN_UP = Outcome(f"not run, after {_MOST_SETBACKS} cases ran out of time or memory")
 
 
 def check(backend: str | None, device_name: str) -> dict[str, Any]:
@@ -25,24 +30,41 @@ def check(backend: str | None, device_name: str) -> dict[str, Any]:
     if backend is not None and not any(trials for _, trials in suites):
         raise InputError(f"backend {backend!r} declares nothing that the suite can run on {device}")
 
-    results, skipped = (
-        [],
-        {entry.name: f"declares nothing for {device}" for entry, trials in suites if not trials},
-    )
+    results: list[dict[str, Any]] = []
+    skipped = {entry.name: f"declares nothing for {device}" for entry, _ in suites}
     with progress(sum(len(trials) for _, trials in suites)) as begin:
         for entry, trials in suites:
-            outcomes = run_trials(entry.target, str(device), trials)
-            for trial in trials:
-                begin(f"{entry.name}: {trial.spec.family}")
-                failure = next(outcomes).failure
-                if backend is None and is_not_installed(entry, failure):
-                    skipped[entry.name] = f"is not installed; {entry.install}"
-                else:
-                    names = {"backend": entry.name, "family": trial.spec.family, "case": title_of(trial)}
-                    results.append(names | {"failure": failure})
-            outcomes.close()
-    ok = not broken and not any(result["failure"] for result in results)
+            failures = _failures(entry, str(device), trials, begin)
+            if backend is None and any(is_not_installed(entry, failure) for failure in failures):
+                skipped[entry.name] = f"is not installed; {entry.install}"
+                continue
+            results += [
+                {
+                    "backend": entry.name,
+                    "family": trial.spec.family,
+                    "case": title_of(trial),
+                    "failure": failure,
+                }
+                for trial, failure in zip(trials, failures)
+            ]
+    for result in results:
+        skipped.pop(result["backend"], None)
+    ok = bool(results) and not broken and not any(result["failure"] for result in results)
     return {"ok": ok, "device": str(device), "results": results, "skipped": skipped, "broken_plugins": broken}
+
+
+def _failures(
+    entry: Entry, device: str, trials: list[Trial], begin: Callable[[str], None]
+) -> list[str | None]:
+    """For each trial. A backend that hangs in all of them would otherwise take hours."""
+    failures, setbacks = [], 0
+    with contextlib.closing(run_trials(entry.target, device, trials)) as outcomes:
+        for trial in trials:
+            begin(f"{entry.name}: {trial.spec.family}")
+            outcome = next(outcomes) if setbacks < _MOST_SETBACKS else _GIVEN_UP
+            setbacks += bool(outcome.failure and not outcome.lasting)
+            failures.append(outcome.failure)
+    return failures
 
 
 def show(report: dict[str, Any]) -> None:

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from attnmux import hardware
 from attnmux.backends.catalog import Entry
@@ -27,6 +27,11 @@ _VARIABLES = (
 Verdicts = dict[str, str | None]  # By stage: the failure, or None for a pass.
 
 
+class Findings(NamedTuple):
+    failures: dict[str, str]  # Of each phase that the backend must not serve.
+    remembered: bool = False
+
+
 def probe(
     entry: Entry,
     spec: Spec,
@@ -35,12 +40,12 @@ def probe(
     page_size: int,
     phases: Sequence[str],
     afresh: bool,
-) -> dict[str, str]:
-    """The failure of each phase that the backend must not serve. Raises OutOfReach if it cannot be tried."""
+) -> Findings:
+    """Raises OutOfReach if the backend cannot be tried."""
     if device.type == "meta":
         raise OutOfReach("the meta device holds no values")
     if missing := absence(entry.target):
-        return dict.fromkeys(phases, missing)
+        return Findings(dict.fromkeys(phases, missing))
     pickled = by_value(entry.target)
     origin = (
         locate(entry.target.partition(":")[0]) if pickled is None else hashlib.sha256(pickled).hexdigest()
@@ -49,7 +54,8 @@ def probe(
     record, stages = Record("verdicts", _key(entry.target, origin, trial, device)), stages_for(phases)
 
     verdicts, sources = ({}, Sources()) if afresh else _recall(record)
-    if _open(stages, verdicts):
+    remembered = not _open(stages, verdicts)
+    if not remembered:
         # A pickle differs from one process to the next, so its verdict is of no use to others.
         is_shared = pickled is None
         with record.turn(60 + 4 * probe_timeout()) if is_shared else contextlib.nullcontext():
@@ -66,8 +72,8 @@ def probe(
 
     failures = {phase: failure for phase in phases if (failure := verdicts[phase])}
     if not failures and MIXED in stages and (failure := verdicts[MIXED]):
-        return {"prefill": failure}  # Serving one phase, it never gets such a plan.
-    return failures
+        failures = {"prefill": failure}  # Serving one phase, it never gets such a plan.
+    return Findings(failures, remembered)
 
 
 def _open(stages: list[str], verdicts: Verdicts) -> list[str]:

@@ -24,6 +24,7 @@ class Proving:
         self._spec, self._device, self._validate = spec, device, validate
         self._passed: set[tuple[str, str, int, str]] = set()
         self.failures: dict[tuple[str, str], str] = {}  # By name and phase.
+        self.remembered: set[str] = set()  # Backends that failed on an earlier occasion.
         self.out_of_reach: dict[str, str] = {}
         self.loaded: dict[str, Backend[Any]] = {}
 
@@ -36,7 +37,8 @@ class Proving:
                 continue
             afresh = self._validate is True
             try:
-                failures = probe(entry, self._spec, self._device, *setup[1:], phases, afresh)
+                failures, remembered = probe(entry, self._spec, self._device, *setup[1:], phases, afresh)
+                self.remembered |= {entry.name} if failures and remembered else set()
             except OutOfReach as reason:
                 failures = dict.fromkeys(phases if afresh else (), f"could not be probed: {reason}")
                 self.out_of_reach[entry.name] = str(reason)

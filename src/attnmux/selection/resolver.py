@@ -227,7 +227,7 @@ class _Resolver:
     def _fallbacks(self) -> list[str]:
         """One message for each name that was refused, and for each better backend that is broken."""
         messages = [
-            f"{self._refusal(named, phases)}. {self._instead(phases)}"
+            f"{self._refusal(named, phases)}. {self._instead(named.name, phases)}"
             for named, phases in self._by_request().items()
         ]
         told = {entry.name for named in self.refused.values() for entry in catalog.named(named.name)}
@@ -240,12 +240,14 @@ class _Resolver:
             }
             text = "; ".join(dict.fromkeys(causes.values()))
             if causes and entry.name not in told and not is_not_installed(entry, text):
-                messages.append(f"backend {entry.name!r} {text}. {self._instead(list(causes))}")
+                messages.append(f"backend {entry.name!r} {text}. {self._instead(entry.name, list(causes))}")
         return messages
 
-    def _instead(self, phases: list[str]) -> str:
+    def _instead(self, name: str, phases: list[str]) -> str:
         uses = (f"{self.setup.backends[phase].name} for {phase}" for phase in reversed(phases))
-        return f"Using {' and '.join(uses)} instead."
+        is_old = any(entry.name in self.proving.remembered for entry in catalog.named(name))
+        hint = " This verdict is a remembered one; `attnmux cache clear` forgets it." if is_old else ""
+        return f"Using {' and '.join(uses)} instead.{hint}"
 
     def _nothing_serves(self, phase: str) -> str:
         lines = [f"  {name}: {'; '.join(reasons)}" for name, reasons in self.rejected[phase].items()]

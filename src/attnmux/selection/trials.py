@@ -5,7 +5,7 @@ from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from attnmux.errors import describe
+from attnmux.errors import AttnmuxError, describe
 from attnmux.options import probe_timeout
 from attnmux.selection.loading import LOAD_FAILURE
 from attnmux.selection.sources import Sources, locate, origin_of
@@ -33,7 +33,7 @@ class Outcome(NamedTuple):
     detail: str = ""  # The backend's own.
 
 
-class OutOfReach(Exception):
+class OutOfReach(AttnmuxError):
     """No child can get at the backend's code. The text says why."""
 
 
