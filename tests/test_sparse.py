@@ -229,3 +229,10 @@ def test_bad_input_is_refused_before_any_write(fields, options, cause):
 def test_bad_specs(fields, cause):
     with pytest.raises(am.InputError, match=cause):
         am.SparseSpec(heads=1, head_dim=64, scale=1, topk=1, **fields)
+
+
+def test_quantised_entries_need_a_cache_for_the_window(build_native):
+    attn = build_native(**V4, heads=1, topk=1, window=4, ratio=4, kv_dtype="fp8")
+    compressed = attn.new_cache(1), am.Batch([0], [1], [[0]])
+    with pytest.raises(am.InputError, match="need a cache too"):
+        attn(torch.ones(4, 1, 512), torch.ones(4, 512), am.Batch([4]), compressed=compressed)

@@ -137,6 +137,8 @@ class SparseAttention(LatentAttention[SparseSpec]):
         mode = self._check_rows("kv", kv, cache, batch._tokens, batch._keys)
         sinks = self._per_head("sinks", sinks, "sinks", spec.sinks, spec.heads)
         entries, entry_batch = self._check_compressed(compressed, batch)
+        if entries is not None and cache is None and spec.kv_dtype != "auto":
+            raise InputError("with quantised compressed entries, the window's tokens need a cache too")
         key = (self, mode, indices is None, entry_batch, entries and entries.page_size)
         if key not in batch._plans:
             batch._plans[key] = self._plan(batch, mode, indices is not None, compressed)
