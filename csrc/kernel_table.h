@@ -21,6 +21,8 @@ struct Kernels {
   Index (*rank_keys)(const IndexerProblem&, const IndexerTask&, char* scratch);
   Index (*delta_rule)(const DeltaProblem&, const DeltaTask&, char* scratch, Following<DeltaTask>);
   Index (*convolve)(const ConvProblem&, Range channels, char* scratch);
+  float (*only_multiply_add)(Dtype, Index operations);
+  float (*only_read)(char* data, Index bytes, bool write_back);
 };
 
 }  // namespace attnmux

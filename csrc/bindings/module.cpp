@@ -2,6 +2,7 @@
 #include "../attend.h"
 #include "../cache_write.h"
 #include "../instruction_sets.h"
+#include "../kernel_table.h"
 #include "../sparse.h"
 #include "arguments.h"
 
@@ -120,6 +121,33 @@ class Runner {
     run(write_cache, threads, w);
   }
 
+  void only_multiply_add(int threads, Index operations) const {
+    run(
+        [&](const Kernels& kernels, int team) {
+          run_tasks(team, team, team, [&](Index, char* scratch) {
+            if (scratch) kernels.only_multiply_add(dtype_, operations / team);
+            return Index{0};
+          });
+        },
+        threads);
+  }
+
+  void only_read(int threads, const Tensor<1>& bytes, bool write_back) const {
+    const Index count = std::get<1>(bytes)[0];
+    char* const data = dense<char, 1>(bytes, {count}, "the bytes must be contiguous");
+    run(
+        [&](const Kernels& kernels, int team) {
+          run_tasks(team, team, team, [&](Index i, char* scratch) {
+            const Range lines = piece({0, count / kCacheLine}, i, team);
+            if (scratch)
+              kernels.only_read(data + lines.begin * kCacheLine, lines.size() * kCacheLine,
+                                write_back);
+            return Index{0};
+          });
+        },
+        threads);
+  }
+
  private:
   Problem softmax(const Tensor<3>& q, const Tensor<3>& out, float scale,
                   const std::optional<Tensor<2>>& lse,
@@ -178,5 +206,7 @@ NB_MODULE(_native, m) {
       .def("delta_rule", &Runner::delta_rule)
       .def("convolve", &Runner::convolve, "threads"_a, "plan"_a, "x"_a, "weight"_a, "bias"_a.none(),
            "state"_a, "out"_a)
+      .def("only_multiply_add", &Runner::only_multiply_add)
+      .def("only_read", &Runner::only_read)
       .def("write", &Runner::write);
 }

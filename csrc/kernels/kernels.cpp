@@ -5,6 +5,7 @@
 #include "delta_recurrent.h"
 #include "encode.h"
 #include "indexer.h"
+#include "limits.h"
 #include "narrow.h"
 #include "projection.h"
 #include "wide.h"
@@ -70,9 +71,16 @@ Index convolve(const ConvProblem& p, Range channels, char* memory) {
   return run<Convolution>(p, channels, memory);
 }
 
+float multiply_adds(Dtype dtype, Index operations) {
+  return with_element(dtype, [&](auto t) {
+    return only_multiply_add<decltype(t)>(operations, 0.7f + float(operations % 2));
+  });
+}
+
 }  // namespace
 
-extern const Kernels kernels{kMaxNarrowRows, kTileRows, wide_task_rows, attend,     merge_splits,
-                             encode,         project,   rank_keys,      delta_rule, convolve};
+extern const Kernels kernels{kMaxNarrowRows, kTileRows, wide_task_rows, attend,
+                             merge_splits,   encode,    project,        rank_keys,
+                             delta_rule,     convolve,  multiply_adds,  only_read};
 
 }  // namespace attnmux::ATTNMUX_ISA

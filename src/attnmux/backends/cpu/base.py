@@ -15,7 +15,8 @@ from attnmux.options import one_of, variable
 _INSTRUCTION_SETS = ("avx512bf16", "avx512", "avx2", "neon", "generic")
 
 
-def _instruction_set(available: list[str]) -> str:
+def chosen_instruction_set() -> str:
+    available = native.instruction_sets()
     named = variable("ATTNMUX_CPU_ISA")
     if named is None:
         return available[0]
@@ -33,7 +34,7 @@ class CpuBackend(Backend[SpecT]):
     def __init__(self, spec: SpecT, device: torch.device, instruction_set: str | None = None) -> None:
         super().__init__(spec, device)
         available = native.instruction_sets()
-        self.detail = instruction_set or _instruction_set(available)
+        self.detail = instruction_set or chosen_instruction_set()
         # A quantised cache takes tokens of any dtype.
         self._runners = {
             getattr(torch, dtype.name): native.Runner(available.index(self.detail), dtype)

@@ -1,0 +1,36 @@
+// The least that a machine needs for some arithmetic or some bytes, for benchmarks to compare with.
+// Both return a number that depends on all their work, so that the compiler keeps it.
+#pragma once
+
+#include "prefetch.h"
+#include "tile.h"
+
+namespace attnmux::ATTNMUX_ISA {
+
+template <class T>
+float only_multiply_add(Index operations, float operand) {
+  constexpr int kSums = 4 * kTileVectors;
+  const Vec x = splat(operand);
+  Vec sums[kSums];
+  UNROLL for (int i = 0; i < kSums; ++i) sums[i] = splat(float(i));
+  for (Index left = operations / (2 * kSums * kLanes * kPerOperand<T>); left > 0; --left) {
+    UNROLL for (int i = 0; i < kSums; ++i) sums[i] = accumulate<T>(x, x, sums[i]);
+  }
+  UNROLL for (int i = 1; i < kSums; ++i) sums[0] += sums[i];
+  return sum_of(sums[0]);
+}
+
+inline float only_read(char* data, Index bytes, bool write_back) {
+  constexpr Index kAhead = 8192;
+  Bits total{};
+  for (Index line = 0; line + kCacheLine <= bytes; line += kCacheLine) {
+    prefetch_line(data + std::min(line + kAhead, bytes - 1));
+    UNROLL for (Index i = 0; i < kCacheLine; i += sizeof total) {
+      total ^= load<Bits>(data + line + i);
+      if (write_back) store(data + line + i, total);
+    }
+  }
+  return sum_of(Vec(total));
+}
+
+}  // namespace attnmux::ATTNMUX_ISA
