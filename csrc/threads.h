@@ -15,7 +15,7 @@
 namespace attnmux {
 
 // Multiply-adds that are worth waking another thread for.
-constexpr double kMinThreadCost = 1 << 17;
+constexpr double kMinThreadCost = 1 << 19;
 
 inline int threads_for(double cost, int max_threads) {
   return int(std::clamp(cost / kMinThreadCost, 1.0, double(max_threads)));

@@ -122,10 +122,6 @@ for call in (
 RUNNER = _native.Runner(0, _native.Dtype.float32)
 
 
-def described(tensor):
-    return tensor.data_ptr(), tensor.shape, tensor.stride()
-
-
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
@@ -152,8 +148,8 @@ def test_native_code_checks_its_indices_itself(change, cause):
             np.array(key_ranges, np.int32),
             page_table and np.array(page_table, np.int32),
         )
-        cache = described(pages), False, None
-        RUNNER.attend(1, plan, described(q), cache, cache, described(out), 1.0, 0.0, None, None, None)
+        cache = pages, False, None
+        RUNNER.attend(1, plan, q, cache, cache, out, 1.0, 0.0, None, None, None)
 
     with pytest.raises(ValueError, match=cause):
         call(**change)
@@ -166,7 +162,7 @@ def test_native_code_checks_its_indices_itself(change, cause):
 def test_the_native_write_checks_its_locations_itself(location):
     new, pages, locations = torch.ones(2, 1, 8), torch.zeros(2, 4, 1, 8), torch.tensor([0, location])
     with pytest.raises(ValueError, match="outside the cache"):
-        RUNNER.write(1, [(described(new), (described(pages), False, None))], described(locations))
+        RUNNER.write(1, [(new, (pages, False, None))], locations)
     assert not pages.any()
 
 
@@ -175,9 +171,9 @@ def test_native_code_checks_sparse_indices_itself(index):
     q, out, rows = torch.ones(1, 1, 8), torch.zeros(1, 1, 8), torch.ones(1, 6, 1, 8)
     plan = np.array([[0, 1, 0, 6]]), np.array([[0], [6]], np.int32), None
     indices = torch.tensor([[0, index]], dtype=torch.int32)
-    source = plan, (described(rows), False, None), described(indices)
+    source = plan, (rows, False, None), indices
     with pytest.raises(ValueError, match="index lies outside"):
-        RUNNER.attend_sparse(1, [source], described(q), described(out), 1.0, None, None)
+        RUNNER.attend_sparse(1, [source], q, out, 1.0, None, None)
     assert not out.any()
 
 
@@ -190,9 +186,7 @@ def test_the_native_indexer_checks_its_pages_itself():
     )
     plan = np.array([[0, 1, 0, 6]]), np.array([[0], [6]], np.int32), np.array([[0, 2]], np.int32)
     with pytest.raises(ValueError, match="page lies outside"):
-        RUNNER.choose_keys(
-            1, plan, described(q), (described(pages), False, None), described(weights), described(out)
-        )
+        RUNNER.choose_keys(1, plan, q, (pages, False, None), weights, out)
 
 
 @pytest.mark.parametrize(
@@ -209,9 +203,7 @@ def test_native_code_checks_slots_itself(sequence, targets):
     plan = np.array([sequence]), np.array(targets)
     x, gate, out, state = torch.ones(2, 1, 8), torch.ones(2, 1), torch.zeros(2, 1, 8), torch.zeros(3, 1, 8, 8)
     with pytest.raises(ValueError, match="outside"):
-        RUNNER.delta_rule(1, plan, *map(described, (x, x, x, gate, gate, state, out)), 1.0, True)
+        RUNNER.delta_rule(1, plan, x, x, x, gate, gate, state, out, 1.0, True)
     with pytest.raises(ValueError, match="outside"):
-        RUNNER.convolve(
-            1, plan, described(x), described(x.view(1, 2, 8)), None, described(state[:, :, 0]), described(out)
-        )
+        RUNNER.convolve(1, plan, x, x.view(1, 2, 8), None, state[:, :, 0], out)
     assert not out.any() and not state.any()

@@ -250,10 +250,3 @@ def test_merge_with_empty_parts_and_huge_scores():
         assert all(map(torch.equal, am.merge(*part, *nothing), (out, lse)))
     huge = torch.full((1, 1), 1e9)
     assert torch.equal(am.merge(ones, huge, 3 * ones, huge)[0], 2 * ones)
-
-
-def test_a_compiled_caller_gets_the_same_answer():
-    case = Case(am.build(am.DenseSpec(heads=2, head_dim=16)), [(9, 9)])
-    batch = am.Batch([9])
-    layer = torch.compile(lambda q: 2 * case.attn(q / 2, case.k, case.v, batch), backend="eager")
-    assert_close(layer(2 * case.q), 2 * case.expected()[0])

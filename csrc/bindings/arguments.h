@@ -1,5 +1,4 @@
-// Python's arguments as the kernels' descriptions. A tensor arrives as (address, shape, strides),
-// so nothing links to libtorch.
+// Python's arguments as the kernels' descriptions.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -11,13 +10,9 @@
 
 #include "../linear.h"
 #include "../validate.h"
+#include "tensor.h"
 
 namespace attnmux {
-
-namespace nb = nanobind;
-
-template <int kDims>
-using Tensor = std::tuple<std::uintptr_t, std::array<Index, kDims>, std::array<Index, kDims>>;
 
 template <class T, int kDims>
 using Array = nb::ndarray<const T, nb::ndim<kDims>, nb::c_contig, nb::device::cpu>;
@@ -34,17 +29,14 @@ using StatePlanArgument = std::tuple<Array<Index, 2>, Array<Index, 1>>;
 
 // The data of a tensor that must be contiguous and of this shape.
 template <class T, std::size_t kDims>
-T* dense(
-    const std::tuple<std::uintptr_t, std::array<Index, kDims>, std::array<Index, kDims>>& tensor,
-    const std::array<Index, kDims>& shape, const char* complaint) {
-  const auto& [address, n, stride] = tensor;
-  require(n == shape, complaint);
-  const bool empty = std::find(n.begin(), n.end(), 0) != n.end();
+T* dense(const Tensor<kDims>& tensor, const std::array<Index, kDims>& shape,
+         const char* complaint) {
+  require(tensor.shape == shape, complaint);
   Index expected = 1;
-  for (std::size_t i = kDims; i-- > 0; expected *= n[i]) {
-    require(empty || n[i] == 1 || stride[i] == expected, complaint);
+  for (std::size_t i = kDims; i-- > 0; expected *= shape[i]) {
+    require(tensor.empty() || shape[i] == 1 || tensor.strides[i] == expected, complaint);
   }
-  return reinterpret_cast<T*>(address);
+  return reinterpret_cast<T*>(tensor.data());
 }
 
 inline float* per_head(const std::optional<Tensor<1>>& tensor, Index heads) {
@@ -57,15 +49,9 @@ inline float* per_row(const std::optional<Tensor<2>>& tensor, Index rows, Index 
 }
 
 inline Rows as_rows(const Tensor<3>& tensor, Dtype dtype) {
-  const auto& [address, n, stride] = tensor;
+  const auto &n = tensor.shape, &stride = tensor.strides;
   const Index bytes = element_bytes(dtype);
-  return {reinterpret_cast<char*>(address),
-          n[0],
-          n[1],
-          n[2],
-          stride[0] * bytes,
-          stride[1] * bytes,
-          stride[2] * bytes};
+  return {tensor.data(), n[0], n[1], n[2], stride[0] * bytes, stride[1] * bytes, stride[2] * bytes};
 }
 
 inline Index stored_bytes(Format format, Index dim) {
@@ -80,10 +66,10 @@ inline Index stored_bytes(Format format, Index dim) {
 
 inline Pages as_pages(const PagesArgument& argument, Dtype dtype) {
   const auto& [tensor, head_major, codec] = argument;
-  const auto& [address, n, stride] = tensor;
+  const auto &n = tensor.shape, &stride = tensor.strides;
   const int token = head_major ? 2 : 1, head = head_major ? 1 : 2;
   const Index bytes = codec ? 1 : element_bytes(dtype);
-  Pages pages{reinterpret_cast<char*>(address),
+  Pages pages{tensor.data(),
               n[0],
               n[token],
               n[head],

@@ -40,7 +40,7 @@ class Runner {
     for (const auto& [plan, rows, indices] : arguments) {
       KeySource source{as_plan(plan, p.q.tokens), as_pages(rows, dtype_), nullptr, -1};
       if (indices) {
-        source.index_count = std::get<1>(*indices)[1];
+        source.index_count = indices->shape[1];
         source.indices = dense<std::int32_t, 2>(*indices, {p.q.tokens, source.index_count},
                                                 "indices must be contiguous [tokens, count]");
       }
@@ -52,7 +52,7 @@ class Runner {
   void choose_keys(int threads, const PlanArgument& plan, const Tensor<3>& q,
                    const PagesArgument& k, const Tensor<2>& weights, const Tensor<2>& out) const {
     const Rows queries = as_rows(q, dtype_);
-    const Index topk = std::get<1>(out)[1];
+    const Index topk = out.shape[1];
     const IndexerProblem p{as_plan(plan, queries.tokens),
                            dtype_,
                            queries,
@@ -74,7 +74,7 @@ class Runner {
                   const Tensor<3>& k, const Tensor<3>& v, const Tensor<2>& g, const Tensor<2>& beta,
                   const Tensor<4>& state, const Tensor<3>& out, float scale, bool l2norm) const {
     const Rows keys = as_rows(k, dtype_), values = as_rows(v, dtype_);
-    const auto& [address, n, stride] = state;
+    const auto &n = state.shape, &stride = state.strides;
     require(n[1] == values.heads && n[2] == keys.dim && n[3] == values.dim,
             "the state has the wrong shape");
     constexpr Index kFloat = sizeof(float);
@@ -86,7 +86,7 @@ class Runner {
                          as_rows(out, dtype_),
                          per_row(g, keys.tokens, values.heads),
                          per_row(beta, keys.tokens, values.heads),
-                         {reinterpret_cast<char*>(address), stride[2] * kFloat, stride[3] * kFloat},
+                         {state.data(), stride[2] * kFloat, stride[3] * kFloat},
                          n[0],
                          stride[0] * kFloat,
                          stride[1] * kFloat,
@@ -111,7 +111,7 @@ class Runner {
 
   void write(int threads, const std::vector<std::tuple<Tensor<3>, PagesArgument>>& parts,
              const Tensor<1>& locations) const {
-    const Index tokens = std::get<1>(locations)[0];
+    const Index tokens = locations.shape[0];
     Write w{
         dtype_, {}, dense<Index, 1>(locations, {tokens}, "locations must be contiguous"), tokens};
     w.parts.reserve(parts.size());
@@ -133,7 +133,7 @@ class Runner {
   }
 
   void only_read(int threads, const Tensor<1>& bytes, bool write_back) const {
-    const Index count = std::get<1>(bytes)[0];
+    const Index count = bytes.shape[0];
     char* const data = dense<char, 1>(bytes, {count}, "the bytes must be contiguous");
     run(
         [&](const Kernels& kernels, int team) {
@@ -179,6 +179,15 @@ class Runner {
 NB_MODULE(_native, m) {
   using namespace attnmux;
   nb::set_leak_warnings(false);  // A model that is alive at exit is no leak.
+  TorchTensors::find();
+  nb::register_exception_translator([](const std::exception_ptr& error, void*) {
+    try {
+      std::rethrow_exception(error);
+    } catch (const NoMemory&) {
+      const nb::object kind = nb::module_::import_("attnmux.errors").attr("InputError");
+      PyErr_SetString(kind.ptr(), "the cpu backend needs tensors with memory of their own");
+    }
+  });
   nb::enum_<Dtype>(m, "Dtype")
       .value("float32", Dtype::float32)
       .value("bfloat16", Dtype::bfloat16)

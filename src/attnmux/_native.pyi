@@ -4,6 +4,7 @@ from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 class Dtype(enum.Enum):
     float32 = 0
@@ -18,8 +19,6 @@ class Format(enum.Enum):
     indexer_rows = 5
     v4_rows = 6
 
-# Address, shape, and strides in elements.
-Tensor: TypeAlias = tuple[int, Sequence[int], Sequence[int]]
 # The format, the channels that a row holds, the scale and the offset.
 Codec: TypeAlias = tuple[Format, int, Tensor | None, Tensor | None]
 # The tensor, whether it is HND, and the codec if it is quantised.

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from attnmux.errors import InputError
 from attnmux.options import MAX_LENGTH
+from attnmux.tracing import Named, untraced
 
 Integers: TypeAlias = NDArray[np.int64]
 IntegersLike: TypeAlias = Sequence[int] | torch.Tensor | NDArray[np.integer[Any]]
@@ -96,7 +97,7 @@ def _snapshots(what: str, row: Any, query_len: int) -> tuple[int, ...]:
     return tuple(slots)
 
 
-class Batch:
+class Batch(Named):
     """One step's sequences: how many new tokens and keys each has, and which pages hold them.
 
     `kv_lens` counts the new tokens too, and defaults to `query_lens`. Everything is copied. Pass the
@@ -117,6 +118,7 @@ class Batch:
     _key_ranges: tuple[Integers, Integers] | None = None
     _plans: dict[Any, Any]
 
+    @untraced
     def __init__(
         self,
         query_lens: IntegersLike,
@@ -155,6 +157,7 @@ class Batch:
             ),
             _plans={},
         )
+        self._take_name()
 
     @property
     def query_lens(self) -> tuple[int, ...]:
@@ -180,5 +183,5 @@ def with_key_ranges(batch: Batch, lo: Integers, hi: Integers) -> Batch:
     For integrations whose tensors hold padding. Only backends that declare "key_ranges" serve it.
     """
     ranged = Batch.__new__(Batch)
-    vars(ranged).update(vars(batch), _key_ranges=(lo, hi), _plans={})
+    ranged.__setstate__(batch.__getstate__() | {"_key_ranges": (lo, hi)})
     return ranged

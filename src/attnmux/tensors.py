@@ -3,6 +3,7 @@
 import contextlib
 
 import torch
+from torch.compiler import is_compiling
 
 from attnmux.errors import InputError
 
@@ -20,7 +21,7 @@ def check_tensor(
         raise InputError(
             f"{what} must be a tensor of shape {list(shape)} ({axes}); got {type(tensor).__name__}"
         )
-    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_neg():
+    if tensor.layout is not torch.strided or tensor.is_nested or (not is_compiling() and tensor.is_neg()):
         raise InputError(
             f"{what} must be an ordinary strided tensor, not a sparse, nested or lazily negated one"
         )

@@ -1,8 +1,7 @@
 """What every family's call does alike: check, plan once per batch, write, and run each phase's backend."""
 
-import functools
 from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -16,25 +15,11 @@ from attnmux.plan import Queries, Step
 from attnmux.selection import Selection
 from attnmux.specs import Spec
 from attnmux.tensors import check_tensor, check_writable, share_storage
+from attnmux.tracing import Named
 
 SpecT = TypeVar("SpecT", bound=Spec)
-P = ParamSpec("P")
-R = TypeVar("R")
 Parts = list[tuple[Backend[Any], Any]]  # Each backend that has work, with what it prepared.
 Result = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
-
-
-def untraced(call: Callable[P, R]) -> Callable[P, R]:
-    """Planning and raw addresses cannot be traced. Unlike torch's decorator, this imports no compiler."""
-
-    @functools.wraps(call)
-    def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
-        if torch.compiler.is_compiling():
-            disabled: Callable[P, R] = torch.compiler.disable(call)
-            return disabled(*args, **kwargs)
-        return call(*args, **kwargs)
-
-    return wrapper
 
 
 class Planned(NamedTuple):
@@ -58,16 +43,19 @@ def in_out(result: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
 
 
 def delivered(result: torch.Tensor, out: torch.Tensor | None, lse: torch.Tensor | None) -> Result:
-    return in_out(result, out) if lse is None else (in_out(result, out), lse)
+    if out is not None:
+        result = in_out(result, out)
+    return result if lse is None else (result, lse)
 
 
-class Attention(Generic[SpecT]):
+class Attention(Named, Generic[SpecT]):
     """Made by `build`. It keeps no state between calls, so layers and threads can share it."""
 
     def __init__(
         self, spec: SpecT, device: torch.device, selection: Selection, loaded: dict[str, Backend[Any]]
     ) -> None:
         self._spec, self._device, self._selection = spec, device, selection
+        self._take_name()
         self._dtype: torch.dtype = getattr(torch, spec.dtype)
         self._prefill, self._decode = loaded[selection.prefill.backend], loaded[selection.decode.backend]
         self._without_key_ranges = [
@@ -124,10 +112,13 @@ class Attention(Generic[SpecT]):
             check_writable("out", out)
             if not any(x is not None and share_storage(out, x) for x in inputs):
                 return out
+        like = inputs[0]
+        if like is not None and like.shape == shape and like.dtype is dtype and like.is_contiguous():
+            return torch.empty_like(like)  # In half the time.
         return torch.empty(shape, dtype=dtype, device=self._device)
 
-    def _lse(self, wanted: bool, q: torch.Tensor) -> torch.Tensor | None:
-        return q.new_empty(q.shape[:2], dtype=torch.float32) if wanted else None
+    def _lse(self, q: torch.Tensor) -> torch.Tensor:
+        return q.new_empty(q.shape[:2], dtype=torch.float32)
 
     def _per_head(
         self, what: str, values: torch.Tensor | None, feature: str, wanted: bool, heads: int

@@ -4,7 +4,7 @@ from typing import Literal, TypedDict, TypeVar, Unpack, overload
 
 import torch
 
-from attnmux.attention.base import Attention, Planned, Result, check_batch, check_pages, delivered, untraced
+from attnmux.attention.base import Attention, Planned, Result, check_batch, check_pages, delivered
 from attnmux.backends.protocol import DenseCall
 from attnmux.batch import Batch
 from attnmux.cache import PagedCache
@@ -16,11 +16,17 @@ from attnmux.plan import Mode, Step
 from attnmux.specs import DenseSpec, VisionSpec
 from attnmux.specs.softmax import GroupedSpec
 from attnmux.tensors import check_tensor
+from attnmux.tracing import traceable
 
 SpecT = TypeVar("SpecT", bound=GroupedSpec)
 
 
 class _GroupedAttention(Attention[SpecT]):
+    _checked_kind: tuple[object, ...] = ()  # Of the last cache that passed.
+
+    def _output(self) -> tuple[tuple[int, ...], torch.dtype]:
+        return (self._spec.heads, self._spec.value_dim), self._dtype
+
     def _attend(
         self,
         q: torch.Tensor,
@@ -35,8 +41,10 @@ class _GroupedAttention(Attention[SpecT]):
     ) -> Result:
         spec = self._spec
         mode = self._check_inputs(q, k, v, batch, cache)
-        sinks = self._per_head("sinks", sinks, "sinks", spec.sinks, spec.heads)
-        alibi_slopes = self._per_head("alibi_slopes", alibi_slopes, "alibi", spec.alibi, spec.heads)
+        if sinks is not None or spec.sinks:
+            sinks = self._per_head("sinks", sinks, "sinks", spec.sinks, spec.heads)
+        if alibi_slopes is not None or spec.alibi:
+            alibi_slopes = self._per_head("alibi_slopes", alibi_slopes, "alibi", spec.alibi, spec.heads)
         planned = batch._plans.get((self, mode)) or self._plan(batch, mode)
         if cache is not None:
             check_pages(planned.last_page, cache._k)
@@ -45,7 +53,7 @@ class _GroupedAttention(Attention[SpecT]):
         assert keys is not None and values is not None
         shape = (batch._tokens, spec.heads, spec.value_dim)
         result = self._result(out, shape, "tokens, heads, value_dim", (q, keys, values))
-        lse = self._lse(return_lse, q)
+        lse = self._lse(q) if return_lse else None
         if cache is not None and k is not None and v is not None and planned.locations is not None:
             cache._write_checked(k, v, planned.locations, self._decode.write)
         call = DenseCall(q, keys, values, cache, result, lse, sinks, alibi_slopes)
@@ -72,6 +80,8 @@ class _GroupedAttention(Attention[SpecT]):
     def _check_cache(self, cache: PagedCache) -> None:
         if not isinstance(cache, PagedCache):
             raise InputError(f"cache must be an attnmux.PagedCache; got {type(cache).__name__}")
+        if cache._kind == self._checked_kind and not (cache._k.requires_grad or cache._v.requires_grad):
+            return
         if cache._layout != self._selection.layout:
             raise InputError(
                 f"the cache's layout is {cache.layout} and this attention's is {self.layout}; "
@@ -85,6 +95,7 @@ class _GroupedAttention(Attention[SpecT]):
                 f"and this attention's is {sizes}"
             )
         self._check_stored(cache._v if cache._v.requires_grad else cache._k, cache._codecs[0].format.kv_dtype)
+        self._checked_kind = cache._kind
 
     def _plan(self, batch: Batch, mode: Mode) -> Planned:
         spec, queries = self._spec, self._queries(batch)
@@ -154,7 +165,7 @@ class DenseAttention(_GroupedAttention[DenseSpec]):
         **options: Unpack[_Options],
     ) -> tuple[torch.Tensor, torch.Tensor]: ...
 
-    @untraced
+    @traceable
     def __call__(
         self,
         q: torch.Tensor,
@@ -201,7 +212,7 @@ class VisionAttention(_GroupedAttention[VisionSpec]):
         return_lse: Literal[True],
     ) -> tuple[torch.Tensor, torch.Tensor]: ...
 
-    @untraced
+    @traceable
     def __call__(
         self,
         q: torch.Tensor,

@@ -4,7 +4,7 @@ from typing import Literal, TypeVar, overload
 
 import torch
 
-from attnmux.attention.base import Attention, Planned, Result, check_batch, check_pages, delivered, untraced
+from attnmux.attention.base import Attention, Planned, Result, check_batch, check_pages, delivered
 from attnmux.backends.protocol import MLACall, Rows
 from attnmux.batch import Batch
 from attnmux.cache import LatentCache
@@ -16,6 +16,7 @@ from attnmux.plan import Mode, Step
 from attnmux.specs import MLASpec
 from attnmux.specs.latent import LatentSpec
 from attnmux.tensors import check_tensor
+from attnmux.tracing import traceable
 
 SpecT = TypeVar("SpecT", bound=LatentSpec)
 
@@ -82,6 +83,9 @@ class LatentAttention(Attention[SpecT]):
 
 
 class MLAAttention(LatentAttention[MLASpec]):
+    def _output(self) -> tuple[tuple[int, ...], torch.dtype]:
+        return (self._spec.heads, self._spec.value_dim), self._dtype
+
     def _format(self) -> Format:
         return BY_KV_DTYPE[self._spec.kv_dtype](self._spec.latent_dim + self._spec.rope_dim)
 
@@ -111,7 +115,7 @@ class MLAAttention(LatentAttention[MLASpec]):
         return_lse: Literal[True],
     ) -> tuple[torch.Tensor, torch.Tensor]: ...
 
-    @untraced
+    @traceable
     def __call__(
         self,
         q: torch.Tensor,
@@ -137,7 +141,7 @@ class MLAAttention(LatentAttention[MLASpec]):
         rows = self._located(kv, cache, planned.last_page)
         shape = (batch._tokens, spec.heads, spec.value_dim)
         result = self._result(out, shape, "tokens, heads, value_dim", (q, rows.data, up_proj))
-        call = MLACall(q, rows, up_proj, result, self._lse(return_lse, q))
+        call = MLACall(q, rows, up_proj, result, self._lse(q) if return_lse else None)
         self._write(kv, cache, planned)
         for backend, prepared in planned.parts:
             backend.attend(prepared, call)

@@ -4,7 +4,7 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
-from attnmux.attention.base import Attention, Parts, check_batch, in_out, untraced
+from attnmux.attention.base import Attention, Parts, check_batch, in_out
 from attnmux.backends.protocol import ConvCall, LinearCall
 from attnmux.batch import Batch
 from attnmux.cache import StateCache
@@ -15,6 +15,7 @@ from attnmux.options import positive_int
 from attnmux.plan import Queries, StateStep
 from attnmux.specs import ConvSpec, LinearSpec, Spec
 from attnmux.tensors import check_tensor
+from attnmux.tracing import traceable
 
 SpecT = TypeVar("SpecT", bound=Spec)
 
@@ -56,13 +57,16 @@ class _StatefulAttention(Attention[SpecT]):
 
 
 class LinearAttention(_StatefulAttention[LinearSpec]):
+    def _output(self) -> tuple[tuple[int, ...], torch.dtype]:
+        return (self._spec.value_heads, self._spec.value_dim), self._dtype
+
     def new_cache(self, slots: int) -> StateCache:
         """Zeros for one layer."""
         spec = self._spec
         shape = (positive_int("slots", slots), spec.value_heads, spec.key_dim, spec.value_dim)
         return StateCache(zeros(shape, torch.float32, self._device))
 
-    @untraced
+    @traceable
     def __call__(
         self,
         q: torch.Tensor,
@@ -96,13 +100,16 @@ class LinearAttention(_StatefulAttention[LinearSpec]):
 
 
 class Convolution(_StatefulAttention[ConvSpec]):
+    def _output(self) -> tuple[tuple[int, ...], torch.dtype]:
+        return (self._spec.channels,), self._dtype
+
     def new_cache(self, slots: int) -> StateCache:
         """Zeros for one layer. The channels lie side by side in memory, as they do in `x`."""
         shape = (positive_int("slots", slots), self._spec.width - 1, self._spec.channels)
         with torch.inference_mode(False):
             return StateCache(zeros(shape, self._dtype, self._device).mT)
 
-    @untraced
+    @traceable
     def __call__(
         self,
         x: torch.Tensor,

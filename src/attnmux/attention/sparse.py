@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from attnmux.attention.base import Planned, Result, check_batch, check_pages, delivered, in_out, untraced
+from attnmux.attention.base import Planned, Result, check_batch, check_pages, delivered, in_out
 from attnmux.attention.latent import LatentAttention
 from attnmux.backends.protocol import IndexerCall, Rows, SparseCall
 from attnmux.batch import Batch
@@ -17,15 +17,19 @@ from attnmux.plan import Mode, Queries, SparsePlan, Step
 from attnmux.plan.queries import Ranges
 from attnmux.specs import IndexerSpec, SparseSpec
 from attnmux.tensors import check_tensor
+from attnmux.tracing import traceable
 
 Compressed = tuple[LatentCache, Batch]
 
 
 class Indexer(LatentAttention[IndexerSpec]):
+    def _output(self) -> tuple[tuple[int, ...], torch.dtype]:
+        return (self._spec.topk,), torch.int32
+
     def _format(self) -> Format:
         return (Format if self._spec.kv_dtype == "auto" else IndexerRows)(self._spec.head_dim)
 
-    @untraced
+    @traceable
     def __call__(
         self,
         q: torch.Tensor,
@@ -82,6 +86,9 @@ class _Options(TypedDict, total=False):
 
 
 class SparseAttention(LatentAttention[SparseSpec]):
+    def _output(self) -> tuple[tuple[int, ...], torch.dtype]:
+        return (self._spec.heads, self._spec.value_dim), self._dtype
+
     def _format(self) -> Format:
         spec = self._spec
         if spec.kv_dtype == "auto":
@@ -112,7 +119,7 @@ class SparseAttention(LatentAttention[SparseSpec]):
         **options: Unpack[_Options],
     ) -> tuple[torch.Tensor, torch.Tensor]: ...
 
-    @untraced
+    @traceable
     def __call__(
         self,
         q: torch.Tensor,
@@ -153,7 +160,7 @@ class SparseAttention(LatentAttention[SparseSpec]):
             indices = self._check_indices(indices, planned.allowed)
         shape = (batch._tokens, spec.heads, spec.value_dim)
         result = self._result(out, shape, "tokens, heads, value_dim", (q, raw.data, listed.data))
-        call = SparseCall(q, raw, listed, indices, result, self._lse(return_lse, q), sinks)
+        call = SparseCall(q, raw, listed, indices, result, self._lse(q) if return_lse else None, sinks)
         self._write(kv, cache, planned.raw)
         for backend, prepared in planned.raw.parts:
             backend.attend(prepared, call)

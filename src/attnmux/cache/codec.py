@@ -1,6 +1,7 @@
 """A format together with one cache's own scales and offsets."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TypeAlias
 
 import torch
@@ -20,7 +21,7 @@ class Codec:
     scale: torch.Tensor | None = None  # float32 [heads]
     offset: torch.Tensor | None = None  # float32 [heads, dim]
 
-    @property
+    @cached_property
     def plain(self) -> bool:
         return self.format.stored_dtype is None
 

@@ -13,6 +13,7 @@ from attnmux.cache.paged import PagedCache, store_with_torch
 from attnmux.cache.pool import Pool, apart_from
 from attnmux.errors import InputError
 from attnmux.tensors import check_tensor, check_writable
+from attnmux.tracing import traceable
 
 # An engine's bytes say what they are only by their width.
 _ROWS_BY_WIDTH: dict[int, Format] = {
@@ -38,6 +39,7 @@ class LatentCache(Pool):
     for V3.2, V4 or the indexer; with any other, x / scale.
     """
 
+    _written = ("_kv",)
     _kv: torch.Tensor
     _codec: Codec
     _store: Store
@@ -54,6 +56,7 @@ class LatentCache(Pool):
                 raise InputError(f"fp8 rows need contiguous pages; got strides {list(kv.stride())}")
         self._kv, self._store = kv, store_rows_with_torch
         self._codec = Codec(stored_as, checked_scale("scale", scale, stored_as, 1, kv.device))
+        self._take_name()
 
     @classmethod
     def _allocate(
@@ -69,6 +72,7 @@ class LatentCache(Pool):
                 1, (-1, width)
             )
         cache._codec, cache._store = codec, store
+        cache._take_name()
         return cache
 
     @property
@@ -83,6 +87,7 @@ class LatentCache(Pool):
     def nbytes(self) -> int:
         return self._kv.nbytes
 
+    @traceable
     def write(self, kv: torch.Tensor, locations: IntegersLike) -> None:
         """Store rows without attending. A location is `page * page_size + offset`; -1 skips a row."""
         kept, places, count = self._kept(locations)

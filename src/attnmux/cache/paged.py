@@ -13,6 +13,7 @@ from attnmux.cache.pool import Pool, apart_from
 from attnmux.errors import InputError
 from attnmux.layout import page_shape, parse_layout
 from attnmux.tensors import check_tensor, check_writable
+from attnmux.tracing import traceable
 
 
 def store_with_torch(cache: "PagedCache", k: torch.Tensor, v: torch.Tensor, locations: torch.Tensor) -> None:
@@ -31,12 +32,14 @@ class PagedCache(Pool):
     float8_e4m3fn or uint8 are fp8, and hold x / scale.
     """
 
+    _written = ("_k", "_v")
     _k: torch.Tensor
     _v: torch.Tensor
     _layout: str
     _codecs: tuple[Codec, Codec]
     _store: Store
     _offset_unchecked: bool
+    _kind: tuple[object, ...]  # All that an attention must agree with, for it to compare at once.
 
     def __init__(
         self, k: torch.Tensor, v: torch.Tensor, layout: str, *, k_scale: Scale = None, v_scale: Scale = None
@@ -56,6 +59,13 @@ class PagedCache(Pool):
     ) -> "PagedCache":
         self._k, self._v, self._layout, self._codecs, self._store = k, v, layout, codecs, store
         self._offset_unchecked = not codecs[0].plain and codecs[0].offset is None
+        self._kind = (
+            layout,
+            self._sizes(),
+            k.dtype if codecs[0].plain else codecs[0].format.kv_dtype,
+            k.device,
+        )
+        self._take_name()
         return self
 
     def _calibrate(self, k_scale: Scale, v_scale: Scale, k_sample: torch.Tensor | None) -> None:
@@ -107,6 +117,7 @@ class PagedCache(Pool):
     def nbytes(self) -> int:
         return self._k.nbytes + self._v.nbytes
 
+    @traceable
     def write(self, k: torch.Tensor, v: torch.Tensor, locations: IntegersLike) -> None:
         """Store tokens without attending. A location is `page * page_size + offset`; -1 skips a token."""
         kept, places, count = self._kept(locations)

@@ -9,10 +9,10 @@ from attnmux.batch import IntegersLike, integers
 from attnmux.cache.codec import Codec
 from attnmux.errors import InputError
 from attnmux.plan import refuse_repeats
-from attnmux.tensors import share_storage
+from attnmux.tracing import Named
 
 
-class Pool(abc.ABC):
+class Pool(Named, abc.ABC):
     @property
     @abc.abstractmethod
     def page_size(self) -> int: ...
@@ -64,7 +64,8 @@ class Pool(abc.ABC):
 
 def apart_from(new: torch.Tensor, *stored: torch.Tensor) -> torch.Tensor:
     """Tokens that are a view of the cache itself could be overwritten before they are read."""
+    storage = new.untyped_storage()
     for tensor in stored:
-        if share_storage(new, tensor):
+        if tensor.untyped_storage() is storage:
             return new.clone()
     return new

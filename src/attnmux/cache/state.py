@@ -4,14 +4,17 @@ import torch
 
 from attnmux.errors import InputError
 from attnmux.tensors import check_tensor, check_writable
+from attnmux.tracing import Named
 
 
-class StateCache:
+class StateCache(Named):
     """Wraps a tensor of any strides without a copy.
 
     The delta rule's is float32 [slots, value_heads, key_dim, value_dim]. The convolution's is
     [slots, channels, width - 1] in the spec's dtype, oldest input first.
     """
+
+    _written = ("_state",)
 
     def __init__(self, state: torch.Tensor) -> None:
         if not isinstance(state, torch.Tensor) or state.dim() not in (3, 4):
@@ -23,6 +26,7 @@ class StateCache:
         check_tensor("the state", state, tuple(state.shape), "slots first", dtype, state.device)
         check_writable("the state", state)
         self._state = state
+        self._take_name()
 
     @property
     def state(self) -> torch.Tensor:

@@ -49,7 +49,7 @@ class SparsePlan:
     """Those of its range that the call's indices name, or all of it without indices."""
 
 
-class Mode(enum.Enum):
+class Mode(enum.IntEnum):
     NO_CACHE = enum.auto()
     READ = enum.auto()
     WRITE = enum.auto()

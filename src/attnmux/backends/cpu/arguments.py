@@ -9,43 +9,30 @@ import attnmux._native as native  # After torch, so that both use torch's OpenMP
 from attnmux.backends.protocol import Rows
 from attnmux.cache import PagedCache
 from attnmux.cache.codec import Codec
-from attnmux.errors import InputError
 from attnmux.plan import Plan, StatePlan
-
-
-def tensor(x: torch.Tensor) -> native.Tensor:
-    """Only an address: the caller keeps `x` alive."""
-    address = x.data_ptr()
-    if not address and x.numel():
-        raise InputError(f"the cpu backend needs tensors with memory of their own; got a {type(x).__name__}")
-    return address, x.shape, x.stride()
-
-
-def optional(x: torch.Tensor | None) -> native.Tensor | None:
-    return None if x is None else tensor(x)
 
 
 def _codec(codec: Codec) -> native.Codec | None:
     if codec.plain:
         return None
-    return native.Format[codec.format.name], codec.format.dim, optional(codec.scale), optional(codec.offset)
+    return native.Format[codec.format.name], codec.format.dim, codec.scale, codec.offset
 
 
 def key_value_pages(cache: PagedCache) -> tuple[native.Pages, native.Pages]:
     head_major, (k, v) = cache._layout == "HND", cache._codecs
-    return (tensor(cache._k), head_major, _codec(k)), (tensor(cache._v), head_major, _codec(v))
+    k_codec, v_codec = (None, None) if k.plain else (_codec(k), _codec(v))
+    return (cache._k, head_major, k_codec), (cache._v, head_major, v_codec)
 
 
 def one_page(keys: torch.Tensor) -> native.Pages:
     """Without a cache, [keys, heads, dim] are one NHD page."""
-    address, shape, strides = tensor(keys)
-    return (address, (1, *shape), (0, *strides)), False, None
+    return keys[None], False, None
 
 
 def row_pages(rows: Rows) -> native.Pages:
     if rows.cache is None:
         return one_page(rows.data[:, None])
-    return tensor(rows.data[:, :, None]), False, _codec(rows.cache._codec)
+    return rows.data[:, :, None], False, _codec(rows.cache._codec)
 
 
 def _columns(*columns: torch.Tensor) -> np.ndarray:

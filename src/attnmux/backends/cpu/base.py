@@ -6,7 +6,6 @@ import torch
 
 import attnmux._native as native
 from attnmux.backends.cpu import arguments
-from attnmux.backends.cpu.arguments import tensor
 from attnmux.backends.protocol import Backend, Rows, SpecT
 from attnmux.cache import LatentCache, PagedCache
 from attnmux.errors import warn_fallback
@@ -48,9 +47,9 @@ class CpuBackend(Backend[SpecT]):
 
     def write(self, cache: PagedCache, k: torch.Tensor, v: torch.Tensor, locations: torch.Tensor) -> None:
         k_pages, v_pages = arguments.key_value_pages(cache)
-        parts = ((tensor(k), k_pages), (tensor(v), v_pages))
-        self._runners[k.dtype].write(torch.get_num_threads(), parts, tensor(locations))
+        parts = ((k, k_pages), (v, v_pages))
+        self._runners[k.dtype].write(torch.get_num_threads(), parts, locations)
 
     def write_rows(self, cache: LatentCache, kv: torch.Tensor, locations: torch.Tensor) -> None:
-        part = (tensor(kv[:, None]), arguments.row_pages(Rows(cache.kv, cache)))
-        self._runners[kv.dtype].write(torch.get_num_threads(), [part], tensor(locations))
+        part = (kv[:, None], arguments.row_pages(Rows(cache.kv, cache)))
+        self._runners[kv.dtype].write(torch.get_num_threads(), [part], locations)

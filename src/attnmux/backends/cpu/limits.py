@@ -5,7 +5,6 @@ from collections.abc import Callable
 import torch
 
 import attnmux._native as native
-from attnmux.backends.cpu.arguments import tensor
 from attnmux.backends.cpu.base import chosen_instruction_set
 from attnmux.cache.memory import zeros
 
@@ -23,4 +22,4 @@ def multiply_add_step(dtype: torch.dtype, flops: int) -> Callable[[], object]:
 def read_step(nbytes: int, write_back: bool = False) -> Callable[[], object]:
     """Of a buffer of its own. Memory that was never written would all be one page."""
     runner, data = _runner(torch.float32), zeros((nbytes,), torch.uint8, torch.device("cpu")).fill_(1)
-    return lambda: runner.only_read(torch.get_num_threads(), tensor(data), write_back)
+    return lambda: runner.only_read(torch.get_num_threads(), data, write_back)

@@ -6,7 +6,6 @@ import torch
 
 import attnmux._native as native
 from attnmux.backends.cpu import arguments
-from attnmux.backends.cpu.arguments import tensor
 from attnmux.backends.cpu.base import CpuBackend
 from attnmux.backends.protocol import ConvCall, LinearCall
 from attnmux.plan import StatePlan
@@ -21,13 +20,13 @@ class CpuLinear(CpuBackend[LinearSpec]):
         self._runner.delta_rule(
             torch.get_num_threads(),
             prepared,
-            tensor(call.q),
-            tensor(call.k),
-            tensor(call.v),
-            tensor(call.g),
-            tensor(call.beta),
-            tensor(call.state),
-            tensor(call.out),
+            call.q,
+            call.k,
+            call.v,
+            call.g,
+            call.beta,
+            call.state,
+            call.out,
             self.spec.scale,
             self.spec.l2norm,
         )
@@ -42,9 +41,9 @@ class CpuConvolution(CpuBackend[ConvSpec]):
         self._runner.convolve(
             torch.get_num_threads(),
             prepared,
-            tensor(call.x[:, None]),
-            tensor(call.weight.T[None]),
-            None if call.bias is None else tensor(call.bias[None, None]),
-            tensor(call.state.mT),
-            tensor(call.out[:, None]),
+            call.x[:, None],
+            call.weight.T[None],
+            None if call.bias is None else call.bias[None, None],
+            call.state.mT,
+            call.out[:, None],
         )

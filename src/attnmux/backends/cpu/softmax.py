@@ -8,7 +8,6 @@ import torch
 
 import attnmux._native as native
 from attnmux.backends.cpu import arguments
-from attnmux.backends.cpu.arguments import optional, tensor
 from attnmux.backends.cpu.base import CpuBackend
 from attnmux.backends.mla import ComposedMLA
 from attnmux.backends.protocol import DenseCall
@@ -29,15 +28,15 @@ class CpuSoftmax(CpuBackend[GroupedSpec]):
         self._runner.attend(
             torch.get_num_threads(),
             prepared,
-            tensor(call.q),
+            call.q,
             k,
             v,
-            tensor(call.out),
+            call.out,
             self.spec.scale,
             self.spec.softcap or 0.0,
-            optional(call.lse),
-            optional(call.sinks),
-            optional(call.alibi_slopes),
+            call.lse,
+            call.sinks,
+            call.alibi_slopes,
         )
 
 
@@ -47,7 +46,7 @@ class CpuMLA(ComposedMLA, CpuBackend[MLASpec]):
         self.compose(functools.partial(CpuSoftmax, instruction_set=self.detail))
 
     def project(self, x: torch.Tensor, weights: torch.Tensor, out: torch.Tensor) -> None:
-        self._runner.project(torch.get_num_threads(), tensor(x), tensor(weights), tensor(out))
+        self._runner.project(torch.get_num_threads(), x, weights, out)
 
     def expansion_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """Without instructions for a 16-bit type, torch multiplies it several times more slowly."""

@@ -6,7 +6,6 @@ import torch
 
 import attnmux._native as native
 from attnmux.backends.cpu import arguments
-from attnmux.backends.cpu.arguments import optional, tensor
 from attnmux.backends.cpu.base import CpuBackend
 from attnmux.backends.protocol import IndexerCall, SparseCall
 from attnmux.plan import Plan, SparsePlan
@@ -19,9 +18,7 @@ class CpuIndexer(CpuBackend[IndexerSpec]):
 
     def attend(self, prepared: native.Plan, call: IndexerCall) -> None:
         k = arguments.row_pages(call.k)
-        self._runner.choose_keys(
-            torch.get_num_threads(), prepared, tensor(call.q), k, tensor(call.weights), tensor(call.out)
-        )
+        self._runner.choose_keys(torch.get_num_threads(), prepared, call.q, k, call.weights, call.out)
 
 
 class CpuSparse(CpuBackend[SparseSpec]):
@@ -30,16 +27,16 @@ class CpuSparse(CpuBackend[SparseSpec]):
 
     def attend(self, prepared: list[native.Plan | None], call: SparseCall) -> None:
         sources = [
-            (plan, arguments.row_pages(rows), optional(indices))
+            (plan, arguments.row_pages(rows), indices)
             for plan, rows, indices in zip(prepared, (call.ranged, call.listed), (None, call.indices))
             if plan is not None
         ]
         self._runner.attend_sparse(
             torch.get_num_threads(),
             sources,
-            tensor(call.q),
-            tensor(call.out),
+            call.q,
+            call.out,
             self.spec.scale,
-            optional(call.lse),
-            optional(call.sinks),
+            call.lse,
+            call.sinks,
         )
