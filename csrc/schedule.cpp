@@ -9,8 +9,13 @@ namespace {
 
 constexpr Index kMinSplitKeys = 512;
 constexpr Index kMaxSplits = 64;
-// With more rows than this there are enough tasks without splitting keys.
-constexpr Index kMaxSplitRows = 128;
+constexpr Index kSplitMultiple = 64;
+// With more rows than this, a split costs more, and is needed only until a sequence has tasks for
+// the threads of any machine.
+constexpr Index kFewRows = 128;
+constexpr Index kMinSplitKeysOfManyRows = 2048;
+constexpr Index kEnoughRows = 1 << 14;
+constexpr Index kMergeRows = 8;
 
 // Costs count multiply-adds. Fetching a key costs about as much as this many rows do.
 constexpr Index kFetchRows = 4;
@@ -58,15 +63,22 @@ class Builder {
 
   void add_sequence(Index sequence) {
     const Range rows = all_rows(sequence), keys = keys_of(sequence, rows);
-    if (rows.size() > kMaxSplitRows || keys.size() <= 2 * kMinSplitKeys) {
+    const bool few = rows.size() <= kFewRows;
+    const Index shortest = few ? kMinSplitKeys : kMinSplitKeysOfManyRows;
+    const Index most =
+        few ? kMaxSplits : std::min(kMaxSplits, kEnoughRows / rows.size() / p_.k.heads);
+    if (most < 2 || keys.size() <= 2 * shortest) {
       add_split(sequence, keys, -1);
       return;
     }
     // Splits end at multiples of their length, so that they tend to end where pages do.
-    const Index length = round_up(ceil_div(keys.size(), kMaxSplits), kMinSplitKeys);
+    const Index length = std::max(shortest, round_up(ceil_div(keys.size(), most), kSplitMultiple));
     const Index first = keys.begin / length, end = ceil_div(keys.end, length);
     for (Index head = 0; head < p_.k.heads; ++head) {
-      schedule_.merges.push_back({sequence, head, end - first, schedule_.partial_floats});
+      for (Index row = 0; row < rows.end; row += kMergeRows) {
+        schedule_.merges.push_back({sequence, head, overlap(rows, {row, row + kMergeRows}),
+                                    end - first, schedule_.partial_floats});
+      }
     }
     for (Index i = first; i < end; ++i) {
       add_split(sequence, overlap(keys, {i * length, (i + 1) * length}), schedule_.partial_floats);

@@ -16,9 +16,11 @@ struct Task {
   Index cost;
 };
 
-// Joins the splits of one KV head of one sequence.
+// Joins the splits of some rows of one KV head of one sequence.
 struct Merge {
-  Index sequence, head, splits, partial;
+  Index sequence, head;
+  Range rows;
+  Index splits, partial;
 };
 
 // A split leaves [kv_heads, rows] records: value_dim weighted sums, the top score, the weights'

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from oracle import DTYPES, Case
+from oracle import DTYPES, Case, assert_close
 
 import attnmux as am
 from attnmux import _native
@@ -27,6 +27,14 @@ def test_bits_depend_on_neither_batch_mates_nor_threads(build_cpu, set_threads, 
     for count in (1, 2, 7):
         set_threads(count)
         assert all(map(torch.equal, alone.with_cache(return_lse=True), expected))
+
+
+@pytest.mark.parametrize("window", [None, 4100])
+def test_many_rows_over_split_keys(build_cpu, window):
+    """The first rows see nothing of the last split, and with the window the last see nothing of the first."""
+    case = Case(build_cpu(heads=1, head_dim=8, window=window), [(200, 6250)])
+    for actual, expected in zip(case.with_cache(return_lse=True), case.expected()):
+        assert_close(actual, expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)

@@ -48,8 +48,8 @@ inline void merge_splits(const Problem& p, const Merge& merge, const float* part
   const Index dim = p.v.dim, rows = p.sequences[merge.sequence].query_len * p.group();
   const Index split_floats = p.k.heads * rows * record_floats(dim);
   const float to_log2 = Scoring(p, merge.head).to_log2();
-  RowCursor row(p, merge.sequence, merge.head, 0);
-  for (Index left = rows; left > 0; --left, row.next()) {
+  RowCursor row(p, merge.sequence, merge.head, merge.rows.begin);
+  for (Index left = merge.rows.size(); left > 0; --left, row.next()) {
     const float* const first = partials + merge.partial + row.number() * record_floats(dim);
     float values[round_up(kMaxHeadDim, kLanes)], top = kNoScore, total = 0;
     std::fill_n(values, round_up(dim, kLanes), 0.f);
