@@ -8,6 +8,7 @@ namespace attnmux {
 
 // clang-format off
 namespace generic { extern const Kernels kernels; }
+namespace neon { extern const Kernels kernels; }
 namespace avx2 { extern const Kernels kernels; }
 namespace avx512 { extern const Kernels kernels; }
 namespace avx512bf16 { extern const Kernels kernels; }
@@ -33,6 +34,9 @@ std::vector<InstructionSet> detect() {
   if (has_bf16) sets.push_back({"avx512bf16", &avx512bf16::kernels});
   if (has_avx512) sets.push_back({"avx512", &avx512::kernels});
   if (has_avx2) sets.push_back({"avx2", &avx2::kernels});
+#endif
+#ifdef ATTNMUX_AARCH64
+  sets.push_back({"neon", &neon::kernels});  // Every such CPU has it.
 #endif
   sets.push_back({"generic", &generic::kernels});
   return sets;

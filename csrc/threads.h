@@ -42,6 +42,19 @@ class FlushToZero {
 
  private:
   const unsigned saved_ = _mm_getcsr();
+#elif defined(__aarch64__)
+ public:
+  FlushToZero() {
+    asm volatile("mrs %0, fpcr" : "=r"(saved_));
+    set_mode(saved_ | kFlushBit);
+  }
+  ~FlushToZero() { set_mode(saved_); }
+
+ private:
+  static constexpr std::uint64_t kFlushBit = 1 << 24;  // Conversions keep float16's subnormals.
+  static void set_mode(std::uint64_t mode) { asm volatile("msr fpcr, %0" ::"r"(mode) : "memory"); }
+
+  std::uint64_t saved_;
 #endif
 };
 

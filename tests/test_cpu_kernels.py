@@ -96,8 +96,9 @@ def test_the_instruction_set_is_shown_and_can_be_lowered(monkeypatch):
     assert f"cpu [{_native.instruction_sets()[0]}]" in str(am.select(spec))
     monkeypatch.setenv("ATTNMUX_CPU_ISA", " Generic")
     assert "cpu [generic]" in str(am.select(spec))
-    monkeypatch.setenv("ATTNMUX_CPU_ISA", "neon")
-    with pytest.warns(am.FallbackWarning, match="asks for neon.*using generic"):
+    lacking, below = ("avx2", "neon") if "neon" in _native.instruction_sets() else ("neon", "generic")
+    monkeypatch.setenv("ATTNMUX_CPU_ISA", lacking)
+    with pytest.warns(am.FallbackWarning, match=f"asks for {lacking}.*using {below}"):
         am.select(spec)
     monkeypatch.setenv("ATTNMUX_CPU_ISA", "sse9")
     with pytest.raises(am.InputError, match="ATTNMUX_CPU_ISA.*sse9"):

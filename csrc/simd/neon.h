@@ -1,0 +1,30 @@
+// AArch64's baseline: 32 registers of 4 floats.
+#pragma once
+
+#include <arm_neon.h>
+
+#include <cstdint>
+
+namespace attnmux::ATTNMUX_ISA {
+
+constexpr int kLanes = 4;
+constexpr int kTileVectors = 4;
+constexpr int kAccumulators = 16;
+constexpr int kTaskKilobytes = 256;
+
+typedef float Vec __attribute__((vector_size(16)));
+typedef std::uint8_t Bytes __attribute__((vector_size(4)));
+typedef std::uint16_t Halves __attribute__((vector_size(8)));
+typedef std::uint32_t Bits __attribute__((vector_size(16)));
+
+inline Vec splat(float x) { return vdupq_n_f32(x); }
+inline Vec multiply_add(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
+// Neither vmaxq nor vmaxnmq gives b where either is NaN.
+inline Vec larger(Vec a, Vec b) { return vbslq_f32(vcgtq_f32(a, b), a, b); }
+inline Bits widen(Halves h) { return vmovl_u16(h); }
+inline Bits widen(Bytes b) { return widen(vget_low_u16(vmovl_u8(vcreate_u8(std::uint32_t(b))))); }
+inline Halves narrow(Bits x) { return vmovn_u32(x); }
+inline Vec from_float16(Halves h) { return vcvt_f32_f16(vreinterpret_f16_u16(h)); }
+inline Halves to_float16(Vec v) { return vreinterpret_u16_f16(vcvt_f16_f32(v)); }
+
+}  // namespace attnmux::ATTNMUX_ISA
