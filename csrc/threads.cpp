@@ -2,6 +2,8 @@
 
 #include <vector>
 
+#include "poison.h"
+
 namespace attnmux {
 
 char* scratch_of_at_least(Index bytes) {
@@ -11,6 +13,7 @@ char* scratch_of_at_least(Index bytes) {
   thread_local std::vector<Line> lines;
   const auto needed = std::size_t(ceil_div(bytes, kCacheLine));
   if (lines.size() < needed) lines = std::vector<Line>(needed);
+  poison(lines.data(), Index(lines.size()) * kCacheLine);  // Until a kernel takes its arrays.
   return reinterpret_cast<char*>(lines.data());
 }
 

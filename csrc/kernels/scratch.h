@@ -1,18 +1,24 @@
 // Carves a thread's scratch memory into arrays. With a null base it only measures.
 #pragma once
 
-#include "../tensors.h"
+#include "../poison.h"
 
 namespace attnmux::ATTNMUX_ISA {
 
 class Scratch {
  public:
   explicit Scratch(char* base) : base_(base) {}
+  Scratch(const Scratch&) = delete;
+  ~Scratch() {
+    if (base_) poison(base_, used_);
+  }
 
   template <class T>
   T* take(Index count) {
+    const Index bytes = count * Index(sizeof(T));
     T* const array = base_ ? reinterpret_cast<T*>(base_ + used_) : nullptr;
-    used_ += round_up(count * Index(sizeof(T)), kCacheLine);
+    if (base_) unpoison(array, bytes);
+    used_ += round_up(bytes, kCacheLine) + kPoisonedGap;
     return array;
   }
   Index used() const { return used_; }
