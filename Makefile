@@ -9,8 +9,13 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 OLDEST_TRANSFORMERS := 5.19.0
 OLDEST := build/transformers-$(OLDEST_TRANSFORMERS)
 NATIVE := $(shell find csrc tests/emulation -name '*.cpp' -o -name '*.h')
+CXX_FILES := $(NATIVE) $(wildcard tests/native/*.cpp tests/native/*.h)
 
-.PHONY: demo test lint format bench clean
+SEED ?= 0
+RANDOM_CASES := cmake -S . -G Ninja --log-level=WARNING -DATTNMUX_RANDOM_CASES=ON -DATTNMUX_WERROR=ON
+SANITIZERS := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
+
+.PHONY: demo test lint format bench sanitize neon clean
 
 demo: $(VENV)/installed
 	{ cat LICENSE; echo; echo 'Summarise the text above in two sentences.'; } | \
@@ -23,17 +28,32 @@ test: lint $(OLDEST)/installed
 lint: $(VENV)/installed $(VENV)/tools
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
-	$(VENV)/bin/clang-format --dry-run --Werror $(NATIVE)
+	$(VENV)/bin/clang-format --dry-run --Werror $(CXX_FILES)
 	$(VENV)/bin/mypy
 
 format: $(VENV)/tools
 	$(VENV)/bin/ruff check --fix-only
 	$(VENV)/bin/ruff format
-	$(VENV)/bin/clang-format -i $(NATIVE)
+	$(VENV)/bin/clang-format -i $(CXX_FILES)
 
 bench: $(VENV)/installed
 	$(VENV)/bin/python benchmarks/attention.py
 	$(VENV)/bin/python benchmarks/model.py $(MODEL)
+
+# -Og, because unrolled kernels take many minutes to compile with sanitizers.
+sanitize: CASES ?= 2000
+sanitize: $(VENV)/build-tools
+	$(RANDOM_CASES) -B build/sanitize -DCMAKE_CXX_FLAGS='-Og -g1 $(SANITIZERS)'
+	cmake --build build/sanitize
+	build/sanitize/random_cases $(SEED) $(CASES)
+
+# Needs Debian's g++-aarch64-linux-gnu and qemu-user.
+neon: CASES ?= 500
+neon: $(VENV)/build-tools
+	$(RANDOM_CASES) -B build/neon -DCMAKE_BUILD_TYPE=Release -DCMAKE_SYSTEM_NAME=Linux \
+		-DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
+	cmake --build build/neon
+	qemu-aarch64 -L /usr/aarch64-linux-gnu build/neon/random_cases $(SEED) $(CASES)
 
 clean:
 	rm -rf $(VENV) build

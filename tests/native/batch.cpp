@@ -1,0 +1,102 @@
+#include "batch.h"
+
+namespace attnmux::testing {
+
+std::vector<Range> draw_tokens(Random& random, Index most_tokens) {
+  std::vector<Range> sequences(random.size(5));
+  Index end = 0;
+  for (Range& tokens : sequences) {
+    tokens.begin = end + random.one_in(8);
+    tokens.end = end = tokens.begin + (random.one_in(4) ? 1 : random.size(most_tokens));
+  }
+  return sequences;
+}
+
+Lengths::Lengths(Random& random, const std::vector<Range>& queries, Index most_keys)
+    : tokens(queries.back().end) {
+  for (const Range own : queries) {
+    // Some have fewer keys than queries, or none.
+    const Index count = (random.one_in(6) ? 0 : own.size()) + random.size(most_keys) - 1;
+    sequences.push_back({own.begin, own.size(), 0, count});
+    keys += count;
+    pairs += own.size() * count;
+  }
+}
+
+Batch::Batch(Trial& trial, Lengths lengths)
+    : sequences(std::move(lengths.sequences)),
+      sees_nearest_keys(!trial.one_in(4)),
+      key_lo_(lengths.tokens, -1),
+      key_hi_(lengths.tokens, kMaxLength) {
+  for (const Sequence& s : sequences) draw_ranges(trial, s);
+  trial.one_in(5) ? pack(trial) : shuffle_pages(trial);
+  for (std::size_t i = 0; i < sequences.size(); ++i) {
+    for (Index key = seen_[i].begin; key < seen_[i].end; ++key)
+      locations.push_back(location(i, key));
+  }
+  trial.note("page table's width", {table_width_});
+  guarded_[0].emplace(sequences);
+  guarded_[1].emplace(key_lo_);
+  guarded_[2].emplace(key_hi_);
+  guarded_[3].emplace(table_);
+}
+
+void Batch::draw_ranges(Trial& trial, const Sequence& s) {
+  const bool causal = !trial.one_in(4);
+  const Index window = trial.one_in(3) ? trial.size(s.kv_len + 1) : kMaxLength;
+  Range seen{s.kv_len, 0};
+  for (Index i = 0; i < s.query_len; ++i) {
+    const Index position = s.kv_len - s.query_len + i;
+    Range keys{position + 1 - window, position + (causal ? 1 : window)};
+    // Any range at all. Half of these are empty, most with their end before their beginning.
+    if (!sees_nearest_keys) keys = {trial.between(0, s.kv_len), trial.between(0, s.kv_len)};
+    keys = overlap(keys, {0, s.kv_len});
+    key_lo_[s.query_start + i] = std::int32_t(keys.begin);
+    key_hi_[s.query_start + i] = std::int32_t(keys.end);
+    if (!keys.empty()) seen = {std::min(seen.begin, keys.begin), std::max(seen.end, keys.end)};
+  }
+  seen_.push_back(seen);
+  trial.note("first query, queries, keys, first seen, end",
+             {s.query_start, s.query_len, s.kv_len, seen.begin, seen.end});
+}
+
+void Batch::pack(Random& random) {
+  for (Sequence& s : sequences) {
+    s.key_start = page_size + random.between(0, 2);
+    page_size = s.key_start + s.kv_len;
+  }
+}
+
+void Batch::shuffle_pages(Random& random) {
+  page_size = random.size(130);
+  table_width_ = 1;
+  for (const Range seen : seen_)
+    table_width_ = std::max(table_width_, ceil_div(seen.end, page_size));
+  table_.assign(seen_.size() * table_width_, -1);
+  std::vector<Index> entries;
+  for (std::size_t i = 0; i < seen_.size(); ++i) {
+    if (seen_[i].empty()) continue;
+    for (Index page = seen_[i].begin / page_size; page * page_size < seen_[i].end; ++page) {
+      entries.push_back(i * table_width_ + page);
+    }
+  }
+  pages = Index(entries.size()) + random.one_in(3);
+  const std::vector<Index> order = random.permutation(pages);
+  for (std::size_t i = 0; i < entries.size(); ++i) table_[entries[i]] = std::int32_t(order[i]);
+}
+
+Plan Batch::plan() const {
+  return {guarded_[0]->as<Sequence>(),
+          Index(sequences.size()),
+          guarded_[1]->as<std::int32_t>(),
+          guarded_[2]->as<std::int32_t>(),
+          table_.empty() ? nullptr : guarded_[3]->as<std::int32_t>(),
+          table_width_};
+}
+
+Index Batch::location(Index sequence, Index key) const {
+  if (table_.empty()) return sequences[sequence].key_start + key;
+  return table_[sequence * table_width_ + key / page_size] * page_size + key % page_size;
+}
+
+}  // namespace attnmux::testing

@@ -1,0 +1,210 @@
+// delta_rule and convolve.
+#include <map>
+
+#include "batch.h"
+#include "tensor.h"
+
+namespace attnmux::testing {
+namespace {
+
+using Sums = std::vector<Sum>;
+
+Sums as_sums(const Values& x) {
+  Sums sums;
+  for (const double value : x) sums.push_back({value, 0});
+  return sums;
+}
+
+// Which slot each sequence starts from, and which take its states.
+struct Slots {
+  std::vector<StateSequence> sequences;
+  std::vector<Index> targets;
+  Index count = 1;
+
+  Slots() = default;
+  Slots(Random& random, const std::vector<Range>& queries) : targets(queries.back().end, -1) {
+    constexpr Index kShared = 0;  // Any sequence may start from it, and none writes it.
+    for (const Range tokens : queries) {
+      const Index first = count;
+      const bool snapshots = tokens.size() <= 8 && random.one_in(3);
+      for (Index t = snapshots ? tokens.begin : tokens.end - 1; t < tokens.end; ++t)
+        targets[t] = count++;
+      const Index own = random.between(first, count - 1);
+      sequences.push_back(
+          {tokens.begin, tokens.size(), random.pick<Index>({-1, kShared, own, own})});
+    }
+    const std::vector<Index> order = random.permutation(count);
+    for (Index& slot : targets) slot = slot < 0 ? -1 : order[slot];
+    for (StateSequence& s : sequences) s.source = s.source < 0 ? -1 : order[s.source];
+  }
+};
+
+// `step(token, state)` advances the state and returns the token's output.
+void check(Trial& trial, const Slots& slots, Tensor& states, Dtype state_dtype, Tensor& out,
+           const std::function<Sums(Index, Sums&)>& step,
+           const std::function<void(const StatePlan&, const Kernels&)>& call) {
+  std::map<Index, Values> initial;
+  std::map<Index, Sums> expected_states, expected_out;
+  for (const StateSequence& s : slots.sequences) {
+    trial.note("first token, tokens, source, first target",
+               {s.query_start, s.query_len, s.source, slots.targets[s.query_start]});
+    if (s.source >= 0 && !initial.count(s.source)) {
+      states.set(s.source, trial.values(states.item_size()));
+      expected_states[s.source] = as_sums(initial[s.source] = states.get(s.source));
+    }
+    Sums state = s.source < 0 ? Sums(states.item_size()) : as_sums(initial[s.source]);
+    for (Index t = s.query_start; t < s.tokens().end; ++t) {
+      expected_out[t] = step(t, state);
+      if (slots.targets[t] >= 0) expected_states[slots.targets[t]] = state;
+    }
+  }
+  const Buffer sequences(slots.sequences), targets(slots.targets);
+  trial.on_each_instruction_set([&](const Kernels& kernels) {
+    for (const auto& [slot, state] : initial) states.set(slot, state);
+    call({sequences.as<StateSequence>(), Index(slots.sequences.size()), targets.as<Index>()},
+         kernels);
+    for (const auto& [t, sums] : expected_out)
+      expect_close(out.take(t), sums, trial.dtype, "token", t);
+    for (const auto& [slot, sums] : expected_states) {
+      expect_close(states.take(slot), sums, state_dtype, "slot", slot);
+    }
+    out.expect_blank();
+    states.expect_blank();
+  });
+}
+
+Values direction(const DeltaProblem& p, const Values& token, Index head, double factor) {
+  Values x(token.begin() + head * p.k.dim, token.begin() + (head + 1) * p.k.dim);
+  if (p.l2norm) factor /= std::sqrt(std::inner_product(x.begin(), x.end(), x.begin(), 1e-6));
+  for (double& value : x) value *= factor;
+  return x;
+}
+
+// For one value channel, whose part of the state is column[d * stride].
+Sum delta_step(const Values& q, const Values& k, double v, double decay, double beta, Sum* column,
+               Index stride) {
+  double recalled = 0;
+  for (std::size_t d = 0; d < k.size(); ++d) recalled += decay * column[d * stride].value * k[d];
+  Sum out;
+  for (std::size_t d = 0; d < k.size(); ++d, column += stride) {
+    Sum next;
+    for (const double term : {decay * column->value, beta * k[d] * v, -beta * k[d] * recalled}) {
+      next.add(term);
+      out.add(q[d] * term);
+    }
+    *column = next;
+  }
+  return out;
+}
+
+}  // namespace
+
+void try_delta_rule(Trial& trial) {
+  Slots slots;
+  Index tokens, key_heads, heads, key_dim, value_dim;
+  do {
+    slots = Slots(trial, draw_tokens(trial, 70));
+    tokens = Index(slots.targets.size());
+    key_heads = trial.size(4);
+    heads = key_heads * trial.size(4);
+    key_dim = trial.size(kMaxHeadDim);
+    value_dim = trial.size(kMaxHeadDim);
+  } while ((tokens + 4 * slots.count) * heads * key_dim * value_dim * 4 > trial.budget);
+
+  const bool l2norm = trial.one_in(2), transposed = trial.one_in(3);
+  trial.note("l2norm, transposed", {l2norm, transposed});
+  Tensor q(trial, "q", trial.dtype, {tokens, key_heads, key_dim}, Strides::repeating);
+  Tensor k(trial, "k", trial.dtype, {tokens, key_heads, key_dim});
+  Tensor v(trial, "v", trial.dtype, {tokens, heads, value_dim}, Strides::repeating);
+  Tensor out(trial, "out", trial.dtype, {tokens, heads, value_dim});
+  Tensor g(trial, "g", Dtype::float32, {tokens, heads}, Strides::dense);
+  Tensor beta(trial, "beta", Dtype::float32, {tokens, heads}, Strides::dense);
+  Tensor states(trial, "states", Dtype::float32,
+                transposed ? Axes{slots.count, heads, value_dim, key_dim}
+                           : Axes{slots.count, heads, key_dim, value_dim});
+  q.fill(trial);
+  k.fill(trial, l2norm ? 1 : 1 / std::sqrt(3 * key_dim));  // Longer than 1, the state would grow.
+  v.fill(trial);
+  const double mean_gate = trial.pick({0.0, 0.02, 0.5, 40.0});
+  g.fill(trial, mean_gate / 2, -mean_gate);
+  beta.fill(trial, 0.28, 0.5);
+  DeltaProblem p{{},
+                 trial.dtype,
+                 q.rows(),
+                 k.rows(),
+                 v.rows(),
+                 out.rows(),
+                 g.floats(),
+                 beta.floats(),
+                 {states.data(), states.stride(2), states.stride(3)},
+                 slots.count,
+                 states.stride(0),
+                 states.stride(1),
+                 float(1 / std::sqrt(key_dim)),
+                 l2norm};
+  if (transposed) std::swap(p.states.key_stride, p.states.value_stride);
+
+  const auto step = [&](Index t, Sums& state) {
+    const Values queries = q.get(t), keys = k.get(t), values = v.get(t);
+    Sums result;
+    for (Index head = 0; head < heads; ++head) {
+      const Index key_head = head * key_heads / heads;
+      const Values query = direction(p, queries, key_head, p.scale),
+                   key = direction(p, keys, key_head, 1);
+      const double decay = std::exp(g.get(t)[head]), strength = beta.get(t)[head];
+      for (Index c = 0; c < value_dim; ++c) {
+        Sum* const column = &state[head * key_dim * value_dim + (transposed ? c * key_dim : c)];
+        result.push_back(delta_step(query, key, values[head * value_dim + c], decay, strength,
+                                    column, transposed ? 1 : value_dim));
+      }
+    }
+    return result;
+  };
+  check(trial, slots, states, Dtype::float32, out, step,
+        [&](const StatePlan& plan, const Kernels& kernels) {
+          static_cast<StatePlan&>(p) = plan;
+          delta_rule(p, kernels, trial.threads);
+        });
+}
+
+void try_convolve(Trial& trial) {
+  Slots slots;
+  Index tokens, width, channels;
+  do {
+    slots = Slots(trial, draw_tokens(trial, 40));
+    tokens = Index(slots.targets.size());
+    width = trial.between(1, 6);
+    channels = trial.size(3100);
+  } while ((tokens + slots.count * width) * channels * 32 > trial.budget);
+
+  Tensor x(trial, "x", trial.dtype, {tokens, 1, channels}, Strides::repeating);
+  Tensor weight(trial, "weight", trial.dtype, {1, width, channels}, Strides::repeating);
+  Tensor bias(trial, "bias", trial.dtype, {1, 1, channels}, Strides::repeating);
+  Tensor out(trial, "out", trial.dtype, {tokens, 1, channels});
+  Tensor states(trial, "states", trial.dtype, {slots.count, width - 1, channels});
+  for (Tensor* input : {&x, &weight, &bias}) input->fill(trial);
+  const bool biased = trial.one_in(2);
+  trial.note("biased", {biased});
+
+  const Values weights = weight.get(0), biases = biased ? bias.get(0) : Values(channels);
+  const auto step = [&](Index t, Sums& inputs) {
+    for (const double value : x.get(t)) inputs.push_back({value, 0});
+    Sums result(channels);
+    for (Index c = 0; c < channels; ++c) {
+      Sum& sum = result[c];
+      sum.add(biases[c]);
+      for (Index i = c; i < width * channels; i += channels) sum.add(weights[i] * inputs[i].value);
+      sum = sum.times(1 / (1 + std::exp(-sum.value)));
+    }
+    inputs.erase(inputs.begin(), inputs.begin() + channels);
+    return result;
+  };
+  check(trial, slots, states, trial.dtype, out, step,
+        [&](const StatePlan& plan, const Kernels& kernels) {
+          convolve({plan, trial.dtype, x.rows(), out.rows(), weight.rows(),
+                    biased ? bias.rows() : Rows{}, states.rows()},
+                   kernels, trial.threads);
+        });
+}
+
+}  // namespace attnmux::testing

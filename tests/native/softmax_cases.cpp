@@ -1,0 +1,251 @@
+// attend and attend_sparse.
+#include <deque>
+#include <map>
+
+#include "attend.h"
+#include "batch.h"
+#include "cache.h"
+#include "sparse.h"
+
+namespace attnmux::testing {
+namespace {
+
+constexpr Index kStoreCost = 16;  // Of an element of a cache, in the budget's units.
+
+struct Key {
+  const double *k, *v;
+  Index distance, repeats;
+};
+
+// The queries and results of a call, and what those must be.
+class Softmax {
+ public:
+  Softmax(Trial& trial, Index tokens, Index heads, Index dim, Index value_dim)
+      : trial_(trial),
+        q_(trial, "q", trial.dtype, {tokens, heads, dim}, Strides::repeating),
+        out_(trial, "out", trial.dtype, {tokens, heads, value_dim}),
+        lse_(trial, "lse", Dtype::float32, {tokens, heads}, Strides::dense),
+        sinks_(trial, "sinks", Dtype::float32, {heads}, Strides::dense) {
+    q_.fill(trial);
+    if (trial.one_in(8)) {  // A NaN must reach its own row, and no other.
+      Values x = trial.values(heads * dim);
+      x[trial.between(0, heads * dim - 1)] = NAN;
+      q_.set(trial.between(0, tokens - 1), x);
+    }
+    sinks_.fill(trial, 2);
+    if (trial.one_in(4)) sinks_.set(0, {-INFINITY});
+    p.dtype = trial.dtype;
+    p.q = q_.rows();
+    p.out = out_.rows();
+    p.scale = float(trial.real(0.5, 1.5) / std::sqrt(dim));
+    p.lse = trial.one_in(2) ? lse_.floats() : nullptr;
+    p.sinks = trial.one_in(3) ? sinks_.floats() : nullptr;
+    trial.note("LSE, sinks", {!!p.lse, !!p.sinks});
+  }
+
+  // Takes the keys of each KV head.
+  void define(Index token, const std::vector<std::vector<Key>>& keys) {
+    const Values q = q_.get(token);
+    for (Index head = 0; head < p.q.heads; ++head) {
+      define_row(&q[head * p.q.dim], head, keys[head * keys.size() / p.q.heads], expected_[token]);
+    }
+  }
+
+  void check(const std::function<void(const Kernels&)>& call) {
+    trial_.on_each_instruction_set([&](const Kernels& kernels) {
+      call(kernels);
+      for (const auto& [token, expected] : expected_) {
+        expect_close(out_.take(token), expected.out, p.dtype, "token", token);
+        if (!p.lse) continue;
+        const Values lse = lse_.take(token);
+        for (Index i = 0; i < p.q.heads; ++i)
+          expect_lse_close(lse[i], expected.lse[i], p.dtype, token);
+      }
+      out_.expect_blank();
+      lse_.expect_blank();
+    });
+  }
+
+  Problem p{};
+
+ private:
+  struct Result {
+    std::vector<Sum> out;
+    Values lse;
+  };
+
+  // No score is large enough to overflow float64.
+  void define_row(const double* q, Index head, const std::vector<Key>& keys, Result& result) const {
+    std::vector<Sum> sums(p.out.dim);
+    double total = p.sinks ? std::exp(double(p.sinks[head])) : 0;
+    for (const Key& key : keys) {
+      double score = p.scale * std::inner_product(q, q + p.q.dim, key.k, 0.0);
+      if (p.softcap != 0) score = p.softcap * std::tanh(score / p.softcap);
+      if (p.alibi_slopes) score -= p.alibi_slopes[head] * double(key.distance);
+      const double weight = key.repeats * std::exp(score), *v = key.v;
+      total += weight;
+      for (Sum& sum : sums) sum.add(weight * *v++);
+    }
+    for (const Sum& sum : sums) result.out.push_back(sum.times(keys.empty() ? 0 : 1 / total));
+    result.lse.push_back(std::log(total));
+  }
+
+  Trial& trial_;
+  Tensor q_, out_, lse_, sinks_;
+  std::map<Index, Result> expected_;
+};
+
+void fill(Random& random, Cache& cache, const Batch& batch) {
+  for (const Index location : batch.locations) {
+    for (Index head = 0; head < cache.pages().heads; ++head) {
+      cache.store(location, head, random.values(cache.pages().dim));
+    }
+  }
+}
+
+bool has_int_codes(Format format) { return format == Format::int8 || format == Format::int4; }
+
+// A row's first channels can be read alone unless its steps and bases follow it.
+Pages view_of(Random& random, Pages keys) {
+  if (has_int_codes(keys.format)) return keys;
+  const Index dim = random.one_in(2) ? keys.dim : random.size(keys.dim);
+  keys.row_bytes = keys.row_bytes / keys.dim * dim;
+  keys.dim = dim;
+  return keys;
+}
+
+// Returns how often each key is named. With a count of -1 there are no indices, and all keys count.
+std::map<Index, Index> draw_indices(Random& random, Range keys, Index count,
+                                    std::int32_t* indices) {
+  std::map<Index, Index> named;
+  for (Index key = keys.begin; count < 0 && key < keys.end; ++key) named[key] = 1;
+  for (Index i = 0; i < count; ++i) {
+    const bool none = keys.empty() || random.one_in(10);
+    indices[i] = none ? -1 : std::int32_t(random.between(keys.begin, keys.end - 1));
+    if (!none) ++named[indices[i]];
+  }
+  return named;
+}
+
+}  // namespace
+
+void try_attend(Trial& trial) {
+  const Format format =
+      trial.one_in(2) ? Format::plain : trial.pick({Format::fp8, Format::int8, Format::int4});
+  const bool values_are_keys = trial.one_in(4), split = trial.one_in(4);
+  const Index most_queries = trial.pick({4, 40, 300});
+  Lengths lengths;
+  Index kv_heads, group, dim, value_dim;
+  do {
+    lengths = Lengths(trial, draw_tokens(trial, most_queries), split ? 3000 : 400);
+    kv_heads = trial.size(9);
+    group = trial.size(trial.one_in(8) ? 130 : 9);
+    dim = trial.size(kMaxHeadDim);
+    value_dim = values_are_keys || trial.one_in(2) ? dim : trial.size(kMaxHeadDim);
+  } while ((split && lengths.sequences[0].kv_len <= 1024) ||
+           (lengths.pairs * group + (lengths.keys + lengths.tokens * group) * kStoreCost) *
+                   kv_heads * (dim + value_dim + 8) >
+               trial.budget);
+
+  const Batch batch(trial, lengths);
+  Cache k(trial, "k", format, {batch.pages, batch.page_size, kv_heads, dim});
+  k.maybe_scale(trial);
+  if (!values_are_keys) k.maybe_offset(trial);
+  fill(trial, k, batch);
+  std::optional<Cache> v;
+  if (!values_are_keys) {
+    v.emplace(trial, "v", format, Axes{batch.pages, batch.page_size, kv_heads, value_dim});
+    v->maybe_scale(trial);
+    fill(trial, *v, batch);
+  }
+  const Pages v_pages = v ? v->pages() : view_of(trial, k.pages());
+
+  Softmax softmax(trial, lengths.tokens, kv_heads * group, dim, v_pages.dim);
+  Tensor slopes(trial, "slopes", Dtype::float32, {kv_heads * group}, Strides::dense);
+  // A float32 score has no digits left if even the nearest key is penalised by hundreds.
+  const double mean_slope = batch.sees_nearest_keys && lengths.tokens < 100 ? 0.125 : 0.004;
+  slopes.fill(trial, mean_slope / 2, mean_slope);
+  Problem& p = softmax.p;
+  static_cast<Plan&>(p) = batch.plan();
+  p.k = k.pages();
+  p.v = v_pages;
+  // A CPU that multiplies bfloat16 rounds decoded keys to it. That moves a score by up to 2^-8 of
+  // its terms, and the LSE's tolerance is absolute, so these scores must stay small.
+  if (p.dtype == Dtype::bfloat16 && has_int_codes(format)) p.scale /= 3;
+  p.softcap = trial.pick({0.f, 0.f, 0.f, 0.f, 2.f, 50.f});
+  p.alibi_slopes = trial.one_in(4) ? slopes.floats() : nullptr;
+  trial.note("softcap, ALiBi, values are keys",
+             {Index(p.softcap), !!p.alibi_slopes, values_are_keys});
+
+  for (Index i = 0; i < p.sequence_count; ++i) {
+    const Sequence& s = batch.sequences[i];
+    for (Index n = 0; n < s.query_len; ++n) {
+      const Range range = batch.keys_of(s.query_start + n);
+      std::vector<std::vector<Key>> keys(kv_heads);
+      for (Index key = range.begin; key < range.end; ++key) {
+        const Index at = batch.location(i, key),
+                    distance = std::abs(s.kv_len - s.query_len + n - key);
+        for (Index head = 0; head < kv_heads; ++head) {
+          keys[head].push_back(
+              {k.row(at, head).data(), (v ? *v : k).row(at, head).data(), distance, 1});
+        }
+      }
+      softmax.define(s.query_start + n, keys);
+    }
+  }
+  softmax.check([&](const Kernels& kernels) { attend(p, kernels, trial.threads); });
+}
+
+void try_attend_sparse(Trial& trial) {
+  const Format format = trial.one_in(2)
+                            ? Format::plain
+                            : trial.pick({Format::v32_rows, Format::v4_rows, Format::indexer_rows});
+  const Index source_count = trial.between(1, 2);
+  std::vector<Range> queries;
+  Index heads, dim, most_keys, most_indices;
+  do {
+    queries = draw_tokens(trial, 100);
+    heads = trial.size(130);
+    dim = draw_dim(trial, format);
+    most_keys = trial.size(300);
+    most_indices = trial.size(2000);
+  } while ((queries.back().end * (heads + 2) * (most_indices + most_keys + queries.back().end) +
+            Index(queries.size()) * most_keys * kStoreCost) *
+               source_count * (dim + 8) >
+           trial.budget);
+
+  const Index tokens = queries.back().end;
+  std::deque<Batch> batches;
+  std::deque<Cache> caches;
+  std::deque<Buffer> index_buffers;
+  std::vector<KeySource> sources;
+  std::map<Index, std::vector<Key>> keys;
+  for (Index source = 0; source < source_count; ++source) {
+    const Batch& batch = batches.emplace_back(trial, Lengths(trial, queries, most_keys));
+    Cache& cache =
+        caches.emplace_back(trial, "rows", format, Axes{batch.pages, batch.page_size, 1, dim},
+                            source_count > 1 ? Strides::whole_rows : Strides::any);
+    fill(trial, cache, batch);
+    const Index count = trial.one_in(3) ? -1 : most_indices - trial.one_in(8);
+    const Index width = std::max<Index>(count, 0);
+    trial.note("indices", {count});
+    auto* const indices = index_buffers.emplace_back(tokens * width * 4).as<std::int32_t>();
+    sources.push_back({batch.plan(), cache.pages(), count < 0 ? nullptr : indices, count});
+    for (std::size_t i = 0; i < queries.size(); ++i) {
+      for (Index t = queries[i].begin; t < queries[i].end; ++t) {
+        std::vector<Key>& own = keys[t];
+        for (const auto& [key, repeats] :
+             draw_indices(trial, batch.keys_of(t), count, indices + t * width)) {
+          const double* const row = cache.row(batch.location(i, key), 0).data();
+          own.push_back({row, row, 0, repeats});
+        }
+      }
+    }
+  }
+  Softmax softmax(trial, tokens, heads, dim, trial.one_in(2) ? dim : trial.size(dim));
+  for (const auto& [token, own] : keys) softmax.define(token, {own});
+  softmax.check(
+      [&](const Kernels& kernels) { attend_sparse(softmax.p, sources, kernels, trial.threads); });
+}
+
+}  // namespace attnmux::testing
