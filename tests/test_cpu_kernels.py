@@ -29,6 +29,16 @@ def test_bits_depend_on_neither_batch_mates_nor_threads(build_cpu, set_threads, 
         assert all(map(torch.equal, alone.with_cache(return_lse=True), expected))
 
 
+@pytest.mark.parametrize("rise", [5, 15, 20, 100, 1e4])
+@pytest.mark.parametrize("key", [9, 100, 191])
+def test_a_score_far_above_all_before_it(build_cpu, rise, key):
+    case = Case(build_cpu(heads=1, head_dim=64, causal=False, dtype="bfloat16"), [(64, 192)])
+    case.q[:, :, 0], case.k[:, :, 0] = 0, 0
+    case.q[::3, :, 0], case.k[key, :, 0] = 8, rise
+    for actual, expected in zip(case.without_cache(return_lse=True), case.expected()):
+        assert_close(actual.to(torch.bfloat16), expected)
+
+
 @pytest.mark.parametrize("window", [None, 4100])
 def test_many_rows_over_split_keys(build_cpu, window):
     """The first rows see nothing of the last split, and with the window the last see nothing of the first."""
