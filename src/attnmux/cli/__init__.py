@@ -105,6 +105,39 @@ def _tune(
     _finish(tune.tune(model, device, dtype, kv_dtype, context, batch), tune.show, as_json)
 
 
+@app.command("bench")
+def _bench(
+    model: Annotated[
+        str | None,
+        typer.Argument(
+            help="A name on the Hugging Face hub, a folder or a config.json, to race its own shapes.",
+            show_default="standard workloads",
+        ),
+    ] = None,
+    only: Annotated[
+        list[str] | None, typer.Option(help="Only the workloads whose names start so. May be repeated.")
+    ] = None,
+    device: _Device = "cpu",
+    dtype: Annotated[
+        str, typer.Option(help="float32, bfloat16, float16, or auto: the model's own, else bfloat16.")
+    ] = "auto",
+    kv_dtype: _KvDtype = "auto",
+    plot: Annotated[Path | None, typer.Option(help="Also draw a chart in this .svg or .png file.")] = None,
+    as_json: _Json = False,
+) -> None:
+    """Race the backends against torch and other installed kernels, after checking their outputs."""
+    from attnmux.cli.bench import chart
+
+    if plot is not None:
+        chart.check_possible(plot)
+    if model is not None:
+        _need_transformers()
+    from attnmux.cli.bench.command import bench
+    from attnmux.cli.bench.display import show
+
+    _finish(bench(model, only or [], device, dtype, kv_dtype, plot), show, as_json)
+
+
 @app.command("check")
 def _check(
     backend: Annotated[str | None, typer.Option(help="Only this one.", show_default="all")] = None,

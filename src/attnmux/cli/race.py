@@ -3,7 +3,7 @@
 import math
 import statistics
 import time
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Generator, Hashable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -14,6 +14,7 @@ from attnmux.testing.comparing import Mismatch
 KeyT = TypeVar("KeyT", bound=Hashable)
 _SAMPLE_SECONDS = 0.01  # A quick call is repeated for about this long.
 _HOPELESS = 4  # Times the best. After two rounds, such a call is not timed again.
+_CHECKING = -1  # The number of the first round. Round 0 finds how often to repeat each call.
 
 
 class Result(NamedTuple):
@@ -28,30 +29,53 @@ def race(
     rounds: int = 7,
 ) -> dict[KeyT, Result]:
     """`check` gets each call's first result and raises Mismatch for a wrong one, which is then not timed."""
+    running = turns(calls, dict.fromkeys(calls, check), device, rounds, _SAMPLE_SECONDS, _HOPELESS)
+    try:
+        while True:
+            next(running)
+    except StopIteration as finish:
+        results: dict[KeyT, Result] = finish.value
+        return results
+
+
+def turns(
+    calls: Mapping[KeyT, Callable[[], Any]],
+    checks: Mapping[KeyT, Callable[[Any], None]],
+    device: torch.device,
+    rounds: int,
+    sample_seconds: float,
+    hopeless: float = math.inf,
+) -> Generator[KeyT, None, dict[KeyT, Result]]:
+    """A race that names each call before its turn, so that a crash can be traced to it."""
     failures: dict[KeyT, str] = {}
     repeats: dict[KeyT, int] = {}
     samples: dict[KeyT, list[float]] = {key: [] for key in calls}
+    checked = []  # Kept, or a call that leaves rows unwritten could find the right ones in reused memory.
 
-    def attempt(key: KeyT) -> None:
+    @torch.no_grad()
+    def attempt(key: KeyT, number: int) -> None:
         try:
-            if key in repeats:
+            if number == _CHECKING:
+                checked.append(calls[key]())
+                checks[key](checked[-1])
+            elif key in repeats:
                 samples[key].append(_time(calls[key], repeats[key], device))
             else:
-                check(calls[key]())
-                repeats[key] = math.ceil(_SAMPLE_SECONDS / max(_time(calls[key], 1, device), 1e-6))
+                repeats[key] = math.ceil(sample_seconds / max(_time(calls[key], 1, device), 1e-6))
         except Exception as error:
             failures[key] = str(error) if isinstance(error, Mismatch) else describe(error)
 
     running = list(calls)
-    with torch.no_grad():
-        for number in range(rounds + 1):
-            # Each goes first and last in turn, so that none always meets the same state of the caches.
-            for key in running[:: -1 if number % 2 else 1]:
-                attempt(key)
-            running = [key for key in running if key not in failures]
-            if number == 2 and running:
-                best = min(min(samples[key]) for key in running)
-                running = [key for key in running if min(samples[key]) <= _HOPELESS * best]
+    for number in range(_CHECKING, rounds + 1):
+        # Each goes first and last in turn, so that none always meets the same state of the caches.
+        for key in running[:: -1 if number % 2 else 1]:
+            yield key
+            attempt(key, number)
+        checked.clear()
+        running = [key for key in running if key not in failures]
+        if number == 2 and running:
+            best = min(min(samples[key]) for key in running)
+            running = [key for key in running if min(samples[key]) / hopeless <= best]
     return {
         key: Result(None, failures[key]) if key in failures else Result(statistics.median(samples[key]))
         for key in calls

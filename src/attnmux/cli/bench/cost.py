@@ -1,0 +1,77 @@
+"""The work that no kernel can avoid."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from attnmux.batch import Integers
+from attnmux.plan import Queries
+from attnmux.testing.attentions import reference_for
+from attnmux.testing.problems import Problem
+from attnmux.testing.problems.linear import ConvProblem, LinearProblem
+from attnmux.testing.problems.softmax import GroupedProblem, MLAProblem
+from attnmux.testing.problems.sparse import IndexerProblem, SparseProblem
+
+_PAGE_SIZE = 64
+
+
+class Cost(NamedTuple):
+    flops: int
+    nbytes: int  # Of keys, values or states, each read once.
+    held_bytes: int  # With those that no query reads.
+    writes_back: bool = False
+
+
+def visible_keys(problem: GroupedProblem) -> tuple[Integers, Integers]:
+    """[lo, hi) for each query."""
+    spec, queries = problem.spec, Queries(problem.batch(_PAGE_SIZE))
+    lo, hi = queries.keys_seen(spec.causal, spec.window, spec.chunk, spans=spec.family == "neo")
+    return lo, hi
+
+
+def cost_of(problem: Problem[Any]) -> Cost:
+    spec = problem.spec
+    reference = reference_for(spec, problem.device, "NHD", _PAGE_SIZE)
+    if isinstance(problem, LinearProblem | ConvProblem):
+        nbytes = len(problem.kv_lens) * reference.new_cache(1).nbytes
+        if isinstance(problem, ConvProblem):
+            return Cost(2 * problem.tokens * spec.channels * spec.width, nbytes, nbytes, True)
+        # Three products with the state: the recalled value, the update and the output.
+        return Cost(
+            6 * problem.tokens * spec.value_heads * spec.key_dim * spec.value_dim, nbytes, nbytes, True
+        )
+    assert isinstance(problem, GroupedProblem | MLAProblem | SparseProblem | IndexerProblem)
+    if problem.scenario.cached:
+        key_bytes = reference.new_cache(1).nbytes // _PAGE_SIZE
+    else:
+        key_bytes = sum(rows[0].nbytes for rows in problem.rows)
+    held = sum(problem.counts) + sum(getattr(problem, "entry_counts", ()))
+    multiply_adds, read = _softmax_work(problem)
+    return Cost(int(2 * spec.heads * multiply_adds), int(read * key_bytes), held * key_bytes)
+
+
+def _softmax_work(problem: GroupedProblem | MLAProblem | SparseProblem | IndexerProblem) -> tuple[int, int]:
+    """One head's multiply-adds, and how many keys are read."""
+    spec: Any = problem.spec
+    keys, starts = sum(problem.counts), np.cumsum(problem.query_lens)[:-1]
+
+    def in_ranges(lo: Integers, hi: Integers) -> tuple[int, int]:
+        by_sequence = zip(np.split(lo, starts), np.split(hi, starts))
+        return int((hi - lo).sum()), sum(int(end.max() - begin.min()) for begin, end in by_sequence)
+
+    if isinstance(problem, GroupedProblem):
+        pairs, read = in_ranges(*visible_keys(problem))
+        return pairs * (spec.head_dim + spec.value_dim), read
+    ends = problem.range_ends()
+    if isinstance(problem, IndexerProblem):
+        return int(ends.sum()) * spec.head_dim, keys
+    if isinstance(problem, MLAProblem):
+        pairs, projection = int(ends.sum()), spec.latent_dim * (spec.nope_dim + spec.value_dim)
+        absorbed = pairs * (2 * spec.latent_dim + spec.rope_dim) + problem.tokens * projection
+        expanded = pairs * (spec.nope_dim + spec.rope_dim + spec.value_dim) + keys * projection
+        return min(absorbed, expanded), keys
+    pairs, read = in_ranges(np.maximum(ends - spec.window, 0), ends) if spec.window else (0, 0)
+    for indices in () if problem.indices is None else problem.indices.split(problem.query_lens):
+        chosen = indices[indices >= 0]
+        pairs, read = pairs + len(chosen), read + len(chosen.unique())
+    return pairs * (spec.head_dim + spec.value_dim), read

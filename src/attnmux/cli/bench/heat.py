@@ -1,0 +1,132 @@
+"""The child's side: checks and times the entrants of each workload.
+
+Before any of an entrant's code runs, it says whose turn it is, so that a crash has a culprit.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from attnmux.cli.bench import WRONG
+from attnmux.cli.bench.copies import copies_for
+from attnmux.cli.bench.cost import Cost, cost_of
+from attnmux.cli.bench.entrant import Entrant, Step
+from attnmux.cli.bench.peers.base import Peer
+from attnmux.cli.bench.workloads import Workload
+from attnmux.cli.bench.yardstick import expected_of, unquantised
+from attnmux.cli.race import Result, turns
+from attnmux.errors import describe
+from attnmux.testing.comparing import Mismatch
+from attnmux.testing.problems import Problem, problem_for
+
+LOADING = "loading"  # In place of a way, while an entrant's library loads.
+NOBODY = -1  # In place of an entrant's number, for the inputs, the yardstick and the limits.
+
+
+class Conditions(NamedTuple):
+    device: torch.device
+    threads: int
+    rounds: int
+    sample_seconds: float
+    cold_bytes: int
+
+
+class Heat(NamedTuple):
+    workload: Workload
+    entrants: Mapping[int, Entrant]  # By number.
+
+
+class Turn(NamedTuple):
+    entrant: int
+    way: str = ""
+
+
+def run(heats: Sequence[Heat], conditions: Conditions) -> Iterator[Any]:
+    """For each heat, turns and then a dict of results."""
+    torch.set_num_threads(conditions.threads)
+    torch.set_grad_enabled(False)
+    yield None
+    for heat in heats:
+        try:
+            outcome = yield from _race(heat, conditions)
+        except Exception as error:
+            outcome = {"failure": describe(error)}
+        yield outcome
+
+
+def _race(heat: Heat, conditions: Conditions) -> Generator[Turn, None, dict[str, Any]]:
+    workload = heat.workload
+    ours = problem_for(workload.spec, conditions.device, workload.scenario)
+    theirs = unquantised(ours)
+    expected = functools.cache(expected_of)
+    cold_bytes = conditions.cold_bytes if workload.phase == "decode" and not workload.stays_cached else 0
+    calls: dict[Turn, Callable[[], Any]] = {}
+    checks: dict[Turn, Callable[[Any], None]] = {}
+    results: dict[Turn, Result] = {}
+    for number, entrant in heat.entrants.items():
+        yield Turn(NOBODY)
+        problem = theirs if isinstance(entrant, Peer) else ours
+        wanted, copies = expected(problem), copies_for(cost_of(problem), cold_bytes)
+        try:
+            yield Turn(number, LOADING)
+            entrant.load()
+            yield Turn(number)
+            ways = entrant.ways(problem)
+        except Exception as error:
+            results[Turn(number)] = Result(None, describe(error))
+            continue
+        for way, make in ways.items():
+            turn = Turn(number, way)
+            try:
+                steps = [make() for _ in range(copies)]
+            except Exception as error:
+                results[turn] = Result(None, describe(error))
+            else:
+                calls[turn] = _in_turn([step.call for step in steps])
+                checks[turn] = functools.partial(_check, problem, wanted, steps[0])
+    yield Turn(NOBODY)
+    cost = cost_of(ours)
+    limits = _limits(cost, ours, copies_for(cost, cold_bytes))
+    checks |= dict.fromkeys(limits, lambda _: None)
+    results |= yield from turns(
+        calls | limits, checks, conditions.device, conditions.rounds, conditions.sample_seconds
+    )
+    times = {turn.way: results.pop(turn).seconds for turn in limits}
+    return {
+        "flops": cost.flops,
+        "bytes": cost.nbytes,
+        "limits": times if times and all(times.values()) else None,
+        "results": [(*turn, *result) for turn, result in results.items()],
+    }
+
+
+def _in_turn(calls: list[Callable[[], Any]]) -> Callable[[], Any]:
+    following = itertools.cycle(calls).__next__
+    return lambda: following()()
+
+
+def _check(problem: Problem[Any], expected: torch.Tensor, step: Step, result: Any) -> None:
+    output = step.read(result)
+    if output.shape != expected.shape:
+        raise Mismatch(f"{WRONG}: its shape is {list(output.shape)}, not {list(expected.shape)}")
+    try:
+        problem.compare(output, expected)
+    except Mismatch as mismatch:
+        raise Mismatch(f"{WRONG}: {mismatch}") from None
+
+
+def _limits(cost: Cost, problem: Problem[Any], copies: int) -> dict[Turn, Callable[[], Any]]:
+    if problem.device.type != "cpu":
+        return {}
+    try:
+        from attnmux.backends.cpu.limits import multiply_add_step, read_step
+    except ImportError:
+        return {}
+    reads = [read_step(cost.nbytes, cost.writes_back) for _ in range(copies)]
+    return {
+        Turn(NOBODY, "arithmetic"): multiply_add_step(problem.dtype, cost.flops),
+        Turn(NOBODY, "memory"): _in_turn(reads),
+    }

@@ -1,0 +1,49 @@
+"""AMD's zentorch."""
+
+import functools
+from typing import Any
+
+import torch
+
+from attnmux.cli.bench.entrant import Step, Ways
+from attnmux.cli.bench.peers.base import LibraryPeer
+from attnmux.cli.bench.peers.delta import gates_of, states_of
+from attnmux.cli.bench.peers.sdpa import sdpa_ways
+from attnmux.testing.problems import Problem
+from attnmux.testing.problems.linear import LinearProblem
+
+
+class Zentorch(LibraryPeer):
+    name = "zentorch"
+    distributions = ("zentorch",)
+
+    def libraries(self) -> list[str]:
+        return ["libzentorch.so"]
+
+    def ways(self, problem: Problem[Any]) -> Ways:
+        if isinstance(problem, LinearProblem) and max(problem.query_lens) == 1:
+            return {"packed decode": functools.partial(_delta_decode, problem)}
+        return sdpa_ways(_kernel, problem)
+
+
+def _kernel(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, bias: torch.Tensor | None, causal: bool, scale: float
+) -> torch.Tensor:
+    output: torch.Tensor
+    output, _ = torch.ops.zentorch.zentorch_sdpa.default(q, k, v, 0.0, causal, attn_mask=bias, scale=scale)
+    return output
+
+
+def _delta_decode(problem: LinearProblem) -> Step:
+    spec, gates, (states, slots) = problem.spec, gates_of(problem), states_of(problem)
+    kernel = torch.ops.zentorch.gdn_fused_recurrent_gated_delta_rule_packed_decode
+    packed = torch.cat([x.flatten(1) for x in (problem.q, problem.k, problem.v)], 1)
+    before_out = (packed, gates.a, gates.b, gates.a_log, gates.bias, spec.scale, states.mT.contiguous())
+    like_out = problem.v[:, None]
+
+    def call() -> torch.Tensor:
+        out = torch.empty_like(like_out)
+        kernel(*before_out, out, slots, spec.l2norm)
+        return out
+
+    return Step(call, lambda out: out[:, 0])
