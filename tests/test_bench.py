@@ -187,6 +187,18 @@ def test_decode_goes_through_copies_of_its_cache():
     assert len(set(called)) == 3 and called[:3] == called[3:6]
 
 
+def test_only_slow_calls_that_bear_on_no_figure_stop_early():
+    backends = field_for(Workload("any", DENSE, DECODE), CPU).entrants
+    race = heat.Heat(None, dict(enumerate([*backends, Torch(), stand_ins.RightInOneWay()])), "cpu")
+    times = {heat.Turn(number): x for number, x in {heat.NOBODY: 9, 0: 9, 1: 9, 2: 1, 3: 2}.items()}
+
+    def going_on(conditions, number):
+        return [turn.entrant for turn in heat._contenders(race, conditions, number, times)]
+
+    assert going_on(QUICK, 2) == [heat.NOBODY, 0, 1, 2, 3] and going_on(QUICK, 3) == [heat.NOBODY, 0, 2]
+    assert going_on(QUICK._replace(sample_seconds=5), 3) == [heat.NOBODY, 0, 2, 3]
+
+
 def test_how_much_is_cold(tmp_path):
     assert copies.cold_bytes(tmp_path) == 256 << 20
     for core, sharers in enumerate(["0-1", "0-1", "2-3", "2-3"]):

@@ -3,7 +3,7 @@
 import math
 import statistics
 import time
-from collections.abc import Callable, Generator, Hashable, Mapping
+from collections.abc import Callable, Generator, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -29,7 +29,7 @@ def race(
     rounds: int = 7,
 ) -> dict[KeyT, Result]:
     """`check` gets each call's first result and raises Mismatch for a wrong one, which is then not timed."""
-    running = turns(calls, dict.fromkeys(calls, check), device, rounds, _SAMPLE_SECONDS, _HOPELESS)
+    running = turns(calls, dict.fromkeys(calls, check), device, rounds, _SAMPLE_SECONDS, _contenders)
     try:
         while True:
             next(running)
@@ -38,15 +38,22 @@ def race(
         return results
 
 
+def _contenders(number: int, times: Mapping[KeyT, float]) -> list[KeyT]:
+    return [key for key in times if number != 2 or times[key] <= _HOPELESS * min(times.values())]
+
+
 def turns(
     calls: Mapping[KeyT, Callable[[], Any]],
     checks: Mapping[KeyT, Callable[[Any], None]],
     device: torch.device,
     rounds: int,
     sample_seconds: float,
-    hopeless: float = math.inf,
+    contenders: Callable[[int, Mapping[KeyT, float]], Iterable[KeyT]],
 ) -> Generator[KeyT, None, dict[KeyT, Result]]:
-    """A race that names each call before its turn, so that a crash can be traced to it."""
+    """A race that names each call before its turn, so that a crash can be traced to it.
+
+    After each timed round, `contenders` gets its number and each call's best time, and says which go on.
+    """
     failures: dict[KeyT, str] = {}
     repeats: dict[KeyT, int] = {}
     samples: dict[KeyT, list[float]] = {key: [] for key in calls}
@@ -73,9 +80,8 @@ def turns(
             attempt(key, number)
         checked.clear()
         running = [key for key in running if key not in failures]
-        if number == 2 and running:
-            best = min(min(samples[key]) for key in running)
-            running = [key for key in running if min(samples[key]) / hopeless <= best]
+        if number > 0 and running:
+            running = list(contenders(number, {key: min(samples[key]) for key in running}))
     return {
         key: Result(None, failures[key]) if key in failures else Result(statistics.median(samples[key]))
         for key in calls

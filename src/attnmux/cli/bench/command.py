@@ -33,7 +33,10 @@ def bench(
     with progress(1 + len(chosen)) as begin:
         begin("selecting backends")
         fields = [field_for(workload, device) for workload in chosen]
-        heats = [Heat(x, dict(enumerate([*field.entrants, *rivals]))) for x, field in zip(chosen, fields)]
+        heats = [
+            Heat(x, dict(enumerate([*field.entrants, *rivals])), field.default)
+            for x, field in zip(chosen, fields)
+        ]
         rows = list(map(_row, chosen, fields, run_heats(heats, conditions, begin)))
     if quantised := [x.name for x in chosen if x.spec.kv_dtype != "auto"]:
         notes.append(f"attnmux's cache is quantised in {', '.join(quantised)}; the peers' never are")

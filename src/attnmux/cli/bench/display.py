@@ -39,7 +39,7 @@ def show(report: dict[str, Any]) -> None:
         ours = " or ".join(dict.fromkeys(row["default_backend"] for row in compared))
         mean = statistics.geometric_mean(row["ratio"] for row in compared)
         say(f"The default backend, {ours}, is {mean:.2f} times as fast as the fastest peer (geometric mean).")
-    say(f"{conditions_of(report)}; medians of {report['rounds']} rounds.")
+    say(f"{conditions_of(report)}; medians of up to {report['rounds']} rounds.")
     say(", ".join(f"{name} {version or '(unknown version)'}" for name, version in report["versions"].items()))
     if "error" in report:
         say(f"error: {report['error']}", "red")

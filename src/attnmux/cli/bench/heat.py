@@ -24,6 +24,8 @@ from attnmux.testing.problems import Problem, problem_for
 
 LOADING = "loading"  # In place of a way, while an entrant's library loads.
 NOBODY = -1  # In place of an entrant's number, for the inputs, the yardstick and the limits.
+_FEWEST_ROUNDS = 3
+_FAR_BEHIND = 1.5  # Times the fastest peer's time.
 
 
 class Conditions(NamedTuple):
@@ -37,6 +39,7 @@ class Conditions(NamedTuple):
 class Heat(NamedTuple):
     workload: Workload
     entrants: Mapping[int, Entrant]  # By number.
+    default: str = ""  # The backend whose ratio is wanted.
 
 
 class Turn(NamedTuple):
@@ -91,9 +94,8 @@ def _race(heat: Heat, conditions: Conditions) -> Generator[Turn, None, dict[str,
     cost = cost_of(ours)
     limits = _limits(cost, ours, copies_for(cost, cold_bytes))
     checks |= dict.fromkeys(limits, lambda _: None)
-    results |= yield from turns(
-        calls | limits, checks, conditions.device, conditions.rounds, conditions.sample_seconds
-    )
+    pace = (conditions.rounds, conditions.sample_seconds, functools.partial(_contenders, heat, conditions))
+    results |= yield from turns(calls | limits, checks, conditions.device, *pace)
     times = {turn.way: results.pop(turn).seconds for turn in limits}
     return {
         "flops": cost.flops,
@@ -101,6 +103,20 @@ def _race(heat: Heat, conditions: Conditions) -> Generator[Turn, None, dict[str,
         "limits": times if times and all(times.values()) else None,
         "results": [(*turn, *result) for turn, result in results.items()],
     }
+
+
+def _contenders(heat: Heat, conditions: Conditions, number: int, times: Mapping[Turn, float]) -> list[Turn]:
+    """Slow calls that bear on neither the ratio nor the share would take most of the race's time."""
+    of_peers = [x for turn, x in times.items() if isinstance(heat.entrants.get(turn.entrant), Peer)]
+    bound = max(_FAR_BEHIND * min(of_peers or times.values()), conditions.sample_seconds)
+    return [
+        turn
+        for turn, seconds in times.items()
+        if number != _FEWEST_ROUNDS
+        or seconds <= bound
+        or turn.entrant == NOBODY
+        or heat.entrants[turn.entrant].name == heat.default
+    ]
 
 
 def _in_turn(calls: list[Callable[[], Any]]) -> Callable[[], Any]:

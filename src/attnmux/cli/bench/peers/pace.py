@@ -1,4 +1,4 @@
-"""AMD PACE's pool of slabs, which holds bfloat16. It is not made to store the new tokens."""
+"""AMD PACE's pool of slabs, which holds bfloat16. Storing the new tokens is not timed."""
 
 import functools
 import os
@@ -42,5 +42,5 @@ def _attention(problem: GroupedProblem, block_size: int) -> Step:
         pool.create_sequence(sequence, keys)
     pool.cache_update(sequences, *problem.rows, problem.kv_lens)
     sinks = problem.sinks if spec.sinks else torch.empty(0)
-    arguments = (sequences, problem.q, problem.query_lens, [], spec.scale, spec.window or 0, sinks, 0)
-    return Step(functools.partial(pool.attention, *arguments))
+    call = functools.partial(pool.attention, sequences, problem.q, problem.query_lens, [])
+    return Step(functools.partial(call, spec.scale, spec.window or 0, sinks, 0))

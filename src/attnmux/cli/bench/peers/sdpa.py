@@ -33,7 +33,7 @@ def sdpa_ways(kernel: Kernel, problem: Problem[Any]) -> Ways:
 
 def _by_head(x: torch.Tensor, sequences: int) -> torch.Tensor:
     """A copy of [tokens, heads, dim] as [sequences, heads, tokens of each, dim]."""
-    return x.unflatten(0, (sequences, -1)).transpose(1, 2).clone(memory_format=torch.contiguous_format)
+    return x.view(sequences, -1, *x.shape[1:]).transpose(1, 2).clone(memory_format=torch.contiguous_format)
 
 
 def _by_token(x: torch.Tensor) -> torch.Tensor:
@@ -86,9 +86,9 @@ def _absorbed(kernel: Kernel, problem: MLAProblem) -> Step:
     q_nope, q_rope = problem.q.transpose(0, 1).tensor_split([spec.nope_dim], 2)
 
     def call() -> torch.Tensor:
-        q = torch.cat([(q_nope @ to_key).transpose(0, 1), q_rope.transpose(0, 1)], 2)
+        q = torch.cat([torch.bmm(q_nope, to_key).transpose(0, 1), q_rope.transpose(0, 1)], 2)
         mixed = kernel(q[:, None], latents, latents, None, False, spec.scale)
-        return mixed[:, 0, :, : spec.latent_dim].transpose(0, 1) @ to_value
+        return torch.bmm(mixed[:, 0, :, : spec.latent_dim].transpose(0, 1), to_value)
 
     return Step(call, lambda output: output.transpose(0, 1))
 

@@ -23,14 +23,14 @@ class Zentorch(LibraryPeer):
     def ways(self, problem: Problem[Any]) -> Ways:
         if isinstance(problem, LinearProblem) and max(problem.query_lens) == 1:
             return {"packed decode": functools.partial(_delta_decode, problem)}
-        return sdpa_ways(_kernel, problem)
+        return {} if "value_dim" in problem.spec._features() else sdpa_ways(_kernel, problem)
 
 
 def _kernel(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, bias: torch.Tensor | None, causal: bool, scale: float
 ) -> torch.Tensor:
-    output: torch.Tensor
-    output, _ = torch.ops.zentorch.zentorch_sdpa.default(q, k, v, 0.0, causal, attn_mask=bias, scale=scale)
+    kernel = torch.ops.zentorch.zentorch_sdpa.default
+    output: torch.Tensor = kernel(q, k, v, 0.0, causal, attn_mask=bias, scale=scale)[0]
     return output
 
 
