@@ -182,9 +182,9 @@ def test_decode_goes_through_copies_of_its_cache():
 
             return {"": noting}
 
-    conditions = QUICK._replace(rounds=4, cold_bytes=3 * 80 * 512)
+    conditions = QUICK._replace(rounds=6, cold_bytes=3 * 80 * 512)
     list(heat.run([heat.Heat(Workload("any", DENSE, DECODE), {0: Noting()})], conditions))
-    assert len(set(called)) == 3 and called[:3] == called[3:6]
+    assert len(set(called)) == 3 and called[-3:] == called[-6:-3]
 
 
 def test_only_slow_calls_that_bear_on_no_figure_stop_early():

@@ -14,7 +14,6 @@ from attnmux.testing.comparing import Mismatch
 KeyT = TypeVar("KeyT", bound=Hashable)
 _SAMPLE_SECONDS = 0.01  # A quick call is repeated for about this long.
 _HOPELESS = 4  # Times the best. After two rounds, such a call is not timed again.
-_CHECKING = -1  # The number of the first round. Round 0 finds how often to repeat each call.
 
 
 class Result(NamedTuple):
@@ -29,7 +28,7 @@ def race(
     rounds: int = 7,
 ) -> dict[KeyT, Result]:
     """`check` gets each call's first result and raises Mismatch for a wrong one, which is then not timed."""
-    running = turns(calls, dict.fromkeys(calls, check), device, rounds, _SAMPLE_SECONDS, _contenders)
+    running = turns(calls, check, device, rounds, _SAMPLE_SECONDS, _contenders)
     try:
         while True:
             next(running)
@@ -44,7 +43,7 @@ def _contenders(number: int, times: Mapping[KeyT, float]) -> list[KeyT]:
 
 def turns(
     calls: Mapping[KeyT, Callable[[], Any]],
-    checks: Mapping[KeyT, Callable[[Any], None]],
+    check: Callable[[Any], None] | None,
     device: torch.device,
     rounds: int,
     sample_seconds: float,
@@ -57,28 +56,25 @@ def turns(
     failures: dict[KeyT, str] = {}
     repeats: dict[KeyT, int] = {}
     samples: dict[KeyT, list[float]] = {key: [] for key in calls}
-    checked = []  # Kept, or a call that leaves rows unwritten could find the right ones in reused memory.
 
     @torch.no_grad()
-    def attempt(key: KeyT, number: int) -> None:
+    def attempt(key: KeyT) -> None:
         try:
-            if number == _CHECKING:
-                checked.append(calls[key]())
-                checks[key](checked[-1])
-            elif key in repeats:
+            if key in repeats:
                 samples[key].append(_time(calls[key], repeats[key], device))
             else:
+                if check is not None:
+                    check(calls[key]())
                 repeats[key] = math.ceil(sample_seconds / max(_time(calls[key], 1, device), 1e-6))
         except Exception as error:
             failures[key] = str(error) if isinstance(error, Mismatch) else describe(error)
 
     running = list(calls)
-    for number in range(_CHECKING, rounds + 1):
+    for number in range(rounds + 1):
         # Each goes first and last in turn, so that none always meets the same state of the caches.
         for key in running[:: -1 if number % 2 else 1]:
             yield key
-            attempt(key, number)
-        checked.clear()
+            attempt(key)
         running = [key for key in running if key not in failures]
         if number > 0 and running:
             running = list(contenders(number, {key: min(samples[key]) for key in running}))

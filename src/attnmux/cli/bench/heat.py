@@ -13,7 +13,7 @@ import torch
 from attnmux.cli.bench import WRONG
 from attnmux.cli.bench.copies import copies_for
 from attnmux.cli.bench.cost import Cost, cost_of
-from attnmux.cli.bench.entrant import Entrant, Step
+from attnmux.cli.bench.entrant import Entrant
 from attnmux.cli.bench.peers.base import Peer
 from attnmux.cli.bench.workloads import Workload
 from attnmux.cli.bench.yardstick import expected_of, unquantised
@@ -67,7 +67,7 @@ def _race(heat: Heat, conditions: Conditions) -> Generator[Turn, None, dict[str,
     expected = functools.cache(expected_of)
     cold_bytes = conditions.cold_bytes if workload.phase == "decode" and not workload.stays_cached else 0
     calls: dict[Turn, Callable[[], Any]] = {}
-    checks: dict[Turn, Callable[[Any], None]] = {}
+    checked = []  # Kept, or a call that leaves rows unwritten could find the right ones in reused memory.
     results: dict[Turn, Result] = {}
     for number, entrant in heat.entrants.items():
         yield Turn(NOBODY)
@@ -84,18 +84,20 @@ def _race(heat: Heat, conditions: Conditions) -> Generator[Turn, None, dict[str,
         for way, make in ways.items():
             turn = Turn(number, way)
             try:
-                steps = [make() for _ in range(copies)]
+                first = make()
+                checked.append(first.call())
+                _check(problem, first.read(checked[-1]), wanted)
+                calls[turn] = _in_turn([first.call, *(make().call for _ in range(copies - 1))])
+            except Mismatch as mismatch:
+                results[turn] = Result(None, f"{WRONG}: {mismatch}")
             except Exception as error:
                 results[turn] = Result(None, describe(error))
-            else:
-                calls[turn] = _in_turn([step.call for step in steps])
-                checks[turn] = functools.partial(_check, problem, wanted, steps[0])
+    checked.clear()
     yield Turn(NOBODY)
     cost = cost_of(ours)
     limits = _limits(cost, ours, copies_for(cost, cold_bytes))
-    checks |= dict.fromkeys(limits, lambda _: None)
     pace = (conditions.rounds, conditions.sample_seconds, functools.partial(_contenders, heat, conditions))
-    results |= yield from turns(calls | limits, checks, conditions.device, *pace)
+    results |= yield from turns(calls | limits, None, conditions.device, *pace)
     times = {turn.way: results.pop(turn).seconds for turn in limits}
     return {
         "flops": cost.flops,
@@ -124,14 +126,10 @@ def _in_turn(calls: list[Callable[[], Any]]) -> Callable[[], Any]:
     return lambda: following()()
 
 
-def _check(problem: Problem[Any], expected: torch.Tensor, step: Step, result: Any) -> None:
-    output = step.read(result)
+def _check(problem: Problem[Any], output: torch.Tensor, expected: torch.Tensor) -> None:
     if output.shape != expected.shape:
-        raise Mismatch(f"{WRONG}: its shape is {list(output.shape)}, not {list(expected.shape)}")
-    try:
-        problem.compare(output, expected)
-    except Mismatch as mismatch:
-        raise Mismatch(f"{WRONG}: {mismatch}") from None
+        raise Mismatch(f"its shape is {list(output.shape)}, not {list(expected.shape)}")
+    problem.compare(output, expected)
 
 
 def _limits(cost: Cost, problem: Problem[Any], copies: int) -> dict[Turn, Callable[[], Any]]:
