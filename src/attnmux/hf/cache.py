@@ -91,6 +91,11 @@ def snapshot_behind(keys: torch.Tensor, values: torch.Tensor | None) -> Snapshot
     return snapshot if (snapshot.keys_are_values if values is None else paired) else None
 
 
+@functools.lru_cache(maxsize=16)
+def _blank_of(attn: Any) -> Any:
+    return attn.new_cache(1)
+
+
 class PagedLayer(DynamicLayer):
     _stock: ClassVar[Any] = DynamicLayer
     _pages: Pages | None
@@ -134,7 +139,7 @@ class PagedLayer(DynamicLayer):
         """The first calibration stays, so that keys which leave their pages are not rounded afresh."""
         kind = storage_of(attn), form
         if self._blank is None or self._blank[0] != kind:
-            self._blank = kind, attn.new_cache(1, **calibration)
+            self._blank = kind, attn.new_cache(1, **calibration) if calibration else _blank_of(attn)
         return self._blank[1]
 
     def enter_pages(self, attn: Any, form: Form) -> None:

@@ -7,6 +7,7 @@ import torch
 
 from attnmux.batch import Batch
 from attnmux.errors import SelectionError
+from attnmux.hf.pages import packed
 from attnmux.hf.routing import Layer, Unserved
 from attnmux.hf.screening import visibility_of
 from attnmux.hf.visibility import Visibility
@@ -25,7 +26,7 @@ class Call(NamedTuple):
 
     @property
     def packed_q(self) -> torch.Tensor:
-        return self.q.transpose(1, 2).flatten(0, 1)
+        return packed(self.q)
 
     @property
     def scale(self) -> float:

@@ -26,6 +26,11 @@ class Form(NamedTuple):
         return Form(keys.shape[1], keys.shape[3], value_dim, keys.dtype, keys.device)
 
 
+def packed(x: torch.Tensor) -> torch.Tensor:
+    """[rows, heads, tokens, dim] as [rows * tokens, heads, dim]. A decode step takes one view, not two."""
+    return x.squeeze(2) if x.shape[2] == 1 else x.transpose(1, 2).flatten(0, 1)
+
+
 def storage_of(attn: Any) -> tuple[Any, ...]:
     """Attentions that agree in this can read each other's pages."""
     kind = "dense" if attn.spec.family == "neo" else attn.spec.family
@@ -92,8 +97,10 @@ class Pages(NamedTuple):
     def _lengthened(self, count: int) -> tuple["Pages", torch.Tensor]:
         table, locations, copy_from, copy_to = page_table.appended(self.table, count, self.form.device)
         pool = self.pool
-        if table.capacity > self.table.capacity or not self.table.capacity:
-            pool = pool._grown(max(table.capacity, 1))
+        if not self.table.capacity:
+            pool = pool._like(max(table.capacity, 1))
+        elif table.capacity > self.table.capacity:
+            pool = pool._grown(table.capacity)
         if copy_from:
             pool._copy_pages(targets=copy_to, sources=copy_from)
         return Pages(self.attn, self.form, pool, table), locations
@@ -102,9 +109,7 @@ class Pages(NamedTuple):
         pool = self.pool
         if isinstance(pool, PagedCache):
             assert values is not None
-            pool._store(
-                pool, keys.transpose(1, 2).flatten(0, 1), values.transpose(1, 2).flatten(0, 1), locations
-            )
+            pool._store(pool, packed(keys), packed(values), locations)
         else:
             rows = keys if values is None or self.form.value_dim is None else torch.cat([keys, values], -1)
             pool._store(pool, rows.flatten(0, 2), locations)

@@ -54,19 +54,20 @@ def _weights_are_wanted(module: Any) -> bool:
 
 
 def screen_plain(*tensors: torch.Tensor | None) -> None:
-    given = [x for x in tensors if x is not None]
-    if torch.is_grad_enabled() and any(x.requires_grad for x in given):
-        raise Unserved("gradients (attnmux is for inference: use torch.no_grad())")
-    plain = all(type(x) in _PLAIN_TYPES or isinstance(x, Deferred) for x in given)
-    if not plain or torch._C._get_tracing_state():
-        raise Unserved("tracing or a tensor subclass")
+    wants_gradients, is_tracing = torch.is_grad_enabled(), torch._C._get_tracing_state()
+    for x in tensors:
+        if wants_gradients and x is not None and x.requires_grad:
+            raise Unserved("gradients (attnmux is for inference: use torch.no_grad())")
+        if is_tracing or not (x is None or type(x) in _PLAIN_TYPES or isinstance(x, Deferred)):
+            raise Unserved("tracing or a tensor subclass")
 
 
 def screen_tensors(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, sinks: torch.Tensor | None) -> None:
     screen_plain(q, k, v, sinks)
-    if not q.dim() == k.dim() == v.dim() == 4 or (k.shape[0], k.shape[3]) != (q.shape[0], q.shape[3]):
+    q_shape, k_shape, v_shape = tuple(q.shape), tuple(k.shape), tuple(v.shape)
+    if not len(q_shape) == len(k_shape) == len(v_shape) == 4 or k_shape[::3] != q_shape[::3]:
         raise Unserved("queries and keys that are not [batch, heads, length, dim] alike")
-    if k.shape[:3] != v.shape[:3] or not q.numel() or not v.numel():
+    if k_shape[:3] != v_shape[:3] or 0 in q_shape or 0 in v_shape:
         raise Unserved("keys and values that are empty or differ in shape")
     if not q.dtype is k.dtype is v.dtype:
         raise Unserved("queries, keys and values of different dtypes")

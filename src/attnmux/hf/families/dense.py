@@ -7,6 +7,7 @@ import torch
 from attnmux.hf.cache import PagedStates, snapshot_behind
 from attnmux.hf.call import Call, over_parts, sinks_once
 from attnmux.hf.deferred import peek
+from attnmux.hf.pages import packed
 from attnmux.hf.placement import place
 from attnmux.hf.visibility import Visibility
 from attnmux.specs import DenseSpec, NeoSpec, Spec, VisionSpec
@@ -79,7 +80,7 @@ def _packed(k: torch.Tensor, v: torch.Tensor, gaps: bool) -> tuple[torch.Tensor,
     pitches = {divmod(x.stride(0), max(x.stride(2), 1)) for x in (k, v)} if rows > 1 else {(keys, 0)}
     pitch, remainder = pitches.pop()
     if not gaps or pitches or remainder or pitch < keys or not (k.stride(2) and v.stride(2)):
-        return k.transpose(1, 2).flatten(0, 1), v.transpose(1, 2).flatten(0, 1), keys
+        return packed(k), packed(v), keys
     tokens = (rows - 1) * pitch + keys
     k, v = (
         x.as_strided((tokens, x.shape[1], x.shape[3]), (x.stride(2), x.stride(1), x.stride(3)))
