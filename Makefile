@@ -37,7 +37,7 @@ format: $(VENV)/tools
 	$(VENV)/bin/clang-format -i $(CXX_FILES)
 
 bench: $(VENV)/installed
-	$(VENV)/bin/python benchmarks/attention.py
+	$(VENV)/bin/attnmux bench
 	$(VENV)/bin/python benchmarks/model.py $(MODEL)
 
 # -Og, because unrolled kernels take many minutes to compile with sanitizers.
@@ -65,7 +65,7 @@ $(VENV)/build-tools: constraints.txt
 
 # Without build isolation, so that a change to csrc recompiles only what it touches.
 $(VENV)/installed: $(VENV)/build-tools pyproject.toml CMakeLists.txt $(NATIVE)
-	$(PIP) --no-build-isolation --config-settings build-dir=build/native --editable '.[hf]'
+	$(PIP) --no-build-isolation --config-settings build-dir=build/native --editable '.[hf,plot]'
 	touch $@
 
 $(VENV)/tools: $(VENV)/build-tools
