@@ -4,6 +4,8 @@ PYTHON ?= python3
 VENV := .venv
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 PIP := $(VENV)/bin/python -m pip install --quiet --constraint constraints.txt
+# Threads that spin while they wait would take the other worker's core.
+PYTEST := OMP_WAIT_POLICY=passive $(VENV)/bin/pytest --numprocesses 2 --dist loadfile
 
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 OLDEST_TRANSFORMERS := 5.19.0
@@ -22,8 +24,8 @@ demo: $(VENV)/installed
 		$(VENV)/bin/attnmux generate $(MODEL) --prompt-file - --max-new-tokens 64 --compare
 
 test: lint $(OLDEST)/installed
-	$(VENV)/bin/pytest
-	PYTHONPATH=$(OLDEST) $(VENV)/bin/pytest tests/hf
+	$(PYTEST)
+	PYTHONPATH=$(OLDEST) $(PYTEST) tests/hf
 
 lint: $(VENV)/installed $(VENV)/tools
 	$(VENV)/bin/ruff check
@@ -68,8 +70,8 @@ $(VENV)/installed: $(VENV)/build-tools pyproject.toml CMakeLists.txt $(NATIVE)
 	$(PIP) --no-build-isolation --config-settings build-dir=build/native --editable '.[hf,plot]'
 	touch $@
 
-$(VENV)/tools: $(VENV)/build-tools
-	$(PIP) build clang-format hypothesis mypy pytest ruff
+$(VENV)/tools: $(VENV)/build-tools Makefile
+	$(PIP) build clang-format hypothesis mypy pytest pytest-xdist ruff
 	touch $@
 
 $(OLDEST)/installed: $(VENV)/build-tools

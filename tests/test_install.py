@@ -12,6 +12,8 @@ from attnmux import _native
 
 ROOT = Path(__file__).parents[1]
 pytestmark = pytest.mark.slow
+# Optimising the kernels takes minutes, and the other tests run an optimised build.
+QUICKLY = "-Ccmake.define.CMAKE_CXX_FLAGS_RELEASE=-O0"
 
 CHECK = """
 import importlib.resources, warnings, torch, attnmux as am
@@ -56,6 +58,7 @@ def test_a_wheel_built_from_the_source_distribution(source, tmp_path, smollm):
         "-m",
         "build",
         "-Ccmake.define.ATTNMUX_WERROR=ON",
+        QUICKLY,
         "--outdir",
         "dist",
         source,
@@ -83,7 +86,7 @@ def test_a_git_url_and_the_avx512_kernels_where_this_cpu_lacks_them(source, tmp_
     here = _native.instruction_sets()
     emulate = "avx2" in here and "avx512bf16" not in here
     option = f"--config-settings=cmake.define.ATTNMUX_EMULATE_AVX512={emulate}"
-    scripts, package = install(tmp_path, option, f"git+{source.as_uri()}")
+    scripts, package = install(tmp_path, option, QUICKLY, f"git+{source.as_uri()}")
     assert run(scripts / "python", "-c", CHECK, cwd=tmp_path) == f"{package} cpu 1.0\n"
     if emulate:
         chosen = ["--ignore=tests/hf", "-k", "cpu-avx512"]

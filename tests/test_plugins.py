@@ -65,7 +65,7 @@ def test_no_broken_entry_point_stops_start_up(install_plugin, monkeypatch, caplo
     install_plugin("good", GOOD.format(1))
     (tmp_path / "garbled-1.dist-info").mkdir()
     (tmp_path / "garbled-1.dist-info/entry_points.txt").write_text("[attnmux.backends]\nno equals sign\n")
-    monkeypatch.setenv("ATTNMUX_PROBE_TIMEOUT", "0.7")
+    monkeypatch.setenv("ATTNMUX_PROBE_TIMEOUT", "2")
 
     choice = am.build(SPEC).selection.decode
     assert choice.backend == "cpu" and choice.rejected["good"] == ("lower priority than cpu",)
