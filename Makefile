@@ -67,7 +67,7 @@ $(VENV)/build-tools: constraints.txt
 
 # Without build isolation, so that a change to csrc recompiles only what it touches.
 $(VENV)/installed: $(VENV)/build-tools pyproject.toml CMakeLists.txt $(NATIVE)
-	$(PIP) --no-build-isolation --config-settings build-dir=build/native --editable '.[hf,plot]'
+	$(PIP) --no-build-isolation --config-settings build-dir=build/native --editable '.[hf,plot,triton]'
 	touch $@
 
 $(VENV)/tools: $(VENV)/build-tools Makefile
