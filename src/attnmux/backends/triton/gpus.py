@@ -1,0 +1,50 @@
+"""The generations of GPU that have launch settings of their own."""
+
+import functools
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+
+Generation = Literal["sm80", "sm86", "sm90", "sm100", "gfx942", "interpreter"]
+
+
+@dataclass(frozen=True)
+class Gpu:
+    generation: Generation
+    shared_memory: int
+    """The bytes that one program may use."""
+    processors: int
+    """Streaming multiprocessors, or AMD's compute units."""
+    converts_fp8: bool
+    """Whether it has instructions for e4m3fn."""
+
+
+# A typical member of each. sm86 stands for all with about 100 KB: sm_86, sm_89 and sm_120.
+GPUS: dict[Generation, Gpu] = {
+    gpu.generation: gpu
+    for gpu in (
+        Gpu("sm80", 163 << 10, 108, converts_fp8=False),
+        Gpu("sm86", 99 << 10, 84, converts_fp8=False),
+        Gpu("sm90", 227 << 10, 132, converts_fp8=True),
+        Gpu("sm100", 227 << 10, 148, converts_fp8=True),
+        Gpu("gfx942", 64 << 10, 304, converts_fp8=False),
+        Gpu("interpreter", 227 << 10, 8, converts_fp8=False),
+    )
+}
+_BY_MAJOR: dict[int, Generation] = {9: "sm90", 10: "sm100"}
+
+
+@functools.cache
+def gpu_of(device: torch.device) -> Gpu:
+    """A GPU that is not known gets the smallest settings of its vendor."""
+    if device.type != "cuda":
+        return GPUS["interpreter"]
+    found = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        return replace(GPUS["gfx942"], processors=found.multi_processor_count)
+    capability = found.major, found.minor
+    generation = "sm80" if capability == (8, 0) else _BY_MAJOR.get(found.major, "sm86")
+    return replace(
+        GPUS[generation], processors=found.multi_processor_count, converts_fp8=capability >= (8, 9)
+    )

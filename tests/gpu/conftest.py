@@ -1,0 +1,34 @@
+"""The tests of this folder run Triton's kernels in its interpreter, on CPU tensors."""
+
+import importlib
+import os
+import pkgutil
+from unittest import mock
+
+import pytest
+
+import attnmux as am
+import attnmux.backends.triton as package
+
+# Triton reads the variable when a kernel is defined, those of its own library included. This file is
+# loaded before any test imports Triton, and leaves the variable unset for the other folders.
+with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
+    importlib.import_module("triton")
+    for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+        importlib.import_module(module.name)
+
+
+@pytest.fixture(autouse=True)
+def interpreted(isolated, monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+
+
+@pytest.fixture
+def build(interpreted, monkeypatch):
+    """Builds a spec from its fields on the triton backend, without a probe."""
+    monkeypatch.setenv("ATTNMUX_VALIDATE", "0")
+
+    def build(layout=None, page_size=16, spec=am.DenseSpec, **fields):
+        return am.build(spec(**fields), backend="triton", layout=layout, page_size=page_size, strict=True)
+
+    return build

@@ -1,0 +1,26 @@
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from attnmux.backends.triton import gpus
+
+
+@pytest.mark.parametrize(
+    ("capability", "hip", "generation", "converts_fp8"),
+    [
+        ((8, 0), None, "sm80", False),
+        ((8, 6), None, "sm86", False),
+        ((8, 9), None, "sm86", True),
+        ((9, 0), None, "sm90", True),
+        ((10, 3), None, "sm100", True),
+        ((12, 0), None, "sm86", True),
+        ((9, 4), "7.0", "gfx942", False),
+    ],
+)
+def test_each_gpu_gets_its_generation(monkeypatch, capability, hip, generation, converts_fp8):
+    found = SimpleNamespace(major=capability[0], minor=capability[1], multi_processor_count=7)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: found)
+    monkeypatch.setattr(torch.version, "hip", hip)
+    gpu = gpus.gpu_of.__wrapped__(torch.device("cuda:0"))
+    assert (gpu.generation, gpu.processors, gpu.converts_fp8) == (generation, 7, converts_fp8)
