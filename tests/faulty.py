@@ -12,7 +12,10 @@ import attnmux as am
 from attnmux.backends import reference
 from attnmux.backends.limits import FEATURES
 
-EVERYTHING = {"features": FEATURES, "kv_dtypes": ["auto", "fp8", "int8", "int4"]}
+EVERYTHING = {
+    "features": [x for x in FEATURES if x != "on_device"],
+    "kv_dtypes": ["auto", "fp8", "int8", "int4"],
+}
 
 
 def add(name, target=None, families=("dense",), priority=1000, **limits):

@@ -26,7 +26,7 @@ def row(entry):
         ", ".join(limits.devices or ["any"]),
         ", ".join(limits.dtypes),
         ", ".join(limits.kv_dtypes),
-        ", ".join(limits.features) if missing else "all",
+        ", ".join(limits.features) if len(missing) > 1 else " but ".join(["all", *missing]),
         "; ".join(others),
     ]
 

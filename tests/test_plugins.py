@@ -38,7 +38,7 @@ def test_a_plugin_is_declared_without_being_imported_and_an_upgrade_shows(instal
         restart()
     assert "good_plugin" not in sys.modules
     install_plugin("good", GOOD.format(1))
-    assert am.select(SPEC, platform="h100").decode.backend == "sdpa"
+    assert am.select(SPEC, platform="h100").decode.backend == "triton"
 
 
 def test_a_programs_own_registration_wins(install_plugin):

@@ -44,7 +44,9 @@ def test_the_default_says_why_nothing_else_runs():
     selection = am.select(SPEC)
     assert (selection.layout, selection.page_size) == ("HND", 64)
     assert (selection.decode.backend, selection.decode.source) == ("cpu", "priority")
-    assert selection.decode.rejected == dict.fromkeys(["sdpa", "reference"], ("lower priority than cpu",))
+    rejected = selection.decode.rejected
+    assert rejected["sdpa"] == rejected["reference"] == ("lower priority than cpu",)
+    assert rejected["triton"] == ("runs on cuda, not on cpu",) and len(str(selection).splitlines()) == 7
     assert "not sdpa: lower priority than cpu" in str(selection)
     assert json.loads(json.dumps(selection.to_dict()))["prefill"]["backend"] == "cpu"
     assert selection == am.build(SPEC).selection
@@ -129,7 +131,20 @@ def test_an_unknown_name_warns_once_or_is_an_error(monkeypatch):
 
 
 def test_a_name_like_none_is_pointed_to_the_best_backend():
-    warned("'FLASH_ATTN'.*nearest valid name is 'sdpa'", backend="FLASH_ATTN", platform="h100")
+    warned("'FLASH_ATTN'.*nearest valid name is 'triton'", backend="FLASH_ATTN", platform="h100")
+
+
+def test_the_interpreter_serves_only_one_who_names_it(monkeypatch):
+    def on_cpu(spec=SPEC, **options):
+        return backends(spec, platform="cpu", **options)
+
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    warned("not on cpu; TRITON_INTERPRET=1 would", backend="triton")
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    assert on_cpu(backend="prefill=TRITON_ATTN") == ("triton", "cpu")
+    assert on_cpu(am.DenseSpec(heads=1, head_dim=8), backend="auto") == ("cpu", "cpu")
+    assert "triton" in am.select(SPEC).decode.rejected
+    warned("float32 or float16, not bfloat16", dataclasses.replace(SPEC, dtype="bfloat16"), backend="triton")
 
 
 def test_a_named_backend_that_cannot_serve_the_spec():

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from attnmux.backends.limits import FEATURES, Limits, listed
 from attnmux.errors import InputError
-from attnmux.options import fold, one_of
+from attnmux.options import fold, one_of, variable
 from attnmux.specs import FAMILIES, KV_DTYPES
 
 
@@ -18,6 +18,7 @@ class Entry:
     priority: int
     limits: Limits
     install: str | None = None
+    interpreter: str | None = None  # A variable with which it also runs on the CPU, slowly, if it is named.
 
     @property
     def trusted(self) -> bool:
@@ -58,7 +59,11 @@ def register(
     if not isinstance(install, str | None):
         raise InputError(f"install must be a command, as a string; got {install!r}")
     served = tuple(dict.fromkeys(one_of("families", x, FAMILIES) for x in listed("families", families)))
-    entry = Entry(name.strip().lower(), target, served, priority, limits or Limits(), install)
+    add(Entry(name.strip().lower(), target, served, priority, limits or Limits(), install))
+
+
+def add(entry: Entry) -> None:
+    name, target, served = entry.name, entry.target, entry.families
     if fold(name) == "auto":
         raise InputError(f"the backend name {name!r} is taken")
     kept = []
@@ -89,9 +94,16 @@ def every_entry() -> list[Entry]:
 
 
 def named(name: str) -> tuple[Entry, ...]:
-    """The registrations of a name or an alias."""
+    """The registrations of a name or an alias, as they serve one who asks for them."""
     aliases = {fold(alias): meant for alias, meant in _ALIASES.items()}
-    return _entries.get(fold(name)) or _entries.get(aliases.get(fold(name), ""), ())
+    found = _entries.get(fold(name)) or _entries.get(aliases.get(fold(name), ""), ())
+    return tuple(map(_with_interpreter, found))
+
+
+def _with_interpreter(entry: Entry) -> Entry:
+    if entry.interpreter is None or variable(entry.interpreter) != "1":
+        return entry
+    return replace(entry, limits=replace(entry.limits, devices=[*(entry.limits.devices or ()), "cpu"]))
 
 
 def find(name: str, family: str) -> Entry | None:
@@ -99,7 +111,10 @@ def find(name: str, family: str) -> Entry | None:
     return _for_family(registrations, family) if registrations else None
 
 
-_EVERYTHING = Limits(features=FEATURES, kv_dtypes=list(dict.fromkeys(KV_DTYPES.values())))
+_EVERYTHING = Limits(
+    features=[name for name in FEATURES if name != "on_device"],
+    kv_dtypes=list(dict.fromkeys(KV_DTYPES.values())),
+)
 register(
     "cpu",
     _TRUSTED["cpu"],
@@ -112,6 +127,24 @@ register(
         preferred_layout="HND",
         preferred_page_size=64,
     ),
+)
+add(
+    Entry(
+        "triton",
+        "attnmux.backends.triton:load",
+        tuple(dict.fromkeys(FAMILIES.values())),
+        300,
+        replace(
+            _EVERYTHING,
+            devices=["cuda"],
+            features=FEATURES,
+            max_head_dim=576,
+            # The interpreter's matrix product is wrong in bfloat16.
+            requires=[{"when": {"device": ["cpu"]}, "dtype": ["float32", "float16"]}],
+        ),
+        install="pip install triton",
+        interpreter="TRITON_INTERPRET",
+    )
 )
 register(
     "sdpa",

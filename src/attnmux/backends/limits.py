@@ -1,8 +1,10 @@
 """What a backend can do, as data that selection reads without importing it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, cast
 
+from attnmux.backends.rules import Rule, broken, facts_of, parse_rule
 from attnmux.errors import InputError
 from attnmux.layout import LAYOUTS, MAX_PAGE_SIZE, parse_layout
 from attnmux.options import one_of, positive_int
@@ -11,7 +13,7 @@ from attnmux.specs import DTYPES, KV_DTYPES, Spec, parse_dtype
 PHASES = ("prefill", "decode")
 FEATURES = (
     *("non_causal", "window", "chunk", "softcap", "alibi", "sinks", "value_dim", "key_ranges"),
-    *("ratio", "indexer", "convolution"),
+    *("ratio", "indexer", "convolution", "on_device"),
 )
 
 
@@ -37,6 +39,12 @@ class Limits:
     page_sizes: Sequence[int] = range(1, MAX_PAGE_SIZE + 1)
     preferred_layout: str | None = None
     preferred_page_size: int | None = None
+    requires: Sequence[Mapping[str, Any] | Rule] = ()
+    """Such as `{"gpu": ["sm90"]}` or `{"when": {"phase": ["decode"]}, "head_dim": range(8, 257, 8)}`."""
+
+    @property
+    def _rules(self) -> tuple[Rule, ...]:
+        return cast("tuple[Rule, ...]", self.requires)
 
     def __post_init__(self) -> None:
         def names(what: str, valid: Sequence[str]) -> tuple[str, ...]:
@@ -49,6 +57,7 @@ class Limits:
             layouts=names("layouts", LAYOUTS),
             dtypes=tuple(map(parse_dtype, listed("dtypes", self.dtypes))),
             kv_dtypes=tuple(one_of("kv_dtypes", x, KV_DTYPES) for x in listed("kv_dtypes", self.kv_dtypes)),
+            requires=tuple(map(parse_rule, listed("requires", self.requires))),
         )
         if self.devices is not None:
             fields["devices"] = tuple(str(device).lower() for device in listed("devices", self.devices))
@@ -64,11 +73,18 @@ class Limits:
                 fields[what] = positive_int(what, fields[what], MAX_PAGE_SIZE)
 
 
-def unmet(limits: Limits, spec: Spec, device_type: str, phase: str) -> list[str]:
-    """Every reason why a backend with these limits cannot serve the spec."""
-    reasons = []
-    if limits.devices is not None and device_type not in limits.devices:
-        reasons.append(f"runs on {', '.join(limits.devices)}, not on {device_type}")
+OTHER_DEVICE = "runs on "
+
+
+def wrong_device(limits: Limits, device_type: str) -> list[str]:
+    if limits.devices is None or device_type in limits.devices:
+        return []
+    return [f"{OTHER_DEVICE}{', '.join(limits.devices)}, not on {device_type}"]
+
+
+def unmet(limits: Limits, spec: Spec, device_type: str, phase: str, gpu: str | None = None) -> list[str]:
+    """Every reason why a backend with these limits cannot serve the spec. `gpu` is the generation."""
+    reasons = wrong_device(limits, device_type)
     if phase not in limits.phases:
         reasons.append(f"does not serve {phase}")
     if spec.dtype not in limits.dtypes:
@@ -77,4 +93,5 @@ def unmet(limits: Limits, spec: Spec, device_type: str, phase: str) -> list[str]
         reasons.append(f"does not support kv_dtype {spec.kv_dtype}")
     if limits.max_head_dim is not None and (size := spec._head_size()) > limits.max_head_dim:
         reasons.append(f"head size {size} is above its limit of {limits.max_head_dim}")
-    return reasons + [f"does not support {name}" for name in spec._features() if name not in limits.features]
+    reasons += [f"does not support {name}" for name in spec._features() if name not in limits.features]
+    return reasons + broken(limits._rules, facts_of(spec, device_type, phase, gpu))

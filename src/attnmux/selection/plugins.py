@@ -5,6 +5,7 @@ hangs cannot stop this process, and a plugin is imported here only if it is chos
 """
 
 import functools
+import json
 import logging
 import re
 import sys
@@ -89,7 +90,7 @@ def _add(point: metadata.EntryPoint) -> Plugin:
         families = [family for family in entry.families if family not in taken]
         try:
             if families:
-                catalog.register(**vars(replace(entry, families=tuple(families))))
+                catalog.add(replace(entry, families=tuple(families)))
         except InputError as error:
             failure = str(error)
     failure = failure and f"its entry point {point.value} failed: {failure}"
@@ -129,16 +130,17 @@ def _recall(record: Record) -> tuple[list[Entry], str | None] | None:
 
 
 def _as_row(entry: Entry) -> dict[str, Any]:
-    limits, sizes = dict(vars(entry.limits)), entry.limits.page_sizes
-    if isinstance(sizes, range):
-        limits["page_sizes"] = {"range": [sizes.start, sizes.stop, sizes.step]}
-    return vars(entry) | {"limits": limits}
+    rules = [dict(needs, when=dict(when)) for when, needs in entry.limits._rules]
+    limits = json.dumps(
+        vars(entry.limits) | {"requires": rules}, default=lambda x: {"range": [x.start, x.stop, x.step]}
+    )
+    return vars(entry) | {"limits": json.loads(limits)}
 
 
 def _from_row(row: dict[str, Any]) -> Entry:
-    limits = dict(row["limits"])
-    if isinstance(limits["page_sizes"], dict):
-        limits["page_sizes"] = range(*limits["page_sizes"]["range"])
+    limits = json.loads(
+        json.dumps(row["limits"]), object_hook=lambda x: range(*x["range"]) if "range" in x else x
+    )
     return replace(Entry(**row), families=tuple(row["families"]), limits=Limits(**limits))
 
 

@@ -61,12 +61,17 @@ class Proving:
         return True
 
     def _needs_probe(self, entry: Entry) -> bool:
-        return not entry.trusted if self._validate is None else self._validate
+        return not (entry.trusted or self._interprets(entry)) if self._validate is None else self._validate
+
+    def _interprets(self, entry: Entry) -> bool:
+        """A probe would then take minutes."""
+        return entry.interpreter is not None and self._device is not None and self._device.type == "cpu"
 
     def note_for(self, entry: Entry) -> str:
         """Of a backend that serves."""
         if self._device is None:
             return "" if entry.trusted else "not probed: the hardware is not here"
         if not self._needs_probe(entry):
-            return "" if entry.trusted else "not probed: validation is off"
+            cause = "it is interpreted" if self._interprets(entry) else "validation is off"
+            return "" if entry.trusted else f"not probed: {cause}"
         return f"not probed: {self.out_of_reach[entry.name]}" if entry.name in self.out_of_reach else "probed"

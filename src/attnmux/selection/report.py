@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
 
+from attnmux.backends.limits import OTHER_DEVICE
 from attnmux.specs import Spec
 
 
@@ -26,6 +27,17 @@ class Choice:
     def __str__(self) -> str:
         detail, probe = self._detail and f" [{self._detail}]", self._probe and f"; {self._probe}"
         return f"{self.backend}{detail} (by {self.source}{probe})"
+
+    def _lines(self) -> list[str]:
+        """Backends for another kind of device share a line."""
+        lines: list[str] = []
+        elsewhere: dict[str, list[str]] = {}
+        for name, reasons in self._rejected:
+            if reasons[0].startswith(OTHER_DEVICE):
+                elsewhere.setdefault(reasons[0], []).append(name)
+            else:
+                lines.append(f"not {name}: {'; '.join(reasons)}")
+        return lines + [f"not {', '.join(names)}: {reason}" for reason, names in elsewhere.items()]
 
 
 @dataclass(frozen=True, repr=False)
@@ -81,6 +93,6 @@ class Selection:
         lines = [f"{self._spec} on {self._platform}"]
         for phase, choice in phases.items():
             lines.append(f"  {phase}: {choice}")
-            lines += [f"    not {name}: {'; '.join(reasons)}" for name, reasons in choice._rejected]
+            lines += [f"    {line}" for line in choice._lines()]
         lines += [f"  {what}: {value} (by {source})" for what, value, source in self._storage()]
         return "\n".join(lines)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from attnmux.backends import catalog
 from attnmux.backends.catalog import Entry
-from attnmux.backends.limits import unmet
+from attnmux.backends.limits import unmet, wrong_device
 from attnmux.errors import InputError, SelectionError, warn_caller, warn_fallback
 from attnmux.options import nearest
 from attnmux.platform import Platform, local_platform, named_platform
@@ -138,7 +138,8 @@ class _Resolver:
 
     def _reasons(self, phase: str, entry: Entry, storage: Storage) -> list[str]:
         if self.spec.family not in entry.families:
-            return [f"does not serve the {self.spec.family} family"]
+            elsewhere = wrong_device(entry.limits, self.platform.device_type)
+            return [*elsewhere, f"does not serve the {self.spec.family} family"]
         if failure := self.proving.failures.get((entry.name, phase)):
             return [failure]
         return unmet(entry.limits, self.spec, self.platform.device_type, phase) + storage.conflicts(entry)
@@ -197,7 +198,7 @@ class _Resolver:
                 outranked = f"measured {seconds * 1e3:.3g} ms against {winner.name}'s {best * 1e3:.3g} ms"
             elif best:
                 outranked = "not timed by `attnmux tune`"
-            if entry is not winner and entry.name not in rejected:
+            if entry.name != winner.name and entry.name not in rejected:
                 rejected[entry.name] = self._reasons(phase, entry, storage) or [outranked]
         rejected |= {name: [failure] for name, failure in self.broken_plugins.items()}
         loaded = self.proving.loaded.get(winner.name)
@@ -215,13 +216,16 @@ class _Resolver:
         valid = [
             other.name
             for other in self.entries
-            if other is not entry and not any(self._reasons(phase, other, self.storage) for phase in phases)
+            if entry is None or other.name != entry.name
+            if not any(self._reasons(phase, other, self.storage) for phase in phases)
         ]
         hint = f"; the nearest valid name is {nearest(named.name, valid)!r}" if valid else ""
         if entry is None:
             failure = plugins.failure_of(named.name)
             return f"{request} is {f'unusable: {failure}' if failure else 'unknown'}{hint}"
         reasons = dict.fromkeys(reason for phase in phases for reason in self.rejected[phase][entry.name])
+        if entry.interpreter and self.platform.device_type == "cpu" and wrong_device(entry.limits, "cpu"):
+            hint = f"; {entry.interpreter}=1 would interpret it{hint}"
         return f"{request} cannot serve {self.spec}: {'; '.join(reasons)}{hint}"
 
     def _fallbacks(self) -> list[str]:
