@@ -3,8 +3,10 @@
 import importlib
 import os
 import pkgutil
+import warnings
 from unittest import mock
 
+import numpy as np
 import pytest
 
 import attnmux as am
@@ -21,6 +23,10 @@ with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
 @pytest.fixture(autouse=True)
 def interpreted(isolated, monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
+    # The interpreter computes with numpy, which warns of what a GPU does in silence.
+    with np.errstate(all="ignore"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "All-NaN", RuntimeWarning)
+        yield
 
 
 @pytest.fixture

@@ -1,11 +1,18 @@
-"""What the triton backend does for every family: know its GPU, and launch kernels there."""
+"""What the triton backend does for every family: know its GPU, launch kernels, write to caches."""
 
 from typing import Any
 
 import torch
 
-from attnmux.backends.protocol import Backend, SpecT
+from attnmux.backends.protocol import Backend, Rows, SpecT
 from attnmux.backends.triton import gpus
+from attnmux.backends.triton.stored import Form, Stored, stored_pages, stored_rows, stored_tokens
+from attnmux.backends.triton.writing import write_kernel
+from attnmux.cache import LatentCache, PagedCache
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << max(at_least - 1, 0).bit_length()
 
 
 class TritonBackend(Backend[SpecT]):
@@ -24,4 +31,32 @@ class TritonBackend(Backend[SpecT]):
             return
         # Triton launches on the current device, wherever the tensors are.
         with torch.cuda.device(self.device.index if self.device.type == "cuda" else -1):
-            kernel[grid](*arguments, **named)
+            # Triton 3.10 no longer fuses multiplications with additions unless asked to.
+            kernel[grid](*arguments, enable_fp_fusion=True, **named)
+
+    def write(self, cache: PagedCache, k: torch.Tensor, v: torch.Tensor, locations: torch.Tensor) -> None:
+        self._write((k, v), stored_pages(cache, self.gpu), locations)
+
+    def write_rows(self, cache: LatentCache, kv: torch.Tensor, locations: torch.Tensor) -> None:
+        self._write((kv[:, None],), [stored_rows(Rows(cache.kv, cache), self.gpu)], locations)
+
+    def _write(
+        self, new: tuple[torch.Tensor, ...], parts: list[tuple[Stored, Form]], locations: torch.Tensor
+    ) -> None:
+        """Locations outside the cache are skipped."""
+        tokens, heads, _ = new[0].shape
+        stored, forms = zip(*parts)
+        width = power_of_two(max(max(form.dim, form.group) for form in forms))
+        rows = max((1 << 14 if self.gpu.generation == "interpreter" else 1 << 10) // width, 1)
+        self.launch(
+            write_kernel,
+            (-(-tokens * heads // rows),),
+            locations.contiguous(),
+            tokens * heads,
+            tuple(stored_tokens(x)[0] for x in new),
+            stored,
+            FORMS=forms,
+            HEADS=heads,
+            ROWS=rows,
+            WIDTH=width,
+        )
