@@ -35,6 +35,18 @@ def hardware_of(device: "torch.device") -> Hardware:
     return Hardware(found.name, features, driver)
 
 
+@functools.cache
+def generation_of(device: "torch.device") -> str | None:
+    """Of a GPU, such as "sm90" or "gfx942". None for other devices."""
+    import torch
+
+    if device.type != "cuda":
+        return None
+    found = torch.cuda.get_device_properties(device)
+    # ROCm reports a compute capability too, which would pass for one of NVIDIA's.
+    return str(found.gcnArchName).partition(":")[0] if torch.version.hip else f"sm{found.major}{found.minor}"
+
+
 def _processor() -> Hardware:
     try:
         with Path("/proc/cpuinfo").open(errors="replace") as lines:

@@ -3,14 +3,17 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from attnmux import hardware
 from attnmux.errors import InputError, first_line
 from attnmux.options import one_of
 
 if TYPE_CHECKING:
     import torch
 
-# torch calls AMD's GPUs "cuda" too.
-_DEVICE_TYPES = {"cpu": "cpu", **dict.fromkeys(["a100", "l4", "h100", "h200", "b200", "mi300x"], "cuda")}
+_GENERATIONS = {
+    "cpu": None,
+    **{"a100": "sm80", "l4": "sm89", "h100": "sm90", "h200": "sm90", "b200": "sm100", "mi300x": "gfx942"},
+}
 
 
 @dataclass(frozen=True)
@@ -18,11 +21,13 @@ class Platform:
     name: str
     device_type: str
     device: "torch.device | None"  # None for hardware that is not here.
+    gpu: str | None = None  # Its generation.
 
 
 def named_platform(name: str) -> Platform:
-    known = one_of("platform", name, {known: known for known in _DEVICE_TYPES})
-    return Platform(known, _DEVICE_TYPES[known], None)
+    known = one_of("platform", name, {known: known for known in _GENERATIONS})
+    gpu = _GENERATIONS[known]
+    return Platform(known, "cuda" if gpu else "cpu", None, gpu)  # torch calls AMD's GPUs "cuda" too.
 
 
 def device_with_values(device: "str | torch.device") -> "torch.device":
@@ -40,4 +45,4 @@ def local_platform(device: "str | torch.device") -> Platform:
         found = torch.empty(0, device=torch.device(device)).device
     except Exception as error:  # torch raises half a dozen types here.
         raise InputError(f"device {device!r} is not usable: {first_line(error)}") from error
-    return Platform(str(found), found.type, found)
+    return Platform(str(found), found.type, found, hardware.generation_of(found))

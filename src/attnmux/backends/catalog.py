@@ -2,32 +2,17 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from attnmux.backends.entry import REFERENCE as REFERENCE
+from attnmux.backends.entry import TRUSTED
+from attnmux.backends.entry import Entry as Entry
+from attnmux.backends.gpu_rows import ROWS
 from attnmux.backends.limits import FEATURES, Limits, listed
 from attnmux.errors import InputError
 from attnmux.options import fold, one_of, variable
 from attnmux.specs import FAMILIES, KV_DTYPES
 
-
-@dataclass(frozen=True)
-class Entry:
-    name: str
-    target: str
-    families: tuple[str, ...]
-    priority: int
-    limits: Limits
-    install: str | None = None
-    interpreter: str | None = None  # A variable with which it also runs on the CPU, slowly, if it is named.
-
-    @property
-    def trusted(self) -> bool:
-        """Whether it serves without a probe."""
-        return self.target == _TRUSTED.get(self.name)
-
-
-REFERENCE = "reference"
-_TRUSTED = {name: f"attnmux.backends.{name}:load" for name in ("cpu", "sdpa", REFERENCE)}
 # Other engines' spellings. A backend that is registered under one of them takes it over.
 _ALIASES = {"flash_attn": "fa2", "triton_attn": "triton", "torch_sdpa": "sdpa", "vanilla": "reference"}
 _entries: dict[str, tuple[Entry, ...]] = {}  # A name has one for each of its registrations.
@@ -67,9 +52,10 @@ def add(entry: Entry) -> None:
     if fold(name) == "auto":
         raise InputError(f"the backend name {name!r} is taken")
     kept = []
+    # A program's own adapter for a GPU library may take the place of ours.
     for earlier in _entries.get(fold(name), ()):
         others = tuple(family for family in earlier.families if family not in served)
-        if others != earlier.families and earlier.target != target:
+        if others != earlier.families and earlier.target != target and not earlier.modules:
             raise InputError(f"the backend name {name!r} is taken by {earlier.target}")
         kept += [replace(earlier, families=others)] if others else []
     _entries[fold(name)] = (*kept, entry)
@@ -117,7 +103,7 @@ _EVERYTHING = Limits(
 )
 register(
     "cpu",
-    _TRUSTED["cpu"],
+    TRUSTED["cpu"],
     families=list(FAMILIES),
     priority=500,
     limits=replace(
@@ -128,29 +114,13 @@ register(
         preferred_page_size=64,
     ),
 )
-add(
-    Entry(
-        "triton",
-        "attnmux.backends.triton:load",
-        tuple(dict.fromkeys(FAMILIES.values())),
-        300,
-        replace(
-            _EVERYTHING,
-            devices=["cuda"],
-            features=FEATURES,
-            max_head_dim=576,
-            # The interpreter's matrix product is wrong in bfloat16.
-            requires=[{"when": {"device": ["cpu"]}, "dtype": ["float32", "float16"]}],
-        ),
-        install="pip install triton",
-        interpreter="TRITON_INTERPRET",
-    )
-)
 register(
     "sdpa",
-    _TRUSTED["sdpa"],
+    TRUSTED["sdpa"],
     families=["dense", "neo", "vision", "mla"],
     priority=100,
     limits=_EVERYTHING,
 )
-register(REFERENCE, _TRUSTED[REFERENCE], families=list(FAMILIES), priority=10, limits=_EVERYTHING)
+register(REFERENCE, TRUSTED[REFERENCE], families=list(FAMILIES), priority=10, limits=_EVERYTHING)
+for _row in ROWS:
+    add(_row)

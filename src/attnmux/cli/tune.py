@@ -14,11 +14,13 @@ from attnmux.backends.limits import PHASES, unmet
 from attnmux.cli.race import Result, race
 from attnmux.cli.terminal import progress, say, table
 from attnmux.errors import AttnmuxError, InputError, SelectionError, describe
+from attnmux.hardware import generation_of
 from attnmux.hf.layer_groups import specs_of
 from attnmux.layout import LAYOUTS
 from attnmux.options import validate_mode
 from attnmux.platform import device_with_values
 from attnmux.selection import plugins, select, store, tuning
+from attnmux.selection.loading import unavailable
 from attnmux.selection.proving import Proving
 from attnmux.selection.storage import Storage
 from attnmux.selection.tuning import Setup, Timing
@@ -78,11 +80,13 @@ def _scenarios(spec: Spec, context: int, batch: int) -> dict[str, Scenario]:
 
 def _contestants(spec: Spec, device: torch.device) -> Iterator[tuple[_Contestant, list[str]]]:
     """Each with the phases that it declares. The reference is only the yardstick."""
+    gpu = generation_of(device)
     entries = {
         entry: phases
         for entry in catalog.entries(spec.family)
         if spec.family in entry.families and entry.name != catalog.REFERENCE
-        if (phases := [phase for phase in PHASES if not unmet(entry.limits, spec, device.type, phase)])
+        if (phases := [phase for phase in PHASES if not unmet(entry.limits, spec, device.type, phase, gpu)])
+        if not unavailable(entry)
     }
     own = {entry: Storage().including(entry) for entry in entries}
     sizes = sorted({*_PAGE_SIZES, *(storage.settle_page_size()[0] for storage in own.values())})

@@ -2,6 +2,6 @@
 
 from attnmux.selection.report import Selection
 from attnmux.selection.request import Options
-from attnmux.selection.resolver import check_options, resolve, select
+from attnmux.selection.resolver import check_options, resolve, select, stand_in
 
-__all__ = ["Options", "Selection", "check_options", "resolve", "select"]
+__all__ = ["Options", "Selection", "check_options", "resolve", "select", "stand_in"]

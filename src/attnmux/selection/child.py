@@ -19,6 +19,7 @@ from typing import IO, Any, Self
 
 import cloudpickle
 
+from attnmux.backends.gpu_rows import OFFLINE
 from attnmux.errors import describe
 from attnmux.selection.sources import Sources, locate
 from attnmux.selection.worker import MARK, is_shortage
@@ -64,7 +65,7 @@ class Child:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
-                env={**os.environ, "ATTNMUX_VALIDATE": "0"},  # A child does not probe in turn.
+                env={**os.environ, **OFFLINE, "ATTNMUX_VALIDATE": "0"},  # A child does not probe in turn.
                 start_new_session=True,
             )
         except OSError as error:

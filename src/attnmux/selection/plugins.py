@@ -24,6 +24,7 @@ from attnmux.selection.store import Record
 
 GROUP = "attnmux.backends"
 _MOST_SECONDS = 30.0  # A hang is not remembered, so every start would wait this long.
+_PUBLIC = ("name", "target", "families", "priority", "install")
 _logger = logging.getLogger("attnmux")
 
 
@@ -134,7 +135,7 @@ def _as_row(entry: Entry) -> dict[str, Any]:
     limits = json.dumps(
         vars(entry.limits) | {"requires": rules}, default=lambda x: {"range": [x.start, x.stop, x.step]}
     )
-    return vars(entry) | {"limits": json.loads(limits)}
+    return {name: getattr(entry, name) for name in _PUBLIC} | {"limits": json.loads(limits)}
 
 
 def _from_row(row: dict[str, Any]) -> Entry:

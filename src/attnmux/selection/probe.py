@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 # These decide which native code a backend gets.
 _VARIABLES = (
     *("LD_LIBRARY_PATH", "LD_PRELOAD", "DYLD_LIBRARY_PATH", "CUDA_HOME", "ROCM_PATH", "CC", "CXX"),
-    *("TRITON_INTERPRET", "ATTNMUX_CPU_ISA"),
+    *("TRITON_INTERPRET", "ATTNMUX_CPU_ISA", "ATTNMUX_USE_TRTLLM", "FLASHINFER_CUBIN_DIR"),
 )
 Verdicts = dict[str, str | None]  # By stage: the failure, or None for a pass.
 
@@ -50,7 +50,9 @@ def probe(
     origin = (
         locate(entry.target.partition(":")[0]) if pickled is None else hashlib.sha256(pickled).hexdigest()
     )
-    trial = Trial(spec, layout, page_size, MIXED, "key_ranges" in entry.limits.features)
+    features = entry.limits.features
+    trial = Trial(spec, layout, page_size, MIXED, "key_ranges" in features)
+    trial = replace(trial, on_device="on_device" in features, crowd=entry.crowd)
     record, stages = Record("verdicts", _key(entry.target, origin, trial, device)), stages_for(phases)
 
     verdicts, sources = ({}, Sources()) if afresh else _recall(record)
@@ -86,7 +88,7 @@ def _key(target: str, origin: str | None, trial: Trial, device: "torch.device") 
     import torch
 
     return {
-        "backend": [target, origin, trial.key_ranges],
+        "backend": [target, origin, trial.key_ranges, trial.on_device],
         "spec": [type(trial.spec).__name__, vars(trial.spec), trial.layout, trial.page_size],
         "device": [str(device), *hardware.hardware_of(device)],
         "software": [sys.prefix, sys.version, torch.__version__, torch.version.git_version],

@@ -1,12 +1,14 @@
 """What was chosen, and why nothing else was."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any
 
 from attnmux.backends.limits import OTHER_DEVICE
 from attnmux.specs import Spec
+
+OTHER_FAMILY = "does not serve the "
 
 
 @dataclass(frozen=True)
@@ -29,11 +31,11 @@ class Choice:
         return f"{self.backend}{detail} (by {self.source}{probe})"
 
     def _lines(self) -> list[str]:
-        """Backends for another kind of device share a line."""
+        """Backends for another kind of device or family share a line."""
         lines: list[str] = []
         elsewhere: dict[str, list[str]] = {}
         for name, reasons in self._rejected:
-            if reasons[0].startswith(OTHER_DEVICE):
+            if reasons[0].startswith((OTHER_DEVICE, OTHER_FAMILY)):
                 elsewhere.setdefault(reasons[0], []).append(name)
             else:
                 lines.append(f"not {name}: {'; '.join(reasons)}")
@@ -50,6 +52,8 @@ class Selection:
     _platform: str
     _layout_source: str
     _page_size_source: str
+    _strict: bool = field(default=False, compare=False)
+    _validate: bool | None = field(default=None, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
         """The same as plain data, ready for JSON."""

@@ -39,6 +39,7 @@ class Request:
     # Only "auto" lets measurements change the shape of a cache, since the caller's code may rely on it.
     tunable_layout: bool
     tunable_page_size: bool
+    feature: str | None = None  # One that a batch needs, beyond the spec's.
 
 
 def read_request(family: str, options: Options) -> Request:

@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any
 from attnmux.backends import catalog
 from attnmux.backends.catalog import Entry
 from attnmux.backends.limits import unmet, wrong_device
+from attnmux.backends.rules import facts_of
 from attnmux.errors import InputError, SelectionError, warn_caller, warn_fallback
 from attnmux.options import nearest
 from attnmux.platform import Platform, local_platform, named_platform
 from attnmux.selection import plugins
-from attnmux.selection.loading import is_not_installed
+from attnmux.selection.loading import is_not_installed, switched_off, unavailable
 from attnmux.selection.proving import Proving
-from attnmux.selection.report import Choice, Selection
+from attnmux.selection.report import OTHER_FAMILY, Choice, Selection
 from attnmux.selection.request import Named, Options, Request, read_request
 from attnmux.selection.storage import Storage
 from attnmux.selection.tuning import Setup, Tuning
@@ -60,6 +61,23 @@ def resolve(
     return selection, resolver.proving.loaded
 
 
+def stand_in(
+    selection: Selection, device: "torch.device", feature: str
+) -> "tuple[Selection, dict[str, Backend[Any]]]":
+    """As `resolve`, on the same cache, for the batches that need a feature which a chosen backend lacks."""
+    spec = selection._spec
+    for choice in (selection.prefill, selection.decode):
+        entry = catalog.find(choice.backend, spec.family)
+        lacks_it = entry is not None and feature not in entry.limits.features
+        if lacks_it and selection._strict and choice.source not in ("priority", "tuning"):
+            raise SelectionError(f"backend {choice.backend} does not support {feature}")
+    layout, size, validate = selection.layout, selection.page_size, selection._validate
+    resolver = _Resolver(
+        spec, local_platform(device), Request({}, layout, None, size, False, validate, False, False, feature)
+    )
+    return resolver.run(warn_fallback), resolver.proving.loaded
+
+
 def check_options(options: Options, warn: Callable[[str], None]) -> None:
     """Before any spec is known: refuses invalid options, and reports unknown names as `resolve` will."""
     any_spec = DenseSpec(heads=1, head_dim=1)
@@ -73,8 +91,13 @@ class _Resolver:
         self.spec, self.platform, self.request = spec, platform, request
         self.broken_plugins = plugins.broken()
         self.entries = catalog.entries(spec.family)
+        self.ranked = {phase: self._ranked(phase) for phase in _ORDER}
         self.proving = Proving(spec, platform.device, request.validate)
         self.tuning = None if platform.device is None else Tuning.stored_for(spec, platform.device)
+
+    def _ranked(self, phase: str) -> list[Entry]:
+        facts = facts_of(self.spec, self.platform.device_type, phase, self.platform.gpu)
+        return sorted(self.entries, key=lambda entry: -entry.priority_for(facts))
 
     def run(self, warn: Callable[[str], None]) -> Selection:
         # A probe needs the layout and page size, which both phases decide. So a failure starts all over.
@@ -86,9 +109,8 @@ class _Resolver:
             if name in self.proving.loaded and self.platform.device_type != "meta":
                 warn_caller(f"backend {name!r} serves without a probe: {reason}", UserWarning)
         prefill, decode = map(self._choice, ("prefill", "decode"))
-        return Selection(
-            prefill, decode, *self.setup[1:], self.spec, self.platform.name, *self.storage_sources
-        )
+        sources, options = self.storage_sources, (self.request.strict, self.request.validate)
+        return Selection(prefill, decode, *self.setup[1:], self.spec, self.platform.name, *sources, *options)
 
     def _attempt(self) -> bool:
         self._choose()
@@ -114,7 +136,7 @@ class _Resolver:
         self.named = {phase: self.request.named[phase] for phase in self.chosen}
         self.overruled = self._apply_variable_layout()
         for phase in _ORDER:
-            if phase not in self.chosen and not any(self._try(phase, entry) for entry in self.entries):
+            if phase not in self.chosen and not any(self._try(phase, entry) for entry in self.ranked[phase]):
                 raise SelectionError(self._nothing_serves(phase))
         layout, layout_source = self.storage.settle_layout()
         page_size, page_size_source = self.storage.settle_page_size()
@@ -137,12 +159,21 @@ class _Resolver:
         return not reasons
 
     def _reasons(self, phase: str, entry: Entry, storage: Storage) -> list[str]:
+        platform, feature = self.platform, self.request.feature
         if self.spec.family not in entry.families:
-            elsewhere = wrong_device(entry.limits, self.platform.device_type)
-            return [*elsewhere, f"does not serve the {self.spec.family} family"]
+            return [
+                *wrong_device(entry.limits, platform.device_type),
+                f"{OTHER_FAMILY}{self.spec.family} family",
+            ]
         if failure := self.proving.failures.get((entry.name, phase)):
             return [failure]
-        return unmet(entry.limits, self.spec, self.platform.device_type, phase) + storage.conflicts(entry)
+        reasons = unmet(entry.limits, self.spec, platform.device_type, phase, platform.gpu)
+        if feature is not None and feature not in entry.limits.features:
+            reasons.append(f"does not support {feature}")
+        # Only a backend that could serve is looked for on the disk.
+        if not reasons and (absent := switched_off(entry) if platform.device is None else unavailable(entry)):
+            return [absent]
+        return reasons + storage.conflicts(entry)
 
     def _apply_variable_layout(self) -> list[str]:
         wanted, storage = self.request.variable_layout, self.storage
@@ -193,13 +224,15 @@ class _Resolver:
             rejected = {name: why for name, why in rejected.items() if not catalog.named(name)}
             layout_source, page_size_source = self.storage_sources
             storage = Storage(self.setup.layout, layout_source, self.setup.page_size, page_size_source)
-        for entry in self.entries:
+        for entry in self.ranked[phase]:
             if best and (seconds := self._seconds(phase, entry)):
                 outranked = f"measured {seconds * 1e3:.3g} ms against {winner.name}'s {best * 1e3:.3g} ms"
             elif best:
                 outranked = "not timed by `attnmux tune`"
             if entry.name != winner.name and entry.name not in rejected:
                 rejected[entry.name] = self._reasons(phase, entry, storage) or [outranked]
+        # In one order for both phases, which the report then shows as one if they agree.
+        rejected |= {entry.name: rejected.pop(entry.name) for entry in self.entries if entry.name in rejected}
         rejected |= {name: [failure] for name, failure in self.broken_plugins.items()}
         loaded = self.proving.loaded.get(winner.name)
         reasons = tuple((name, tuple(why)) for name, why in rejected.items())
@@ -224,6 +257,8 @@ class _Resolver:
             failure = plugins.failure_of(named.name)
             return f"{request} is {f'unusable: {failure}' if failure else 'unknown'}{hint}"
         reasons = dict.fromkeys(reason for phase in phases for reason in self.rejected[phase][entry.name])
+        if is_not_installed(entry, next(iter(reasons))):
+            hint = f" ({entry.install}){hint}"
         if entry.interpreter and self.platform.device_type == "cpu" and wrong_device(entry.limits, "cpu"):
             hint = f"; {entry.interpreter}=1 would interpret it{hint}"
         return f"{request} cannot serve {self.spec}: {'; '.join(reasons)}{hint}"

@@ -44,6 +44,23 @@ def locate(module: str) -> str | None:
     return None
 
 
+def is_present(module: str) -> bool:
+    """Without importing it or its parents."""
+    if sys.modules.get(module) is not None:
+        return True
+    name, path = "", None
+    for part in module.split("."):
+        name = f"{name}.{part}".lstrip(".")
+        try:
+            spec = find_module(name, path, sys.meta_path)
+        except (ImportError, KeyError):  # A namespace package inside another needs its parent imported.
+            spec = None
+        if spec is None:
+            return False
+        path = list(spec.submodule_search_locations or ())
+    return True
+
+
 @dataclass
 class Sources:
     # Packages that were looked for count too: installing one may mend a backend.

@@ -22,6 +22,8 @@ class Trial:
     stage: str  # A phase, or MIXED.
     key_ranges: bool  # Whether the backend declares them.
     thorough: bool = False  # The conformance suite's, with more than a probe needs.
+    on_device: bool = False  # Whether the backend declares it.
+    crowd: int = 0  # As the backend's entry has it.
 
     def failed(self, cause: str) -> str:
         return f"failed in {'a batch of both phases' if self.stage == MIXED else self.stage}: {cause}"

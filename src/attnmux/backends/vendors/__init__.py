@@ -1,0 +1,1 @@
+"""Adapters for GPU libraries. Each is imported only when it is chosen."""
