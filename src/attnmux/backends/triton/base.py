@@ -10,6 +10,9 @@ from attnmux.backends.triton.stored import Form, Stored, stored_pages, stored_ro
 from attnmux.backends.triton.writing import write_kernel
 from attnmux.cache import LatentCache, PagedCache
 
+# From Triton 3.10 on, multiplications are fused with additions only on request.
+OPTIONS = {"enable_fp_fusion": True}
+
 
 def power_of_two(at_least: int) -> int:
     return 1 << max(at_least - 1, 0).bit_length()
@@ -26,13 +29,15 @@ class TritonBackend(Backend[SpecT]):
         return type(self), (self.spec, self.device)
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **named: object) -> None:
-        """Every kernel starts here. Only the grid's first axis may exceed 65,535."""
+        """Every kernel starts here. Only the grid's first axis may exceed 65,535.
+
+        An argument may be a tuple, but not of tuples: Triton 3.6 loses their constants.
+        """
         if 0 in grid:
             return
         # Triton launches on the current device, wherever the tensors are.
         with torch.cuda.device(self.device.index if self.device.type == "cuda" else -1):
-            # Triton 3.10 no longer fuses multiplications with additions unless asked to.
-            kernel[grid](*arguments, enable_fp_fusion=True, **named)
+            kernel[grid](*arguments, **OPTIONS, **named)
 
     def write(self, cache: PagedCache, k: torch.Tensor, v: torch.Tensor, locations: torch.Tensor) -> None:
         self._write((k, v), stored_pages(cache, self.gpu), locations)
@@ -45,17 +50,16 @@ class TritonBackend(Backend[SpecT]):
     ) -> None:
         """Locations outside the cache are skipped."""
         tokens, heads, _ = new[0].shape
-        stored, forms = zip(*parts)
-        width = power_of_two(max(max(form.dim, form.group) for form in forms))
+        k, *v = ((stored_tokens(x)[0], *part) for x, part in zip(new, parts))
+        width = power_of_two(max(max(form.dim, form.group) for _, form in parts))
         rows = max((1 << 14 if self.gpu.generation == "interpreter" else 1 << 10) // width, 1)
         self.launch(
             write_kernel,
             (-(-tokens * heads // rows),),
             locations.contiguous(),
             tokens * heads,
-            tuple(stored_tokens(x)[0] for x in new),
-            stored,
-            FORMS=forms,
+            *k,
+            *(v[0] if v else (None, None, None)),
             HEADS=heads,
             ROWS=rows,
             WIDTH=width,

@@ -10,19 +10,23 @@ from attnmux.backends.triton.reading import exponent_pointers, row_pointers
 def write_kernel(
     locations: tl.tensor,
     rows: tl.tensor,
-    new: tl.tensor,
-    stored: tl.tensor,
-    FORMS: tl.constexpr,
+    new_k: tl.tensor,
+    k: tl.tensor,
+    K_FORM: tl.constexpr,
+    new_v: tl.tensor,
+    v: tl.tensor,
+    V_FORM: tl.constexpr,
     HEADS: tl.constexpr,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """A row is one head of one token. `new`, `stored` and FORMS have a member for k and one for any v."""
+    """A row is one head of one token. A latent cache has no v."""
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     token, head = row // HEADS, row % HEADS
     location = tl.load(locations + token, row < rows, other=-1)
-    for i in tl.static_range(len(stored)):
-        _write(new[i], stored[i], FORMS[i], location, token, head, WIDTH)
+    _write(new_k, k, K_FORM, location, token, head, WIDTH)
+    if V_FORM is not None:
+        _write(new_v, v, V_FORM, location, token, head, WIDTH)
 
 
 @triton.jit
