@@ -17,7 +17,7 @@ SEED ?= 0
 RANDOM_CASES := cmake -S . -G Ninja --log-level=WARNING -DATTNMUX_RANDOM_CASES=ON -DATTNMUX_WERROR=ON
 SANITIZERS := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
 
-.PHONY: demo test lint format bench sanitize neon clean
+.PHONY: demo test lint format bench sanitize neon vendor-check clean
 
 demo: $(VENV)/installed
 	{ cat LICENSE; echo; echo 'Summarise the text above in two sentences.'; } | \
@@ -56,6 +56,9 @@ neon: $(VENV)/build-tools
 		-DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
 	cmake --build build/neon
 	qemu-aarch64 -L /usr/aarch64-linux-gnu build/neon/random_cases $(SEED) $(CASES)
+
+vendor-check: $(VENV)/installed $(VENV)/tools
+	$(VENV)/bin/python tests/gpu/vendor_sources.py build/vendors $(SOURCES)
 
 clean:
 	rm -rf $(VENV) build
