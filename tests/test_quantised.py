@@ -61,6 +61,32 @@ def test_attention_is_over_what_is_stored(build, fields, features, lens, calibra
     assert_lse_close(lse, expected_lse, case.dtype)
 
 
+@each_kind
+@pytest.mark.parametrize(("heads", "dim"), [(1, 128), (2, 224), (3, 32), (4, 576), (7, 130)])
+def test_decode_keeps_small_terms_beside_large_ones(build_cpu, kv_dtype, heads, dim):
+    """In bfloat16, queries and weights may be rounded to integers, as shares of the largest."""
+    attn = build_cpu(heads=heads, kv_heads=1, head_dim=dim, kv_dtype=kv_dtype, dtype="bfloat16")
+    case = Case(attn, [(1, 200), (1, 3), (1, 3), (1, 3)])
+    case.q[0, :, 5], case.k[:, :, 5] = 60, case.k[:, :, 5] / 60
+    case.k[70, :, 5], case.v[70] = -8, 400  # A large value that has next to no weight.
+    case.q[1], case.q[2, 0, 3] = 0, NAN
+    out = run(case)[0]
+    assert out[2, 0].isnan().all()
+    out[2, 0] = case.q[2, 0] = 0
+    expected = case.expected()[0]
+    expected[2, 0] = 0
+    assert_close(out, expected)
+
+
+def test_every_fp8_code_is_read_exactly(build_cpu):
+    attn = build_cpu("NHD", 1, heads=1, head_dim=64, kv_dtype="fp8", dtype="bfloat16")
+    codes = torch.arange(256, dtype=torch.uint8).view(4, 1, 1, 64)
+    values, batch = codes.view(torch.float8_e4m3fn).float(), am.Batch([1] * 4, [1] * 4, [[0], [1], [2], [3]])
+    cache = am.PagedCache(torch.zeros_like(codes), codes, "NHD")
+    out = attn(torch.zeros(4, 1, 64, dtype=torch.bfloat16), None, None, batch, cache)
+    torch.testing.assert_close(out.float(), values[:, 0], rtol=0, atol=0, equal_nan=True)
+
+
 def stored(attn, x, **calibration):
     cache = attn.new_cache(len(x), **calibration)
     with warnings.catch_warnings(action="ignore", category=UserWarning):

@@ -24,8 +24,9 @@ class RecurrentDelta {
     const StateSequence& s = *task_.sequence;
     for (Index head = task_.heads.begin; head < task_.heads.end; ++head) {
       const bool fetch = s.source >= 0 && head + 1 < task_.heads.end;
-      StretchAhead ahead(p_.state(std::max<Index>(s.source, 0), head + 1).data,
-                         fetch ? p_.k.dim * p_.v.dim * kFloat : 0, s.query_len * steps());
+      const Stretch next{p_.state(std::max<Index>(s.source, 0), head + 1).data,
+                         p_.k.dim * p_.v.dim * kFloat};
+      Lookahead ahead(&next, fetch, s.query_len * steps());
       Index from = s.source;
       for (Index t = s.query_start; t < s.tokens().end; ++t) {
         const Index to = p_.targets[p_.targets[t] >= 0 ? t : s.tokens().end - 1];
@@ -63,7 +64,7 @@ class RecurrentDelta {
     beta_ = p_.beta[t * p_.v.heads + head];
   }
 
-  void advance(const State& from, const State& to, StretchAhead& ahead) {
+  void advance(const State& from, const State& to, Lookahead& ahead) {
     if (by_rows_) return by_rows<kVectors>(from, to, 0, ahead);
     if (by_columns_) return by_columns(from, to, ahead);
     const State copy{staged_, padded_ * kFloat, kFloat};
@@ -81,8 +82,8 @@ class RecurrentDelta {
 
   // Values lie side by side. Takes columns from `column` on, kCount vectors at a time, then fewer.
   template <int kCount>
-  void by_rows(State from, State to, Index column, StretchAhead& shared_ahead) {
-    StretchAhead ahead = shared_ahead;  // In registers: the state's stores could alias it.
+  void by_rows(State from, State to, Index column, Lookahead& shared_ahead) {
+    Lookahead ahead = shared_ahead;  // In registers: the state's stores could alias it.
     const Index key_dim = p_.k.dim;
     const Vec decay = splat(decay_);
     for (; column + kCount * kLanes <= padded_; column += kCount * kLanes) {
@@ -114,8 +115,8 @@ class RecurrentDelta {
   }
 
   // An engine's transposed state, in which a value's key channels lie side by side.
-  void by_columns(State from, State to, StretchAhead& shared_ahead) {
-    StretchAhead ahead = shared_ahead;
+  void by_columns(State from, State to, Lookahead& shared_ahead) {
+    Lookahead ahead = shared_ahead;
     const Index key_dim = p_.k.dim, stride = from.value_stride;
     const Vec decay = splat(decay_);
     for (Index column = 0; column < padded_; column += kLanes) {

@@ -90,35 +90,46 @@ ALWAYS_INLINE void read_chunk(const char* row, Index first, [[maybe_unused]] Ind
   }
 }
 
-// The same channels in their order, as bfloat16.
+// The same channels of two rows, as bfloat16: each row's in their order or, with kPairedUp, as
+// `pair_up_by_fours` gives them.
 #ifndef ATTNMUX_HAS_PAIR_DOT
-template <class S>
-Shorts read_shorts(const char*, Index, Index);
+template <class S, bool kPairedUp>
+void read_two_rows(const char* const* rows, Index first, Vec&, Vec&);
 #else
-template <class S>
-ALWAYS_INLINE Shorts read_shorts(const char* row, Index first, [[maybe_unused]] Index scales) {
-  if constexpr (std::is_same_v<S, IntCodes<8>>) {
-    const Levels levels(Levels::pair(row, first, scales));
-    return round_both(levels.of(widen(load<Bytes>(row + first))),
-                      levels.of(widen(load<Bytes>(row + first + kLanes))));
-  } else if constexpr (kIsInt<S>) {
-    // A step and its base are a pair, so one product with (code, 1) gives all sixteen levels.
-    const Bits all_codes =
-        Bits(__builtin_convertvector(Ints(kLaneNumbers), Vec)) >> 16 | 0x3f800000;
-    const Vec table = pair_dot(Levels::pair(row, first, scales), Vec(all_codes), Vec{});
-    const Bits bytes = widen(load<Bytes>(row + std::size_t(first) / 2));
-    return look_up(round_both(table, table), Shorts(short_product(bytes, 0x1001)));
-  } else if constexpr (kIsFp8<S>) {
-    // Moving the bits is right for all but zero, the subnormals and NaN, whose codes adjoin.
-    constexpr Shorts kLowest{0,      0x3700, 0x3780, 0x37c0, 0x3800, 0x3820, 0x3840, 0x3860,
-                             0x3880, 0x3890, 0x38a0, 0x38b0, 0x38c0, 0x38d0, 0x38e0, 0,
-                             0,      0,      0,      0,      0,      0,      0,      0,
-                             0,      0,      0,      0,      0,      0,      0,      0x7fc0};
-    const Shorts codes = widen_signed(row + first), moved = (codes << 4 & 0x07f0) | 0x3800;
-    return look_up_unless(codes + 1, 0x70, moved, kLowest, codes) | (codes & 0x8000);
-  } else {
-    return load<Shorts>(row + first * kBytes<S>);
+// The low and the high byte of each e4m3 magnitude as bfloat16.
+struct Fp8Table {
+  alignas(Vec) std::uint8_t bytes[2][128]{};
+
+  constexpr Fp8Table() {
+    for (int code = 1; code < 128; ++code) {
+      int bits = code << 4, exponent = 112;  // 256 times too small, as above.
+      for (; bits < 0x80; bits <<= 1) --exponent;
+      bits = code == 127 ? 0x7fc0 : bits + (exponent << 7);
+      bytes[0][code] = std::uint8_t(bits), bytes[1][code] = std::uint8_t(bits >> 8);
+    }
   }
+  ALWAYS_INLINE Bits of(Bits codes, int byte) const {
+    return pick_bytes(load<Bits>(bytes[byte]), codes, load<Bits>(bytes[byte] + 64));
+  }
+};
+
+template <class S, bool kPairedUp>
+ALWAYS_INLINE void read_two_rows(const char* const* rows, Index first, Vec& one, Vec& other) {
+  Shorts a, b;
+  if constexpr (kIsFp8<S>) {
+    static constexpr Fp8Table kTable;
+    // Byte by byte from each row in turn, or eight by eight, which is what `join_bytes` parts.
+    const Bits lanes = kLaneNumbers, runs = lanes / 4 * 8 + lanes % 2 * 4 + (lanes & 2) * 32;
+    const Bits places =
+        kPairedUp ? lanes * 0x02020202 + 0x41014000 : runs * 0x01010101 + 0x03020100;
+    const Bits codes =
+        pick_bytes(repeated<32>(rows[0] + first), places, repeated<32>(rows[1] + first));
+    join_bytes(kTable.of(codes, 0), kTable.of(codes, 1) | (codes & 0x80808080), a, b);
+  } else {
+    a = load<Shorts>(rows[0] + first * kBytes<S>), b = load<Shorts>(rows[1] + first * kBytes<S>);
+    if constexpr (kPairedUp) return pair_up_by_fours(a, b, one, other);
+  }
+  one = Vec(a), other = Vec(b);
 }
 #endif
 

@@ -25,16 +25,16 @@ struct KeyBlock {
   const char* exponents(Index j) const { return listed ? listed[j].exponents : nullptr; }
 
   // The block that comes after `done`, in this task or the following one. Returns whose it is.
-  const Task& locate_after(const Problem& p, const Task& task, Range done, Index size,
+  const Task& locate_after(const Problem& p, const Task& task, Range done,
                            Following<Task> following) {
     const Task* const other = done.end < task.keys.end ? nullptr : following.claim();
-    locate(p, other ? *other : task, other ? other->keys.begin : done.end, size);
+    locate(p, other ? *other : task, other ? other->keys.begin : done.end);
     return other ? *other : task;
   }
 
-  void locate(const Problem& p, const Task& task, Index key, Index size) {
+  void locate(const Problem& p, const Task& task, Index key) {
     const Index sequence = task.sequence;
-    const Range block = block_from(key, task.keys, size);
+    const Range block = block_from(key, task.keys);
     if (!p.listed) return locate(p, p.k, p.v, sequence, block);
     keys = block;
     listed = p.listed + p.sequences[sequence].key_start + keys.begin;

@@ -3,14 +3,15 @@
 // K and V are read in place, and up to four query rows form a tile that shares each load.
 #pragma once
 
+#include "coded_rows.h"
 #include "key_block.h"
 #include "results.h"
-#include "streamed_rows.h"
 
 namespace attnmux::ATTNMUX_ISA {
 
-// S is what the cache stores.
-template <class S, bool kInPairs>
+// S is what the cache stores. kCoarse says that results are bfloat16, on a CPU that multiplies
+// narrow numbers itself.
+template <class S, bool kCoarse>
 class NarrowKernel {
  public:
   NarrowKernel(const Problem& p, const Task& task, Scratch& scratch)
@@ -27,18 +28,16 @@ class NarrowKernel {
   // Works through a block in the order of its memory: one head at a time in HND, and in NHD as
   // many as share the token rows that are being fetched.
   void run(float* partials, Following<Task> following) {
-    const bool token_major = p_.k.token_major();
     const bool adjoin = BlockMemory::heads_adjoin(p_.k) && BlockMemory::heads_adjoin(p_.v);
-    const Index block_keys = token_major ? kBlockKeys / 2 : kBlockKeys;
     const Index token_bytes = p_.k.row_bytes + p_.v.row_bytes;
     const Index together =
-        token_major && adjoin ? std::max<Index>(kTokenFetchBytes / token_bytes, 1) : 1;
+        p_.k.token_major() && adjoin ? std::max<Index>(kTokenFetchBytes / token_bytes, 1) : 1;
     const auto first_of = [&](Range heads) {
       return Range{heads.begin,
                    heads.begin + ceil_div(heads.size(), ceil_div(heads.size(), together))};
     };
     KeyBlock blocks[2], *block = blocks, *next = blocks + 1;
-    block->locate(p_, task_, task_.keys.begin, block_keys);
+    block->locate(p_, task_, task_.keys.begin);
     BlockMemory(p_, *block, first_of(task_.heads)).over(1).step();
     for (Index t = 0; t < tile_count_; ++t) start_tile(t);
     for (bool more = !block->keys.empty(); more; std::swap(block, next)) {
@@ -48,8 +47,7 @@ class NarrowKernel {
         const Range heads = first_of(rest);
         rest.begin = heads.end;
         const Range coming =
-            rest.empty() ? next->locate_after(p_, task_, block->keys, block_keys, following).heads
-                         : rest;
+            rest.empty() ? next->locate_after(p_, task_, block->keys, following).heads : rest;
         BlockMemory memory(p_, rest.empty() ? *next : *block, first_of(coming));
         Lookahead ahead = memory.over(heads.size() * head_work);
         for (Index head = heads.begin; head < heads.end; ++head) update_head(head, *block, ahead);
@@ -59,9 +57,12 @@ class NarrowKernel {
   }
 
  private:
-  using Streamed = StreamedRows<S, kInPairs>;
-  using Exact = std::conditional_t<kInPairs, BFloat16, S>;  // What the weights must be good for.
-  static constexpr Index kTokenFetchBytes = 4096;
+  static constexpr bool kCoded = kCoarse && kIsInt<S>, kInPairs = kCoarse && !kCoded;
+  using Keys = std::conditional_t<kCoded, CodedKeys<S>, StreamedRows<S, kInPairs>>;
+  using Values = std::conditional_t<kCoded, CodedValues<S>, StreamedRows<S, kInPairs>>;
+  using Exact = std::conditional_t<kCoarse, BFloat16, S>;  // What the weights must be good for.
+  // Of K and V together. Less leaves DRAM's pages too soon, and more overruns the L1 cache.
+  static constexpr Index kTokenFetchBytes = 1536;
 
   // Lane i of a vector of scores belongs to row i % slots and to key i / slots.
   struct Tile {
@@ -97,7 +98,9 @@ class NarrowKernel {
       const Query query = row.query();
       for (int lane = r; lane < kLanes; lane += slots) tile.lanes.set(lane, query);
       tile.visibility.add(query.keys);
-      k_.set_factor(tile.queries, r, p_.dtype, p_.q.row(row.token(), row.head()));
+      with_factors(tile.rows.size(), [&](auto count) {
+        k_.template set_factor<count>(tile.queries, r, p_.dtype, p_.q.row(row.token(), row.head()));
+      });
     }
   }
 
@@ -117,7 +120,7 @@ class NarrowKernel {
   template <int kRows>
   void update_tile(Tile& tile, const HeadRows& rows, Lookahead& ahead) {
     constexpr int kKeys = kLanes / slots_for(kRows);
-    const Index padded = round_up(rows.keys.size(), Streamed::row_multiple(kRows));
+    const Index padded = round_up(rows.keys.size(), Keys::row_multiple(kRows));
     const Index vectors = padded / kKeys;
     Vec scores[kBlockKeys / kKeys];
     k_.template dot<kRows>(tile.queries, rows.k, vectors, scores, ahead);
@@ -167,7 +170,8 @@ class NarrowKernel {
 
   const Problem& p_;
   const Task& task_;
-  const Streamed k_, v_;
+  const Keys k_;
+  const Values v_;
   const Index tiles_per_head_, tile_count_;
   Tile* const tiles_;
   Vec* const queries_;

@@ -17,8 +17,7 @@ struct Stretch {
 };
 
 // Fetches stretches at the pace of some work, so that memory is busy all through it: the CPU drops
-// what it has no room for. Hot loops step a
-// copy, which stays in registers.
+// what it has no room for. Hot loops step a copy, which stays in registers.
 class Lookahead {
  public:
   Lookahead(const Stretch* stretches, Index count, Index work)
@@ -60,26 +59,6 @@ class Lookahead {
   const Stretch *stretch_, *end_;
   std::uintptr_t next_ = 0, last_ = 0;
   Index pace_, owed_ = 0;
-};
-
-// Fetches one stretch of memory evenly over a given number of steps.
-class StretchAhead {
- public:
-  StretchAhead(const char* data, Index bytes, Index steps)
-      : next_(data), left_(bytes), per_step_(round_up(ceil_div(bytes, steps), kCacheLine)) {}
-
-  ALWAYS_INLINE void step() {
-    for (Index done = 0; done < per_step_ && left_ > 0; done += kCacheLine) {
-      prefetch_line(next_);
-      next_ += kCacheLine;
-      left_ -= kCacheLine;
-    }
-  }
-
- private:
-  const char* next_;
-  Index left_;
-  Index per_step_;
 };
 
 }  // namespace attnmux::ATTNMUX_ISA

@@ -43,7 +43,7 @@ class ProjectionKernel {
   void dot(const char* const* rows, Index first, Index head, Lookahead& ahead) const {
     constexpr int kSlots = slots_for(kTokens);
     for (int t = 0; t < kTokens; ++t)
-      rows_.set_factor(vectors_, t, p_.dtype, p_.x.row(first + t, head));
+      rows_.template set_factor<kTokens>(vectors_, t, p_.dtype, p_.x.row(first + t, head));
     rows_.template dot<kTokens>(vectors_, rows, ceil_div(count_ * kSlots, kLanes),
                                 reinterpret_cast<Vec*>(numbers_), ahead);
     for (int t = 0; t < kTokens; ++t) {

@@ -22,7 +22,7 @@ ALWAYS_INLINE void with_factors(Index factors, Action action) {
   action(std::integral_constant<int, kFactors>());
 }
 
-// S is what the rows store. In pairs, it is multiplied as bfloat16.
+// S is what the rows store. In pairs, it is multiplied as bfloat16, which integer codes never are.
 template <class S, bool kInPairs>
 class StreamedRows {
  public:
@@ -59,6 +59,7 @@ class StreamedRows {
 
   // Puts a factor's channels in the order in which the rows' come. Where those overlap, it has
   // zeros.
+  template <int kFactors>
   void set_factor(Vec* factors, int number, Dtype dtype, const Row& row) const {
     float x[kRowFloats];
     float* const last = x + (chunks_ - 1) * kChunk;
@@ -97,13 +98,14 @@ class StreamedRows {
         Index first = 0;
         do {
           ahead.step(kRowsAtOnce);
-          UNROLL for (int j = part; j < part + kRowsAtOnce; ++j) {
-            Vec row[kOperandVectors];
-            read(rows[j], kIsInt<S> ? first : std::min(first, last_), row);
-            UNROLL for (int v = 0; v < kOperandVectors; ++v) {
+          UNROLL for (int j = part; j < part + kRowsAtOnce; j += kRowsPerRead) {
+            Vec parts[2];
+            read<false>(rows + j, kIsInt<S> ? first : std::min(first, last_), parts);
+            UNROLL for (int v = 0; v < 2; ++v) {
               UNROLL for (int f = 0; f < kFactors; ++f) {
-                Vec& dot = dots[j * kSlots + f];
-                dot = accumulate<Operand>(row[v], operands[f * kOperandVectors + v], dot);
+                Vec& dot = dots[(j + v % kRowsPerRead) * kSlots + f];
+                const Vec operand = operands[f * kOperandVectors + v % kOperandVectors];
+                dot = accumulate<Operand>(parts[v], operand, dot);
               }
             }
           }
@@ -147,13 +149,15 @@ class StreamedRows {
  private:
   using Operand = std::conditional_t<kInPairs, BFloat16, Float32>;
   static constexpr int kOperandVectors = kInPairs ? 1 : 2;  // For one chunk.
+  static constexpr int kRowsPerRead = kInPairs ? 2 : 1;
   static constexpr float kScale = kIsFp8<S> ? Fp8::kFactor : 1;
 
-  ALWAYS_INLINE void read(const char* row, Index first, Vec (&to)[kOperandVectors]) const {
+  template <bool kPairedUp>
+  ALWAYS_INLINE void read(const char* const* rows, Index first, Vec (&to)[2]) const {
     if constexpr (kInPairs) {
-      to[0] = Vec(read_shorts<S>(row, first, scales_));
+      read_two_rows<S, kPairedUp>(rows, first, to[0], to[1]);
     } else {
-      read_chunk<S>(row, first, scales_, to);
+      read_chunk<S>(rows[0], first, scales_, to);
     }
   }
 
@@ -161,7 +165,6 @@ class StreamedRows {
   [[gnu::noinline]] void add_panel(Vec* totals, const float* decay, const char* const* rows,
                                    Index count, const float* weights, Index channel,
                                    Lookahead& shared_ahead) const {
-    constexpr int kRowsPerWeight = kInPairs ? 2 : 1;
     Lookahead ahead = shared_ahead;
     Vec sums[kChunks][kFactors][2];
     UNROLL for (int c = 0; c < kChunks; ++c) {
@@ -170,23 +173,18 @@ class StreamedRows {
     const Index last = std::min(channel + (kChunks - 1) * kChunk, last_);
     const char* const* const end = rows + count;
     do {
-      ahead.step(kRowsPerWeight * kChunks);
+      ahead.step(kRowsPerRead * kChunks);
       UNROLL for (int c = 0; c < kChunks; ++c) {
         const Index first = kIsInt<S> || c + 1 < kChunks ? channel + c * kChunk : last;
         Vec row[2];
-        if constexpr (kInPairs) {
-          pair_up_by_fours(read_shorts<S>(rows[0], first, scales_),
-                           read_shorts<S>(rows[1], first, scales_), row[0], row[1]);
-        } else {
-          read(rows[0], first, row);
-        }
+        read<true>(rows, first, row);
         UNROLL for (int f = 0; f < kFactors; ++f) {
           sums[c][f][0] = accumulate<Operand>(row[0], splat(weights[f]), sums[c][f][0]);
           sums[c][f][1] = accumulate<Operand>(row[1], splat(weights[f]), sums[c][f][1]);
         }
       }
       weights += slots_for(kFactors);
-    } while ((rows += kRowsPerWeight) < end);
+    } while ((rows += kRowsPerRead) < end);
     shared_ahead = ahead;
     UNROLL for (int c = 0; c < kChunks; ++c) {
       UNROLL for (int f = 0; f < kFactors; ++f) {

@@ -45,13 +45,13 @@ class WideKernel {
 
   void run(float* partials, Following<Task> following) {
     KeyBlock block;
-    block.locate(p_, task_, task_.keys.begin, kBlockKeys);
+    block.locate(p_, task_, task_.keys.begin);
     BlockMemory(p_, block, task_.heads).over(1).step();
     for (Index t = 0; t < tile_count_; ++t) describe_tile(t);
     for (Range keys{0, task_.keys.begin}; keys.end < task_.keys.end;) {
       keys = block.keys;
       p_.k.format == Format::plain ? stage<T, false>(block) : stage<Decoded<T>, true>(block);
-      const Task& coming = block.locate_after(p_, task_, keys, kBlockKeys, following);
+      const Task& coming = block.locate_after(p_, task_, keys, following);
       Index work = 0;
       for (Index t = 0; t < tile_count_; ++t)
         work += work_of(overlap(tiles_[t].visibility.any, keys));

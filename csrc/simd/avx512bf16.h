@@ -1,5 +1,9 @@
-// AVX-512 with vdpbf16ps, which does two bfloat16 multiply-adds in each lane.
+// AVX-512 with vdpbf16ps, which does two bfloat16 multiply-adds in each lane, and with the integer
+// products (VNNI) and byte shuffles (VBMI) that quantised caches are read with.
 #pragma once
+
+#include <cstring>
+#include <type_traits>
 
 #include "avx512.h"
 
@@ -10,6 +14,7 @@ namespace attnmux::ATTNMUX_ISA {
 // Each lane of a and b holds two bfloat16: c + a.low * b.low + a.high * b.high.
 inline Vec pair_dot(Vec a, Vec b, Vec c) { return _mm512_dpbf16_ps(c, __m512bh(a), __m512bh(b)); }
 
+typedef std::int32_t Ints __attribute__((vector_size(64)));
 typedef std::uint16_t Shorts __attribute__((vector_size(64)));
 
 constexpr Bits kLaneNumbers{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
@@ -31,34 +36,50 @@ inline void pair_up_by_fours(Shorts a, Shorts b, Vec& low, Vec& high) {
   high = Vec(_mm512_unpackhi_epi16(__m512i(a), __m512i(b)));
 }
 
-// By the low five bits of each index.
-inline Shorts look_up(Shorts table, Shorts indices) {
-  return Shorts(_mm512_permutexvar_epi16(__m512i(indices), __m512i(table)));
+// So many bytes, again and again.
+template <int kCount>
+inline Bits repeated(const void* from) {
+  if constexpr (kCount == 32) {
+    return Bits(_mm512_broadcast_i64x4(_mm256_loadu_si256(static_cast<const __m256i*>(from))));
+  } else if constexpr (kCount == 16) {
+    return Bits(_mm512_broadcast_i32x4(_mm_loadu_si128(static_cast<const __m128i*>(from))));
+  } else {
+    std::conditional_t<kCount == 8, std::int64_t, std::int32_t> word;
+    std::memcpy(&word, from, kCount);
+    return Bits(kCount == 8 ? _mm512_set1_epi64(word) : _mm512_set1_epi32(int(word)));
+  }
 }
 
-// The same, but `otherwise` where `x` has any of `bits`.
-inline Shorts look_up_unless(Shorts x, std::uint16_t bits, Shorts otherwise, Shorts table,
-                             Shorts indices) {
-  const __mmask32 none = _mm512_testn_epi16_mask(__m512i(x), __m512i(Shorts{} + bits));
-  return Shorts(
-      _mm512_mask_permutexvar_epi16(__m512i(otherwise), none, __m512i(indices), __m512i(table)));
+// By the low seven bits of each byte of `places`: those from 64 up are b's.
+inline Bits pick_bytes(Bits a, Bits places, Bits b) {
+  return Bits(_mm512_permutex2var_epi8(__m512i(a), __m512i(places), __m512i(b)));
 }
 
-// Both must be below 2^15.
-inline Bits short_product(Bits x, std::uint32_t factor) {
-  return Bits(_mm512_madd_epi16(__m512i(x), __m512i(Bits{} + factor)));
+// Each lane takes one of its own run of four.
+inline Bits pick_in_fours(Bits x, Bits places) {
+  return Bits(_mm512_permutevar_ps(Vec(x), __m512i(places)));
 }
 
-// 32 bytes, with their signs.
-inline Shorts widen_signed(const void* from) {
-  return Shorts(_mm512_cvtepi8_epi16(_mm256_loadu_si256(static_cast<const __m256i*>(from))));
+// Joins bytes into 16 bits: `first` gets the first eight of every sixteen.
+inline void join_bytes(Bits low, Bits high, Shorts& first, Shorts& second) {
+  first = Shorts(_mm512_unpacklo_epi8(__m512i(low), __m512i(high)));
+  second = Shorts(_mm512_unpackhi_epi8(__m512i(low), __m512i(high)));
+}
+
+// Each lane adds four products of an unsigned and a signed byte, or two of signed 16-bit integers.
+inline Ints byte_dot(Bits a, Bits b, Ints c) {
+  return Ints(_mm512_dpbusd_epi32(__m512i(c), __m512i(a), __m512i(b)));
+}
+inline Ints short_dot(Bits a, Bits b, Ints c) {
+  return Ints(_mm512_dpwssd_epi32(__m512i(c), __m512i(a), __m512i(b)));
 }
 
 // The lanes of a and then b, rounded to bfloat16, with each run of kRun lanes paired with the next.
 template <int kRun>
 inline Vec round_to_pairs(Vec a, Vec b) {
   const Bits low = kLaneNumbers + kLaneNumbers / kRun * kRun;
-  return Vec(look_up(round_both(a, b), Shorts(low | (low + kRun) << 16)));
+  return Vec(
+      _mm512_permutexvar_epi16(__m512i(low | (low + kRun) << 16), __m512i(round_both(a, b))));
 }
 
 }  // namespace attnmux::ATTNMUX_ISA

@@ -98,6 +98,17 @@ ALWAYS_INLINE Vec sum_each(Vec (&v)[kLanes]) {
   return v[0];
 }
 
+// The sums of every run of kCount lanes: v[0]'s, then v[1]'s, and so on.
+template <int kCount, int kLeft = kCount>
+ALWAYS_INLINE Vec sum_runs(Vec (&v)[kCount]) {
+  UNROLL for (int i = 0; i < kLeft / 2; ++i) {
+    v[i] = add_neighbours<1, kLanes>(v[2 * i], v[2 * i + 1],
+                                     std::make_integer_sequence<int, kLanes>());
+  }
+  if constexpr (kLeft > 2) return sum_runs<kCount, kLeft / 2>(v);
+  return v[0];
+}
+
 template <int kStep = kLanes / 2>
 ALWAYS_INLINE float sum_of(Vec v) {
   Vec other = v;

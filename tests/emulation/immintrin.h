@@ -15,6 +15,7 @@ typedef float Floats __attribute__((vector_size(64)));
 typedef std::uint32_t Words __attribute__((vector_size(64)));
 typedef std::uint8_t Bytes __attribute__((vector_size(16)));
 typedef std::uint16_t Halves __attribute__((vector_size(32)));
+typedef std::uint8_t Octets __attribute__((vector_size(64)));
 typedef std::uint16_t Shorts __attribute__((vector_size(64)));
 
 // Not inlined, which keeps the unrolled kernels quick to compile.
@@ -76,27 +77,38 @@ inline Shorts permute(__m512i a, __m512i order, __m512i b) {
   return each_lane<Shorts>(
       [&](int i) { return Shorts(Shorts(order)[i] & 32 ? b : a)[Shorts(order)[i] & 31]; });
 }
-inline Shorts permute_where(__m512i otherwise, __mmask32 mask, __m512i order, __m512i table) {
-  const Shorts found = permute(table, order, table);
-  return each_lane<Shorts>([&](int i) { return mask >> i & 1 ? found[i] : Shorts(otherwise)[i]; });
+inline Octets pick_bytes(__m512i a, __m512i order, __m512i b) {
+  return each_lane<Octets>(
+      [&](int i) { return Octets(Octets(order)[i] & 64 ? b : a)[Octets(order)[i] & 63]; });
 }
-inline __mmask32 share_no_bit(__m512i a, __m512i b) {
-  __mmask32 mask = 0;
-  for (int i = 0; i < 32; ++i) mask |= __mmask32(!(Shorts(a)[i] & Shorts(b)[i])) << i;
-  return mask;
+inline Floats pick_in_fours(Floats x, __m512i order) {
+  return Floats(each_lane<Words>([&](int i) { return Words(x)[i / 4 * 4 + Words(order)[i] % 4]; }));
+}
+template <class Part>
+Octets repeated(Part part) {
+  return each_lane<Octets>(
+      [&](int i) { return reinterpret_cast<const std::uint8_t*>(&part)[i % sizeof part]; });
+}
+inline Octets unpack_bytes(__m512i a, __m512i b, int first) {
+  return each_lane<Octets>(
+      [&](int i) { return Octets(i % 2 ? b : a)[i / 16 * 16 + first + i % 16 / 2]; });
 }
 inline Shorts unpack(__m512i a, __m512i b, int first) {
   return each_lane<Shorts>(
       [&](int i) { return Shorts(i % 2 ? b : a)[i / 8 * 8 + first + i % 8 / 2]; });
 }
-inline Shorts widen_signed(__m256i b) {
-  return each_lane<Shorts>([&](int i) { return std::int8_t(Halves(b)[i / 2] >> i % 2 * 8); });
+inline Words byte_dot(__m512i c, __m512i a, __m512i b) {
+  const auto product = [&](int i) { return Octets(a)[i] * std::int8_t(Octets(b)[i]); };
+  return each_lane<Words>([&](int i) {
+    return Words(c)[i] + product(4 * i) + product(4 * i + 1) + product(4 * i + 2) +
+           product(4 * i + 3);
+  });
 }
-inline Words madd(__m512i a, __m512i b) {
+inline Words short_dot(__m512i c, __m512i a, __m512i b) {
   const auto product = [&](int i) {
     return std::int16_t(Shorts(a)[i]) * std::int16_t(Shorts(b)[i]);
   };
-  return each_lane<Words>([&](int i) { return product(2 * i) + product(2 * i + 1); });
+  return each_lane<Words>([&](int i) { return Words(c)[i] + product(2 * i) + product(2 * i + 1); });
 }
 
 }  // namespace emulated
@@ -116,9 +128,15 @@ inline Words madd(__m512i a, __m512i b) {
 #define _mm512_cvtne2ps_pbh emulated::round_both
 #define _mm512_permutex2var_epi16 emulated::permute
 #define _mm512_permutexvar_epi16(order, a) emulated::permute(a, order, a)
-#define _mm512_mask_permutexvar_epi16 emulated::permute_where
-#define _mm512_testn_epi16_mask emulated::share_no_bit
+#define _mm512_permutex2var_epi8 emulated::pick_bytes
+#define _mm512_permutevar_ps emulated::pick_in_fours
+#define _mm512_broadcast_i64x4 emulated::repeated
+#define _mm512_broadcast_i32x4 emulated::repeated
+#define _mm512_set1_epi64 emulated::repeated<std::int64_t>
+#define _mm512_set1_epi32 emulated::repeated<std::int32_t>
+#define _mm512_unpacklo_epi8(a, b) emulated::unpack_bytes(a, b, 0)
+#define _mm512_unpackhi_epi8(a, b) emulated::unpack_bytes(a, b, 8)
 #define _mm512_unpacklo_epi16(a, b) emulated::unpack(a, b, 0)
 #define _mm512_unpackhi_epi16(a, b) emulated::unpack(a, b, 4)
-#define _mm512_cvtepi8_epi16 emulated::widen_signed
-#define _mm512_madd_epi16 emulated::madd
+#define _mm512_dpbusd_epi32 emulated::byte_dot
+#define _mm512_dpwssd_epi32 emulated::short_dot
