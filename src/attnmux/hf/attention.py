@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from attnmux.hf.batching import serving
+from attnmux.hf.batching.step import StepMask, through_cache
 from attnmux.hf.cache import replace_layers
 from attnmux.hf.call import Call
 from attnmux.hf.families import compressed, dense, latent, ragged, sparse
@@ -24,6 +26,7 @@ def attend(
 ) -> Any:
     """[batch, heads, length, dim] tensors in; ([batch, queries, heads, value_dim], None) out."""
     layer = layer_of(module) or _first_call(module)
+    key, value = through_cache(module, key, value, kwargs)
     sinks = kwargs.get("s_aux") if kwargs.get("sinks") is None else kwargs["sinks"]
     try:
         if args:
@@ -51,6 +54,8 @@ def _first_call(module: torch.nn.Module) -> Layer:
 def _serve(call: Call) -> torch.Tensor:
     module, keywords = call.module, call.keywords
     screen_tensors(call.q, call.k, call.v, call.sinks)
+    if isinstance(call.mask, StepMask):
+        return serving.serve(call)
     if ragged.is_running(module) and keywords.get("cu_seq_lens_q") is not None:
         screen_keywords(module, keywords, also_served=("cu_seq_lens_q", "cu_seq_lens_k"))
         return ragged.serve(call)

@@ -6,11 +6,14 @@ from collections.abc import Iterator
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from attnmux.hf.batching.manager import drop_managers, init_continuous_batching
 from attnmux.hf.cache import replace_layers, replace_own_layer
 from attnmux.hf.families import indexer, latent, linear, ragged
 from attnmux.hf.rebinding import can_override, override, restore
 from attnmux.hf.routing import NAME, Layer, Routing, attach, layer_of
 from attnmux.hf.survey import attention_modules, check_model
+
+_BATCHING = "init_continuous_batching"  # Behind `generate_batch` too.
 
 
 def enable(
@@ -53,12 +56,17 @@ def enable(
         for module in model.modules():
             if isinstance(module, PreTrainedModel):
                 routing.hooks.append(module.register_forward_pre_hook(replace_layers, with_kwargs=True))
+                if hasattr(module, _BATCHING) and can_override(module, _BATCHING):
+                    override(module, _BATCHING, init_continuous_batching)
 
 
 def disable(model: torch.nn.Module) -> None:
     """Undo `enable`. Caches that the model has filled stay usable."""
     check_model(model)
+    drop_managers(model)
     for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            restore(module)
         if (layer := layer_of(module)) is not None:
             routing = layer.routing
             while routing.hooks:

@@ -137,11 +137,10 @@ def expansion_behind(call: Call) -> Expansion | None:
     return k.expansion if intact and fits else None
 
 
-def serve(call: Call, expansion: Expansion) -> torch.Tensor:
-    visibility = call.visibility()
-    _, heads, keys, value_dim = call.v.shape
+def fields_of(call: Call, expansion: Expansion) -> dict[str, Any]:
+    _, heads, _, value_dim = call.v.shape
     rope_dim = expansion.rope.shape[3]
-    fields = {
+    return {
         "heads": heads,
         "latent_dim": expansion.latent.shape[3],
         "rope_dim": rope_dim,
@@ -150,7 +149,11 @@ def serve(call: Call, expansion: Expansion) -> torch.Tensor:
         "scale": call.scale,
         "dtype": call.q.dtype,
     }
-    attn, pages = place(call, expansion.latent, expansion.rope, MLASpec, fields)
+
+
+def serve(call: Call, expansion: Expansion) -> torch.Tensor:
+    visibility, keys = call.visibility(), call.v.shape[2]
+    attn, pages = place(call, expansion.latent, expansion.rope, MLASpec, fields_of(call, expansion))
     q, kv, pool = call.packed_q, None, None
     if pages is None:
         kv, batches = expansion.packed(), visibility.packed_batches(attn.spec, keys)
