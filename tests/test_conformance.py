@@ -1,12 +1,17 @@
 """The trials pass what is right and name what is wrong. They run in this process here, which is quick."""
 
+import copy
+from dataclasses import replace
+
 import faulty
+import numpy as np
 import pytest
 import torch
 
 import attnmux as am
 from attnmux import testing
 from attnmux.backends import catalog
+from attnmux.batch import with_key_ranges
 from attnmux.selection.trials import Trial
 from attnmux.testing.examiner import Examination
 from attnmux.testing.suite import trials_for
@@ -94,6 +99,45 @@ def test_the_suite_asks_more_than_a_probe(fault, cause):
 def test_the_cpu_backend_passes(spec):
     for stage in ("decode", "prefill", "mixed"):
         examine(catalog.find("cpu", spec.family).target, spec, stage)
+
+
+def test_a_backend_without_key_ranges_has_a_stand_in_for_them():
+    faulty.add("NoKeyRanges", features=[], phases=["decode"])
+    attn, x = am.build(dense(dtype="float32"), validate=False), torch.randn(5, 4, 16)
+    batch = with_key_ranges(am.Batch([1, 2], [2, 3]), np.array([0, 1, 0]), np.array([1, 2, 1]))
+    with pytest.warns(am.FallbackWarning, match="'nokeyranges' .* use cpu for decode instead") as caught:
+        for _ in range(2):
+            out = attn(x[:3], x[:, :2], x[:, 2:], copy.copy(batch))
+            torch.testing.assert_close(out, x[[0, 3, 2], 2:].repeat_interleave(2, 1))
+    assert len(caught) == 1
+
+
+def examine_on_device(backend, spec, stage):
+    trial = Trial(spec, "NHD", 16, stage, False, on_device=True)
+    Examination(f"unchecked:{backend}", torch.device("cpu"), trial).run()
+
+
+@pytest.mark.parametrize(
+    ("backend", "spec", "stage"),
+    [
+        ("Refreshes", dense(am.NeoSpec, window=9, kv_dtype="fp8"), "prefill"),
+        ("Refreshes", dense(am.VisionSpec), "decode"),
+        ("Composed", MLA, "prefill"),
+        ("Masking", replace(SPARSE, ratio=4, window=5), "decode"),
+        ("Masking", replace(INDEXER, ratio=4), "prefill"),
+        ("Refreshes", LINEAR, "decode"),
+    ],
+)
+def test_a_backend_that_follows_a_batch_on_the_device_passes(backend, spec, stage):
+    examine_on_device(backend, spec, stage)
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"), [("NeverRefreshes", "unwritten"), ("TrustsLocations", "cache after the write")]
+)
+def test_one_that_does_not_fails(fault, cause):
+    with pytest.raises(AssertionError, match=f"{cause}.*with a batch on the device"):
+        examine_on_device(fault, dense(), "decode")
 
 
 def test_the_suite_covers_all_that_a_backend_declares_and_no_more():

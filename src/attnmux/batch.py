@@ -116,6 +116,7 @@ class Batch(Named):
     _slots: Integers | None = None
     _snapshots: tuple[tuple[int, ...], ...] = ()
     _key_ranges: tuple[Integers, Integers] | None = None
+    _first_rows: Integers | None = None  # Only of a fetched batch, which may have padding between sequences.
     _plans: dict[Any, Any]
 
     @untraced
@@ -158,6 +159,28 @@ class Batch(Named):
             _plans={},
         )
         self._take_name()
+
+    @staticmethod
+    @untraced
+    def on_device(
+        query_starts: torch.Tensor,
+        kv_lens: torch.Tensor,
+        page_table: torch.Tensor | None,
+        *,
+        max_query_len: int,
+        max_kv_len: int,
+        slots: torch.Tensor | None = None,
+    ) -> "Batch":
+        """A batch that aliases an engine's tensors. After changing them in place, call `attn.plan(batch)`.
+
+        `query_starts` has each sequence's first row in `q`, and then the end of the last. A `kv_len` of 0
+        marks padding, which gives zeros and writes nothing. The two maxima hold for the batch's life.
+        """
+        from attnmux.device_batch import DeviceBatch, checked_metadata
+
+        return DeviceBatch(
+            checked_metadata(query_starts, kv_lens, page_table, slots, max_query_len, max_kv_len)
+        )
 
     @property
     def query_lens(self) -> tuple[int, ...]:

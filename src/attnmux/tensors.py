@@ -58,5 +58,17 @@ def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[
     return contextlib.nullcontext()
 
 
+def is_capturing(device: torch.device) -> bool:
+    """Whether work is being recorded into a graph, so that no value can be fetched."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def check_integers(
+    what: str, tensor: object, shape: tuple[int, ...], axes: str, device: torch.device
+) -> None:
+    dtype = torch.int64 if getattr(tensor, "dtype", None) is torch.int64 else torch.int32
+    check_tensor(what, tensor, shape, axes, dtype, device)
+
+
 def share_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
     return a.untyped_storage() is b.untyped_storage()

@@ -91,7 +91,12 @@ def test_a_backend_that_knows_only_the_specs_mask_is_not_given_padding():
     model = make("llama")
     hf.enable(model, backend="plain", strict=True)
     assert_same(logits(model, prompts("none")), logits(make("llama"), prompts("none")))
-    check_fallback(make("llama"), lambda model: model(**prompts()).logits, "key_ranges", backend="plain")
+    with pytest.raises(am.SelectionError, match="key_ranges"):
+        model(**prompts())
+    hf.enable(model, backend="plain")
+    with pytest.warns(am.FallbackWarning, match="key_ranges. Such batches use cpu") as caught:
+        assert_same(logits(model, prompts()), logits(make("llama"), prompts()))
+    assert len(caught) == 1
 
 
 @pytest.fixture

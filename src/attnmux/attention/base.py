@@ -1,36 +1,41 @@
 """What every family's call does alike: check, plan once per batch, write, and run each phase's backend."""
 
-from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, TypeVar
+import contextlib
+from typing import Any, Generic, TypeVar
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from attnmux.backends import catalog
+from attnmux.attention.lineup import Lineup
+from attnmux.attention.planner import Planned, Planner
 from attnmux.backends.protocol import Backend
 from attnmux.batch import Batch
-from attnmux.errors import InputError, SelectionError
-from attnmux.plan import Queries, Step
+from attnmux.device_batch import DeviceBatch
+from attnmux.errors import InputError
+from attnmux.plan import Mode
+from attnmux.plan.recipes import Recipe
 from attnmux.selection import Selection
 from attnmux.specs import Spec
 from attnmux.tensors import check_tensor, check_writable, share_storage
-from attnmux.tracing import Named
+from attnmux.tracing import Named, untraced
 
 SpecT = TypeVar("SpecT", bound=Spec)
-Parts = list[tuple[Backend[Any], Any]]  # Each backend that has work, with what it prepared.
 Result = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
-
-
-class Planned(NamedTuple):
-    parts: Parts
-    locations: torch.Tensor | None  # Of the new tokens.
-    last_page: int
 
 
 def check_batch(batch: object) -> None:
     if not isinstance(batch, Batch):
         raise InputError(f"batch must be an attnmux.Batch; got {type(batch).__name__}")
+
+
+def _rows_of(x: object) -> int:
+    """Anything but a tensor with rows is refused later, by name."""
+    return x.shape[0] if isinstance(x, torch.Tensor) and x.dim() and not x.is_nested else 0
+
+
+def blank(is_padding: torch.Tensor, result: torch.Tensor, lse: torch.Tensor | None = None) -> None:
+    result.masked_fill_(is_padding[:, None, None] if result.dim() == 3 else is_padding[:, None], 0)
+    if lse is not None:
+        lse.masked_fill_(is_padding[:, None], -torch.inf)
 
 
 def check_pages(last_page: int, pages: torch.Tensor, what: str = "the cache") -> None:
@@ -57,13 +62,10 @@ class Attention(Named, Generic[SpecT]):
         self._spec, self._device, self._selection = spec, device, selection
         self._take_name()
         self._dtype: torch.dtype = getattr(torch, spec.dtype)
-        self._prefill, self._decode = loaded[selection.prefill.backend], loaded[selection.decode.backend]
-        self._without_key_ranges = [
-            entry.name
-            for entry in catalog.entries(spec.family)
-            if entry.name in (selection.prefill.backend, selection.decode.backend)
-            and "key_ranges" not in entry.limits.features
-        ]
+        self._lineup = Lineup(selection, device, loaded)
+        self._planner = Planner(self._lineup, device)
+        self._prefill, self._decode = self._lineup.chosen["prefill"], self._lineup.chosen["decode"]
+        self._without_key_ranges = [self._lineup.names[phase] for phase in self._lineup.without_key_ranges]
 
     @property
     def spec(self) -> SpecT:
@@ -81,21 +83,40 @@ class Attention(Named, Generic[SpecT]):
     def page_size(self) -> int:
         return self._selection.page_size
 
-    def _queries(self, batch: Batch) -> Queries:
-        if batch._key_ranges is not None and self._without_key_ranges:
-            raise SelectionError(f"backend {self._without_key_ranges[0]} does not support key_ranges")
-        return Queries(batch)
+    @untraced
+    def plan(self, batch: Batch) -> None:
+        """Bring this attention's plans for `Batch.on_device` up to date with its tensors, in place.
 
-    def _parts(self, queries: Queries, plan: Callable[[NDArray[np.bool_]], Any]) -> Parts:
-        decoding = queries.lens == 1
-        shares = [(self._prefill, ~decoding), (self._decode, decoding)]
-        if self._prefill is self._decode:
-            shares = [(self._prefill, np.ones_like(decoding))]
-        return [(backend, backend.prepare(plan(chosen))) for backend, chosen in shares if chosen.any()]
+        For any other batch, plan now what its first call otherwise would.
+        """
+        check_batch(batch)
+        table = batch._metadata.page_table if isinstance(batch, DeviceBatch) else batch._page_table
+        mode = Mode.NO_CACHE
+        if table is not None and self._spec._has_pages:
+            mode = Mode.READ if isinstance(batch, DeviceBatch) else Mode.WRITE
+        recipe = self._recipe(mode)
+        if isinstance(batch, DeviceBatch):
+            self._planner.refresh(batch, recipe)
+        elif recipe is not None and (self, mode) not in batch._plans:
+            with contextlib.suppress(InputError):  # The batch may be meant for another kind of call.
+                self._plan(batch, mode)
 
-    def _planned(self, step: Step, parts: Parts) -> Planned:
-        locations = None if step.locations is None else torch.from_numpy(step.locations).to(self._device)
-        return Planned(parts, locations, step.last_page)
+    def _recipe(self, mode: Mode) -> Recipe | None:
+        """None where it takes a call's other arguments to tell."""
+        raise NotImplementedError
+
+    def _plan(self, batch: Batch, mode: Mode) -> Planned:
+        recipe = self._recipe(mode)
+        assert recipe is not None
+        planned = batch._plans[self, mode] = self._planner.planned(batch, recipe)
+        return planned
+
+    def _sized(self, batch: Batch, q: object, keys: object = None) -> Batch:
+        """The batch that a call works on. `keys` is given where its rows are not those of `q`."""
+        if isinstance(batch, DeviceBatch):
+            return self._planner.sized(batch, _rows_of(q), _rows_of(keys))
+        check_batch(batch)
+        return batch
 
     def _result(
         self,

@@ -4,7 +4,7 @@ from typing import Literal, TypedDict, TypeVar, Unpack, overload
 
 import torch
 
-from attnmux.attention.base import Attention, Planned, Result, check_batch, check_pages, delivered
+from attnmux.attention.base import Attention, Result, blank, check_pages, delivered
 from attnmux.backends.protocol import DenseCall
 from attnmux.batch import Batch
 from attnmux.cache import PagedCache
@@ -12,7 +12,8 @@ from attnmux.cache.codec import Codec, Scale
 from attnmux.cache.formats import BY_KV_DTYPE
 from attnmux.errors import InputError
 from attnmux.options import positive_int
-from attnmux.plan import Mode, Step
+from attnmux.plan import Mode
+from attnmux.plan.recipes import Masked
 from attnmux.specs import DenseSpec, VisionSpec
 from attnmux.specs.softmax import GroupedSpec
 from attnmux.tensors import check_tensor
@@ -40,6 +41,8 @@ class _GroupedAttention(Attention[SpecT]):
         return_lse: bool,
     ) -> Result:
         spec = self._spec
+        if type(batch) is not Batch:
+            batch = self._sized(batch, q, k if cache is None else None)
         mode = self._check_inputs(q, k, v, batch, cache)
         if sinks is not None or spec.sinks:
             sinks = self._per_head("sinks", sinks, "sinks", spec.sinks, spec.heads)
@@ -47,7 +50,7 @@ class _GroupedAttention(Attention[SpecT]):
             alibi_slopes = self._per_head("alibi_slopes", alibi_slopes, "alibi", spec.alibi, spec.heads)
         planned = batch._plans.get((self, mode)) or self._plan(batch, mode)
         if cache is not None:
-            check_pages(planned.last_page, cache._k)
+            check_pages(planned.last, cache._k)
 
         keys, values = (k, v) if cache is None else (cache._k, cache._v)
         assert keys is not None and values is not None
@@ -55,15 +58,16 @@ class _GroupedAttention(Attention[SpecT]):
         result = self._result(out, shape, "tokens, heads, value_dim", (q, keys, values))
         lse = self._lse(q) if return_lse else None
         if cache is not None and k is not None and v is not None and planned.locations is not None:
-            cache._write_checked(k, v, planned.locations, self._decode.write)
+            cache._write_checked(k, v, planned.locations, planned.writer.write)
         call = DenseCall(q, keys, values, cache, result, lse, sinks, alibi_slopes)
         for backend, prepared in planned.parts:
             backend.attend(prepared, call)
+        if planned.is_padding is not None:
+            blank(planned.is_padding, result, lse)
         return delivered(result, out, lse)
 
     def _check_inputs(self, q: object, k: object, v: object, batch: Batch, cache: PagedCache | None) -> Mode:
         spec, dtype, device = self._spec, self._dtype, self._device
-        check_batch(batch)
         q_shape = (batch._tokens, spec.heads, spec.head_dim)
         check_tensor("q", q, q_shape, "sum of query_lens, heads, head_dim", dtype, device)
         if cache is None:
@@ -97,12 +101,9 @@ class _GroupedAttention(Attention[SpecT]):
         self._check_stored(cache._v if cache._v.requires_grad else cache._k, cache._codecs[0].format.kv_dtype)
         self._checked_kind = cache._kind
 
-    def _plan(self, batch: Batch, mode: Mode) -> Planned:
-        spec, queries = self._spec, self._queries(batch)
-        seen = queries.keys_seen(spec.causal, spec.window, spec.chunk, spans=spec.family == "neo")
-        step = Step(queries, seen, batch, self.page_size, mode)
-        planned = batch._plans[self, mode] = self._planned(step, self._parts(queries, step.plan))
-        return planned
+    def _recipe(self, mode: Mode) -> Masked:
+        spec = self._spec
+        return Masked(mode, self.page_size, spec.causal, spec.window, spec.chunk, spans=spec.family == "neo")
 
 
 class _Options(TypedDict, total=False):
@@ -137,7 +138,7 @@ class DenseAttention(_GroupedAttention[DenseSpec]):
             self._decode.write,
         )
         cache._calibrate(k_scale, v_scale, k_sample)
-        return cache
+        return cache._writing(self._lineup.unchecked_writer().write, self._planner.debug)
 
     @overload
     def __call__(

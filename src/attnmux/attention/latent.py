@@ -4,7 +4,8 @@ from typing import Literal, TypeVar, overload
 
 import torch
 
-from attnmux.attention.base import Attention, Planned, Result, check_batch, check_pages, delivered
+from attnmux.attention.base import Attention, Result, blank, check_pages, delivered
+from attnmux.attention.planner import Planned
 from attnmux.backends.protocol import MLACall, Rows
 from attnmux.batch import Batch
 from attnmux.cache import LatentCache
@@ -12,7 +13,8 @@ from attnmux.cache.codec import Codec, Scale, checked_scale
 from attnmux.cache.formats import BY_KV_DTYPE, Format
 from attnmux.errors import InputError
 from attnmux.options import positive_int
-from attnmux.plan import Mode, Step
+from attnmux.plan import Mode
+from attnmux.plan.recipes import Masked
 from attnmux.specs import MLASpec
 from attnmux.specs.latent import LatentSpec
 from attnmux.tensors import check_tensor
@@ -32,7 +34,7 @@ class LatentAttention(Attention[SpecT]):
         also = checked_scale("v_scale", v_scale, stored_as, 1, device)
         if also is not None and float(also) != (1 if scale is None else float(scale)):
             raise InputError("a row is both key and value, so v_scale must equal k_scale or be left out")
-        return LatentCache._allocate(
+        cache = LatentCache._allocate(
             positive_int("pages", pages),
             self.page_size,
             Codec(stored_as, scale),
@@ -40,6 +42,7 @@ class LatentAttention(Attention[SpecT]):
             device,
             self._decode.write_rows,
         )
+        return cache._writing(self._lineup.unchecked_writer().write_rows, self._planner.debug)
 
     def _check_cache(self, cache: LatentCache, what: str = "the cache") -> None:
         if not isinstance(cache, LatentCache):
@@ -79,7 +82,7 @@ class LatentAttention(Attention[SpecT]):
 
     def _write(self, rows: torch.Tensor | None, cache: LatentCache | None, planned: Planned) -> None:
         if cache is not None and rows is not None and planned.locations is not None:
-            cache._write_checked(rows, planned.locations, self._decode.write_rows)
+            cache._write_checked(rows, planned.locations, planned.writer.write_rows)
 
 
 class MLAAttention(LatentAttention[MLASpec]):
@@ -129,7 +132,7 @@ class MLAAttention(LatentAttention[MLASpec]):
     ) -> Result:
         """Store `kv`, then attend over their expansion by `up_proj`: [tokens, heads, value_dim]."""
         spec, dtype, device = self._spec, self._dtype, self._device
-        check_batch(batch)
+        batch = self._sized(batch, q, kv if cache is None else None)
         q_shape = (batch._tokens, spec.heads, spec.nope_dim + spec.rope_dim)
         check_tensor("q", q, q_shape, "sum of query_lens, heads, nope_dim + rope_dim", dtype, device)
         mode = self._check_rows("kv", kv, cache, batch._tokens, batch._keys)
@@ -138,17 +141,16 @@ class MLAAttention(LatentAttention[MLASpec]):
             "up_proj", up_proj, up_shape, "heads * (nope_dim + value_dim), latent_dim", dtype, device
         )
         planned = batch._plans.get((self, mode)) or self._plan(batch, mode)
-        rows = self._located(kv, cache, planned.last_page)
+        rows = self._located(kv, cache, planned.last)
         shape = (batch._tokens, spec.heads, spec.value_dim)
         result = self._result(out, shape, "tokens, heads, value_dim", (q, rows.data, up_proj))
         call = MLACall(q, rows, up_proj, result, self._lse(q) if return_lse else None)
         self._write(kv, cache, planned)
         for backend, prepared in planned.parts:
             backend.attend(prepared, call)
+        if planned.is_padding is not None:
+            blank(planned.is_padding, result, call.lse)
         return delivered(result, out, call.lse)
 
-    def _plan(self, batch: Batch, mode: Mode) -> Planned:
-        queries = self._queries(batch)
-        step = Step(queries, queries.keys_seen(), batch, self.page_size, mode)
-        planned = batch._plans[self, mode] = self._planned(step, self._parts(queries, step.plan))
-        return planned
+    def _recipe(self, mode: Mode) -> Masked:
+        return Masked(mode, self.page_size)

@@ -1,10 +1,10 @@
 """The calls of the linear family: the convolution, and the gated delta rule."""
 
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import torch
 
-from attnmux.attention.base import Attention, Parts, check_batch, in_out
+from attnmux.attention.base import Attention, blank, in_out
 from attnmux.backends.protocol import ConvCall, LinearCall
 from attnmux.batch import Batch
 from attnmux.cache import StateCache
@@ -12,18 +12,14 @@ from attnmux.cache.memory import zeros
 from attnmux.cache.pool import apart_from
 from attnmux.errors import InputError
 from attnmux.options import positive_int
-from attnmux.plan import Queries, StateStep
+from attnmux.plan import Mode
+from attnmux.plan.recipes import Stateful
 from attnmux.specs import ConvSpec, LinearSpec, Spec
 from attnmux.tensors import check_tensor
 from attnmux.tracing import traceable
 
 SpecT = TypeVar("SpecT", bound=Spec)
-
-
-class _Planned(NamedTuple):
-    parts: Parts
-    last_slot: int
-    padding_rows: torch.Tensor | None
+_NO_PAGES = Mode.NO_CACHE
 
 
 class _StatefulAttention(Attention[SpecT]):
@@ -37,23 +33,17 @@ class _StatefulAttention(Attention[SpecT]):
         return state
 
     def _run(self, batch: Batch, call: LinearCall | ConvCall, out: torch.Tensor | None) -> torch.Tensor:
-        planned = batch._plans.get(self) or self._plan(batch)
-        if planned.last_slot >= call.state.shape[0]:
-            raise InputError(
-                f"the batch names slot {planned.last_slot}; the cache has {len(call.state)} slots"
-            )
+        planned = batch._plans.get((self, _NO_PAGES)) or self._plan(batch, _NO_PAGES)
+        if planned.last >= call.state.shape[0]:
+            raise InputError(f"the batch names slot {planned.last}; the cache has {len(call.state)} slots")
         for backend, prepared in planned.parts:
             backend.attend(prepared, call)
-        if planned.padding_rows is not None:
-            call.out.index_fill_(0, planned.padding_rows, 0)
+        if planned.is_padding is not None:
+            blank(planned.is_padding, call.out)
         return in_out(call.out, out)
 
-    def _plan(self, batch: Batch) -> _Planned:
-        queries = Queries(batch)
-        step = StateStep(queries)
-        padding = torch.from_numpy(step.padding_rows).to(self._device) if len(step.padding_rows) else None
-        planned = batch._plans[self] = _Planned(self._parts(queries, step.plan), step.last_slot, padding)
-        return planned
+    def _recipe(self, mode: Mode) -> Stateful:
+        return Stateful()
 
 
 class LinearAttention(_StatefulAttention[LinearSpec]):
@@ -81,7 +71,7 @@ class LinearAttention(_StatefulAttention[LinearSpec]):
     ) -> torch.Tensor:
         """Advance each sequence's state by its new tokens: [tokens, value_heads, value_dim]."""
         spec, dtype, device = self._spec, self._dtype, self._device
-        check_batch(batch)
+        batch = self._sized(batch, q)
         for what, x in (("q", q), ("k", k)):
             shape = (batch._tokens, spec.key_heads, spec.key_dim)
             check_tensor(what, x, shape, "sum of query_lens, key_heads, key_dim", dtype, device)
@@ -122,7 +112,7 @@ class Convolution(_StatefulAttention[ConvSpec]):
     ) -> torch.Tensor:
         """SiLU of the causal convolution of each channel: [tokens, channels]."""
         spec, dtype, device = self._spec, self._dtype, self._device
-        check_batch(batch)
+        batch = self._sized(batch, x)
         shape, axes = (batch._tokens, spec.channels), "sum of query_lens, channels"
         check_tensor("x", x, shape, axes, dtype, device)
         check_tensor("weight", weight, (spec.channels, spec.width), "channels, width", dtype, device)

@@ -62,6 +62,8 @@ class ComposedMLA(Backend[MLASpec]):
         return dtype
 
     def prepare(self, plan: Plan) -> tuple[_Absorbed | None, list[tuple[slice, list[_Piece]]]]:
+        if plan.on_device:  # Expanding takes memory by lengths that the host does not know.
+            return _Absorbed(None, self._absorbed.prepare(plan)), []
         absorbed, expanded = [], []
         for sequence, (start, count) in enumerate(zip(plan.query_starts.tolist(), plan.query_lens.tolist())):
             rows = slice(start, start + count)
@@ -70,6 +72,9 @@ class ComposedMLA(Backend[MLASpec]):
             else:
                 absorbed.append(sequence)
         return self._prepare_absorbed(plan, absorbed) if absorbed else None, expanded
+
+    def refresh(self, prepared: tuple[_Absorbed, object], plan: Plan) -> None:
+        self._absorbed.refresh(prepared[0].prepared, plan)
 
     def _expanding_is_cheaper(self, lo: torch.Tensor, hi: torch.Tensor) -> bool:
         spec, pairs = self.spec, int((hi - lo).sum())

@@ -76,7 +76,10 @@ class SparseCall:
     ranged: Rows
     listed: Rows
     indices: torch.Tensor | None
-    """Contiguous int32 [tokens, at most topk]: -1, or inside the query's range in the listed plan."""
+    """Contiguous int32 [tokens, at most topk]: -1, or inside the query's range in the listed plan.
+
+    A backend that declares "on_device" gets them unchecked, and must skip any outside that range.
+    """
     out: torch.Tensor
     lse: torch.Tensor | None
     sinks: torch.Tensor | None
@@ -131,12 +134,21 @@ class Backend(abc.ABC, Generic[SpecT]):
         """Called once per batch. `attend` gets the result, for every layer."""
         return plan
 
+    def refresh(self, prepared: Any, plan: Any) -> None:
+        """The tensors of an on-device plan have changed: update in place what `prepare` derived from them.
+
+        Neither method may fetch such a plan's values, since a graph replays `attend` as it was captured.
+        """
+
     @abc.abstractmethod
     def attend(self, prepared: Any, call: Any) -> None:
         """Fill the rows of `call.out` and `call.lse` that belong to the plan's sequences."""
 
     def write(self, cache: PagedCache, k: torch.Tensor, v: torch.Tensor, locations: torch.Tensor) -> None:
-        """Store tokens at int64 locations, which are on the device, inside the cache and all different."""
+        """Store tokens at int64 locations, which are on the device, inside the cache and all different.
+
+        A backend that declares "on_device" and overrides this must skip locations outside the cache.
+        """
         store_with_torch(cache, k, v, locations)
 
     def write_rows(self, cache: LatentCache, kv: torch.Tensor, locations: torch.Tensor) -> None:

@@ -1,6 +1,6 @@
 """The paged cache of MLA, of sparse attention and of its indexer: one row for each token."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
@@ -10,7 +10,8 @@ from attnmux.cache.codec import Codec, Scale, checked_scale, format_of
 from attnmux.cache.formats import Format, Fp8, IndexerRows, V4Rows, V32Rows
 from attnmux.cache.memory import zeros
 from attnmux.cache.paged import PagedCache, store_with_torch
-from attnmux.cache.pool import Pool, apart_from
+from attnmux.cache.pool import Pool, apart_from, put_skipping
+from attnmux.device_batch import debug_mode
 from attnmux.errors import InputError
 from attnmux.tensors import check_tensor, check_writable
 from attnmux.tracing import traceable
@@ -21,12 +22,23 @@ _ROWS_BY_WIDTH: dict[int, Format] = {
 }
 
 
+def _encoded(
+    cache: "LatentCache", kv: torch.Tensor, parts: tuple[torch.Tensor, ...]
+) -> Sequence[torch.Tensor]:
+    return torch.split(cache._codec.encode(kv[:, None])[:, 0], [part.shape[2] for part in parts], -1)
+
+
 def store_rows_with_torch(cache: "LatentCache", kv: torch.Tensor, locations: torch.Tensor) -> None:
     pages, places = locations // cache.page_size, locations % cache.page_size
     tensors = cache._tensors()
-    encoded = cache._codec.encode(kv[:, None])[:, 0].split([part.shape[2] for part in tensors], -1)
-    for stored, new in zip(tensors, encoded):
+    for stored, new in zip(tensors, _encoded(cache, kv, tensors)):
         stored[pages, places] = new
+
+
+def store_rows_skipping(cache: "LatentCache", kv: torch.Tensor, locations: torch.Tensor) -> None:
+    """The same for unchecked locations."""
+    tensors = cache._tensors()
+    put_skipping(tensors, _encoded(cache, kv, tensors), locations)
 
 
 Store = Callable[["LatentCache", torch.Tensor, torch.Tensor], None]
@@ -54,7 +66,7 @@ class LatentCache(Pool):
             stored_as = _ROWS_BY_WIDTH[kv.shape[2]]
             if kv.stride(2) != 1 or (isinstance(stored_as, V4Rows) and not kv[:1].is_contiguous()):
                 raise InputError(f"fp8 rows need contiguous pages; got strides {list(kv.stride())}")
-        self._kv, self._store = kv, store_rows_with_torch
+        self._kv, self._store, self._debug = kv, store_rows_with_torch, debug_mode()
         self._codec = Codec(stored_as, checked_scale("scale", scale, stored_as, 1, kv.device))
         self._take_name()
 
@@ -90,18 +102,22 @@ class LatentCache(Pool):
     @traceable
     def write(self, kv: torch.Tensor, locations: IntegersLike) -> None:
         """Store rows without attending. A location is `page * page_size + offset`; -1 skips a row."""
-        kept, places, count = self._kept(locations)
+        if (places := self._unchecked(locations)) is None:
+            (kept, places, count), store = self._kept(locations), self._store
+        else:
+            kept, count, store = slice(None), len(places), self._store_unchecked or store_rows_skipping
         dtype, shape = self._input_dtype(self._kv, self._codec, kv), (count, self._codec.format.dim)
         check_tensor("kv", kv, shape, "locations, width", dtype, self._kv.device)
-        self._write_checked(kv[kept], places, self._store)
+        self._write_checked(kv[kept], places, store)
 
     def _write_checked(self, kv: torch.Tensor, locations: torch.Tensor, store: Store) -> None:
         store(self, apart_from(kv, self._kv), locations)
 
     def _like(self, pages: int) -> "LatentCache":
-        return self._allocate(
+        like = self._allocate(
             pages, self.page_size, self._codec, self._kv.dtype, self._kv.device, self._store
         )
+        return like._writing(self._store_unchecked, self._debug)
 
     def _tensors(self) -> tuple[torch.Tensor, ...]:
         """[pages, page_size, some bytes] each; a token's parts side by side are its row."""

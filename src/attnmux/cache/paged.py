@@ -9,7 +9,8 @@ from attnmux.batch import IntegersLike
 from attnmux.cache import offsets
 from attnmux.cache.codec import Codec, Scale, checked_scale, format_of
 from attnmux.cache.memory import zeros
-from attnmux.cache.pool import Pool, apart_from
+from attnmux.cache.pool import Pool, apart_from, put_skipping
+from attnmux.device_batch import debug_mode
 from attnmux.errors import InputError
 from attnmux.layout import page_shape, parse_layout
 from attnmux.tensors import check_tensor, check_writable
@@ -20,6 +21,11 @@ def store_with_torch(cache: "PagedCache", k: torch.Tensor, v: torch.Tensor, loca
     pages, places = locations // cache.page_size, locations % cache.page_size
     for stored, codec, new in zip(cache._as_nhd(), cache._codecs, (k, v)):
         stored[pages, places] = codec.encode(new)
+
+
+def store_skipping(cache: "PagedCache", k: torch.Tensor, v: torch.Tensor, locations: torch.Tensor) -> None:
+    """The same for unchecked locations."""
+    put_skipping(cache._as_nhd(), list(map(Codec.encode, cache._codecs, (k, v))), locations)
 
 
 Store = Callable[["PagedCache", torch.Tensor, torch.Tensor, torch.Tensor], None]
@@ -53,6 +59,7 @@ class PagedCache(Pool):
             check_writable(what, tensor)
         self._adopt(k, v, layout, (Codec(format_of(k)), Codec(format_of(v))), store_with_torch)
         self._calibrate(k_scale, v_scale, None)
+        self._debug = debug_mode()
 
     def _adopt(
         self, k: torch.Tensor, v: torch.Tensor, layout: str, codecs: tuple[Codec, Codec], store: Store
@@ -120,15 +127,18 @@ class PagedCache(Pool):
     @traceable
     def write(self, k: torch.Tensor, v: torch.Tensor, locations: IntegersLike) -> None:
         """Store tokens without attending. A location is `page * page_size + offset`; -1 skips a token."""
-        kept, places, count = self._kept(locations)
+        if (places := self._unchecked(locations)) is None:
+            (kept, places, count), store = self._kept(locations), self._store
+        else:
+            kept, count, store = slice(None), len(places), self._store_unchecked or store_skipping
         _, heads, head_dim, value_dim = self._sizes()
         dtype, device = self._input_dtype(self._k, self._codecs[0], k), self._k.device
         check_tensor("k", k, (count, heads, head_dim), "locations, kv_heads, head_dim", dtype, device)
         check_tensor("v", v, (count, heads, value_dim), "locations, kv_heads, value_dim", k.dtype, device)
-        self._write_checked(k[kept], v[kept], places, self._store)
+        self._write_checked(k[kept], v[kept], places, store)
 
     def _write_checked(self, k: torch.Tensor, v: torch.Tensor, locations: torch.Tensor, store: Store) -> None:
-        if self._offset_unchecked and len(k) >= offsets.ENOUGH_TOKENS and not k.is_meta:
+        if self._offset_unchecked and len(k) >= offsets.ENOUGH_TOKENS and self._may_fetch(k):
             self._offset_unchecked = not offsets.warn_of_offset(k, self._codecs[0].format.kv_dtype)
         store(self, apart_from(k, self._k, self._v), apart_from(v, self._k, self._v), locations)
 
@@ -141,7 +151,8 @@ class PagedCache(Pool):
 
     def _like(self, pages: int, layout: str | None = None) -> "PagedCache":
         shape, k = (pages, *self._sizes()[:2]), self._k
-        return self._allocate(shape, layout or self._layout, self._codecs, k.dtype, k.device, self._store)
+        like = self._allocate(shape, layout or self._layout, self._codecs, k.dtype, k.device, self._store)
+        return like._writing(self._store_unchecked, self._debug)
 
     def _sizes(self) -> tuple[int, int, int, int]:
         """page_size, kv_heads, head_dim, value_dim"""

@@ -2,6 +2,7 @@
 
 import enum
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -12,10 +13,20 @@ from attnmux.errors import InputError
 from attnmux.options import MAX_LENGTH
 from attnmux.plan.queries import Queries, Ranges
 
+NEEDS_TABLE = "a call with a cache needs a Batch with a page_table"
+
+
+def longest(lens: torch.Tensor) -> int:
+    return int(lens.numpy().max(initial=0))
+
 
 @dataclass(frozen=True)
 class Plan:
-    """The sequences that one backend serves in a step, as checked CPU tensors. Each has a query."""
+    """The sequences that one backend serves in a step, as checked CPU tensors. Each has a query.
+
+    With `on_device` the tensors are on the backend's device, and change in place. Lengths, rows and ranges
+    stay in bounds, but pages are unchecked, and a sequence may have no query or, as padding, no key.
+    """
 
     query_starts: torch.Tensor
     """int64 [sequences]: each one's first row in `q` and `out`. Rows between them are another backend's."""
@@ -29,6 +40,19 @@ class Plan:
     page_table: torch.Tensor | None
     """int32 [sequences, pages], with -1 for the pages that no query sees. None without a cache."""
     page_size: int
+    _maxima: tuple[int, int] | None = None  # Of the two lengths, where they cannot be looked at.
+
+    @property
+    def on_device(self) -> bool:
+        return self._maxima is not None
+
+    @cached_property
+    def max_query_len(self) -> int:
+        return longest(self.query_lens) if self._maxima is None else self._maxima[0]
+
+    @cached_property
+    def max_kv_len(self) -> int:
+        return longest(self.kv_lens) if self._maxima is None else self._maxima[1]
 
     def locations(self, sequence: int | torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
         """Where a sequence's keys are, for a call's `gather`."""
@@ -47,6 +71,20 @@ class SparsePlan:
     """Raw tokens: all of the query's range."""
     listed: Plan | None
     """Those of its range that the call's indices name, or all of it without indices."""
+
+    @property
+    def _either(self) -> Plan:
+        plan = self.ranged or self.listed
+        assert plan is not None
+        return plan
+
+    @property
+    def on_device(self) -> bool:
+        return self._either.on_device
+
+    @property
+    def max_query_len(self) -> int:
+        return self._either.max_query_len
 
 
 class Mode(enum.IntEnum):
@@ -99,7 +137,7 @@ class Step:
     def _pages_of(self, table: Integers | None, first: Integers, end: Integers) -> Integers:
         """The checked pages of each sequence's keys [first, end), with -1 for all others."""
         if table is None:
-            raise InputError("a call with a cache needs a Batch with a page_table")
+            raise InputError(NEEDS_TABLE)
         numbers, size = self._queries.numbers, self._page_size
         end = -(-end // size)
         width = int(end.max(initial=0))
@@ -129,12 +167,12 @@ class Step:
             return torch.from_numpy(array.astype(np.int32))
 
         return Plan(
-            query_starts=torch.from_numpy(self._queries.starts[chosen]),
+            query_starts=torch.from_numpy(self._queries.first_rows[chosen]),
             query_lens=torch.from_numpy(self._queries.lens[chosen]),
             kv_lens=torch.from_numpy(self._kv_lens[chosen]),
             key_starts=torch.from_numpy(self._key_starts[chosen]),
-            key_lo=narrow(self._lo),
-            key_hi=narrow(self._hi),
+            key_lo=narrow(self._queries.by_row(self._lo)),
+            key_hi=narrow(self._queries.by_row(self._hi)),
             page_table=None if self._table is None else narrow(self._table[chosen]),
             page_size=self._page_size,
         )

@@ -1,6 +1,9 @@
 """Where each query of a batch stands, and which keys it sees."""
 
+from typing import Any
+
 import numpy as np
+from numpy.typing import NDArray
 
 from attnmux.batch import Batch, Integers
 from attnmux.errors import InputError
@@ -18,7 +21,21 @@ class Queries:
         self.lens, self.kv_lens = batch._query_lens[self.numbers], batch._kv_lens[self.numbers]
         self.starts = self.lens.cumsum() - self.lens
         self.owners = np.repeat(np.arange(len(self.numbers)), self.lens)
-        self.positions = np.arange(batch._tokens) + (self.kv_lens - self.lens - self.starts)[self.owners]
+        tokens = np.arange(len(self.owners))
+        self.positions = tokens + (self.kv_lens - self.lens - self.starts)[self.owners]
+        self.first_rows = self.starts
+        self.rows: Integers | None = None  # Each token's in `q`, where that has padding.
+        if batch._first_rows is not None and len(tokens) < batch._tokens:
+            self.first_rows = batch._first_rows[self.numbers]
+            self.rows = tokens + (self.first_rows - self.starts)[self.owners]
+
+    def by_row(self, values: NDArray[Any], padding: int = 0) -> NDArray[Any]:
+        """From a value for each token, one for each row of `q`."""
+        if self.rows is None:
+            return values
+        spread = np.full(self.batch._tokens, padding, values.dtype)
+        spread[self.rows] = values
+        return spread
 
     def refuse_short_sequences(self) -> None:
         short = self.kv_lens < self.lens

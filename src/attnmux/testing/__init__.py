@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from attnmux.errors import InputError
+from attnmux.hardware import generation_of
 from attnmux.platform import device_with_values
 from attnmux.selection.plugins import registrations
 from attnmux.selection.trials import Trial
@@ -36,8 +37,11 @@ class Case:
 def cases(backend: str, device: str | torch.device = "cpu") -> list[Case]:
     """For every family, feature, type and layout that a registered backend declares."""
     found = device_with_values(device)
+    gpu = generation_of(found)
     made = [
-        Case(x.target, found, trial) for x in registrations(backend) for trial in trials_for(x, found.type)
+        Case(x.target, found, trial)
+        for x in registrations(backend)
+        for trial in trials_for(x, found.type, gpu)
     ]
     if not made:  # An empty parameter list would pass as a skipped test.
         raise InputError(f"backend {backend!r} declares nothing that the suite can run on {found}")

@@ -13,13 +13,23 @@ from attnmux.specs import Spec
 
 
 def attention_on(
-    backends: dict[str, Backend[Any]], spec: Spec, device: torch.device, layout: str, page_size: int
+    backends: dict[str, Backend[Any]],
+    spec: Spec,
+    device: torch.device,
+    layout: str,
+    page_size: int,
+    on_device: bool = False,
 ) -> Attention[Any]:
-    """`backends` is by phase. The reference serves a phase that it lacks."""
+    """`backends` is by phase. The reference serves a phase that it lacks.
+
+    `on_device` says whether the given ones declare that feature.
+    """
     loaded = {f"the {phase} backend": backends.get(phase) or reference.load(spec, device) for phase in PHASES}
     prefill, decode = (Choice(name, "argument") for name in loaded)
     selection = Selection(prefill, decode, layout, page_size, spec, str(device), "argument", "argument")
-    return assemble(spec, device, selection, loaded)
+    attn = assemble(spec, device, selection, loaded)
+    attn._lineup.on_device = list(backends.values()) if on_device else []
+    return attn
 
 
 def reference_for(spec: Spec, device: torch.device, layout: str, page_size: int) -> Any:

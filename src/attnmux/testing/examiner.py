@@ -15,6 +15,7 @@ from attnmux.selection.trials import MIXED, Trial
 from attnmux.selection.worker import is_shortage
 from attnmux.testing.attentions import attention_on, reference_for
 from attnmux.testing.comparing import Mismatch
+from attnmux.testing.on_device import check_on_device
 from attnmux.testing.problems import problem_for
 from attnmux.testing.scenarios import scenarios_for
 
@@ -37,14 +38,17 @@ class Examination:
                 backend, made_for = load(self._target, spec, device), spec
                 self.detail = str(backend.detail)
                 backends = dict.fromkeys(PHASES if trial.stage == MIXED else [trial.stage], backend)
-                attn = attention_on(backends, spec, device, trial.layout, trial.page_size)
+                attn = attention_on(backends, spec, device, trial.layout, trial.page_size, trial.on_device)
                 reference = reference_for(spec, device, trial.layout, trial.page_size)
             self.scenario, batch = scenario.name, None
             for layer in range(_LAYERS):
                 problem = problem_for(spec, device, scenario, layer)
-                batch = batch or problem.batch(trial.page_size)
                 try:
-                    problem.check(attn, reference, batch)
+                    if scenario.on_device:
+                        check_on_device(problem, attn, reference)
+                    else:
+                        batch = batch or problem.batch(trial.page_size)
+                        problem.check(attn, reference, batch)
                 except Mismatch as mismatch:
                     where = scenario.name + ", in a second layer with strided inputs" * problem.is_odd
                     raise Mismatch(trial.failed(f"{mismatch} ({where})")) from None

@@ -21,6 +21,7 @@ class Scenario:
     cached: bool = True
     stale: float = 100.0  # What storage holds where no query may look.
     key_ranges: bool = False
+    on_device: bool = False  # A kv_len of 0 is padding, and the last sequence stands for rows past the batch.
     at_softcap: bool = False  # Scores large enough for the cap to matter.
     indexed: bool = True
     ordinary: bool = (
@@ -61,7 +62,9 @@ def _scenarios(trial: Trial) -> Iterator[Scenario]:
         lens = (*lens, *((m, m) for m, _ in lens))
 
     # Unquantised tokens and quantised entries do not share a call.
-    if not is_stateful and not (isinstance(spec, SparseSpec) and spec.ratio and spec.kv_dtype != "auto"):
+    has_quantised_entries = isinstance(spec, SparseSpec) and spec.ratio and spec.kv_dtype != "auto"
+    serves_uncached = not (is_stateful or has_quantised_entries)
+    if serves_uncached:
         yield Scenario("without a cache", lens, cached=False)
     if has_cache:
         yield Scenario("with a cache", lens)
@@ -78,6 +81,14 @@ def _scenarios(trial: Trial) -> Iterator[Scenario]:
         yield Scenario("without indices", lens, indexed=False)
     if trial.key_ranges and not is_stateful:
         yield Scenario("with key ranges", lens, cached=has_cache, key_ranges=True)
+    if trial.crowd and trial.stage == "decode":
+        crowd = tuple((1, 1 + i % 40) for i in range(trial.crowd))
+        yield Scenario("with a crowd of sequences", crowd, cached=has_cache)
+    if trial.on_device:
+        padded = ((few, 0), (1, 40), (0, 3), (few, few), (1, 0), (few, 2 * few + 17), (0, 0), (2, 0))
+        yield Scenario("with a batch on the device", padded, cached=has_cache, on_device=True)
+        if trial.thorough and has_cache and serves_uncached:
+            yield Scenario("with a batch on the device and no cache", padded, cached=False, on_device=True)
     if trial.thorough:
         long = ((1, 2100), (1, 5), (1, 1025)) if trial.stage == "decode" else ((300, 300), (130, 1100))
         yield Scenario("with long sequences", long, cached=has_cache)

@@ -112,22 +112,22 @@ def _storages(entry: Entry, spec: Spec) -> list[tuple[str, int]]:
     return list(dict.fromkeys(pairs))
 
 
-def trials_for(entry: Entry, device_type: str) -> list[Trial]:
+def trials_for(entry: Entry, device_type: str, gpu: str | None = None) -> list[Trial]:
     """Each spec once; and the first of each kind in every type, layout and several page sizes."""
     limits, trials, kinds = entry.limits, [], set()
     for shape in dict.fromkeys(spec for family in entry.families for spec in _specs(family, limits)):
         is_first = type(shape) not in kinds or getattr(shape, "head_dim", 0) == 512  # V4's rows are its own.
         for number, spec in enumerate(dict.fromkeys(_typed(shape, limits, is_first))):
-            phases = [phase for phase in PHASES if not unmet(limits, spec, device_type, phase)]
+            phases = [phase for phase in PHASES if not unmet(limits, spec, device_type, phase, gpu)]
             kinds |= {type(spec)} if phases else set()
             storages = _storages(entry, spec)[: None if is_first and not number else 1]
-            trials += [
-                Trial(
-                    spec, layout, size, stage, "key_ranges" in limits.features, is_first and not (i or number)
-                )
-                for i, (layout, size) in enumerate(storages)
-                for stage in stages_for(phases)
-            ]
+            for i, (layout, size) in enumerate(storages):
+                thorough = is_first and not (i or number)
+                declared = ("key_ranges" in limits.features, thorough, "on_device" in limits.features)
+                trials += [
+                    Trial(spec, layout, size, stage, *declared, entry.crowd * thorough)
+                    for stage in stages_for(phases)
+                ]
     return trials
 
 
@@ -137,8 +137,10 @@ def title_of(trial: Trial) -> str:
     return f"{trial.spec}{layout}{pages}: {trial.stage}"
 
 
-def samples_for(entry: Entry, device_type: str) -> list[Trial]:
+def samples_for(entry: Entry, device_type: str, gpu: str | None = None) -> list[Trial]:
     """One quick trial of each kind of spec: on the smallest heads, and of both phases where it can."""
-    trials = sorted(trials_for(entry, device_type), key=lambda x: (x.spec._head_size(), x.stage != MIXED))
+    trials = sorted(
+        trials_for(entry, device_type, gpu), key=lambda x: (x.spec._head_size(), x.stage != MIXED)
+    )
     first = {type(trial.spec): replace(trial, thorough=False) for trial in reversed(trials)}
     return list(first.values())

@@ -14,6 +14,7 @@ from attnmux.testing.comparing import TOLERANCE, compare
 from attnmux.testing.scenarios import Scenario
 
 SpecT = TypeVar("SpecT", bound=Spec)
+FAR_OUTSIDE = (1 << 31) - 1  # As a page or slot.
 
 
 class Problem(abc.ABC, Generic[SpecT]):
@@ -43,6 +44,10 @@ class Problem(abc.ABC, Generic[SpecT]):
         """With the sequences' past in it, written by the reference."""
 
     @abc.abstractmethod
+    def stored(self, cache: Any) -> list[torch.Tensor]:
+        """The cache's tensors, with pages or slots as their first axis."""
+
+    @abc.abstractmethod
     def call(self, attn: Any, batch: Batch, cache: Any, **options: Any) -> Any: ...
 
     @abc.abstractmethod
@@ -62,6 +67,22 @@ class Problem(abc.ABC, Generic[SpecT]):
 
     def unwritten(self, *shape: int) -> torch.Tensor:
         return self.as_input(torch.full(shape, torch.nan))
+
+    def on_device(self, batch: Batch) -> Batch:
+        """The same in tensors of an engine, without its last sequence."""
+
+        def held(values: Any) -> torch.Tensor:
+            return self.as_input(torch.tensor(values), torch.int64 if self.is_odd else torch.int32)
+
+        table, slots = batch._page_table, batch._slots
+        return Batch.on_device(
+            held(np.cumsum([0, *batch._query_lens[:-1]])),
+            held(batch._kv_lens[:-1]),
+            None if table is None else held(np.where(table < 0, FAR_OUTSIDE, table)[:-1]),
+            max_query_len=max(1, *batch.query_lens[:-1]),
+            max_kv_len=max(batch.kv_lens) + 1000,
+            slots=None if slots is None else held(slots[:-1]),
+        )
 
     def with_ranges(self, batch: Batch, ends: Any) -> Batch:
         """In a scenario of key ranges, a random part of the keys before each query's end, or none."""

@@ -24,7 +24,7 @@ class _StatefulProblem(Problem[SpecT]):
         count = len(self.query_lens)
         slots, spare = list(range(count, 0, -1)), itertools.count(count + 1)
         snapshots: list[list[int]] = [[] for _ in slots]
-        if not self.scenario.ordinary:
+        if not self.scenario.ordinary and not self.scenario.on_device:
             snapshots = [
                 list(itertools.islice(spare, m if 0 < i < 3 and m <= _MOST_SNAPSHOTS else 0))
                 for i, m in enumerate(self.query_lens)
@@ -36,6 +36,9 @@ class _StatefulProblem(Problem[SpecT]):
     def batch(self, page_size: int) -> Batch:
         slots, snapshots, _ = self._slots()
         return Batch(self.query_lens, self.kv_lens, slots=slots, snapshots=snapshots)
+
+    def stored(self, cache: Any) -> list[torch.Tensor]:
+        return [cache.state]
 
     def cache(self, reference: Any) -> Any:
         slots, _, count = self._slots()

@@ -28,9 +28,19 @@ class PagedProblem(Problem[SpecT]):
         pasts = [(n - m) // self.ratio for m, n in self.scenario.lens]
         self.is_new = torch.cat([torch.arange(count) >= past for count, past in zip(self.counts, pasts)])
         self.new_rows = tuple(self.as_input(x[self.is_new]) for x in self.rows)
+        self.written_rows = self.new_rows
+        if self.scenario.on_device and self.ratio == 1:  # Padding has rows too.
+            real = torch.from_numpy(np.flatnonzero(self.positions >= 0)).to(self.device)
+            self.written_rows = tuple(
+                self.as_input(x.new_full((self.tokens, *x.shape[1:]), 3).index_copy(0, real, x))
+                for x in self.new_rows
+            )
 
     def given_rows(self, cache: Any, write: bool) -> tuple[torch.Tensor | None, ...]:
-        return self.rows if cache is None else self.new_rows if write else (None,) * len(self.rows)
+        return self.rows if cache is None else self.written_rows if write else (None,) * len(self.rows)
+
+    def stored(self, cache: Any) -> list[torch.Tensor]:
+        return list(cache._tensors())
 
     def first_seen(self) -> list[int]:
         """For each sequence, a key before which none of its queries looks."""
@@ -93,7 +103,9 @@ class SoftmaxProblem(PagedProblem[SpecT]):
         try:
             self.compare(out, expected)
         except Mismatch as mismatch:
-            for mistake, mistaken, its_batch in self.mistakes(reference, batch):
+            for mistake, mistaken, its_batch in (
+                () if self.scenario.on_device else self.mistakes(reference, batch)
+            ):
                 with contextlib.suppress(InputError):
                     if agrees(out, self.call(mistaken, its_batch, cache, write=False), self.tolerance):
                         raise Mismatch(f"it {mistake}: {mismatch}") from None

@@ -26,7 +26,7 @@ class GroupedProblem(SoftmaxProblem[GroupedSpec]):
         return self.tokens, self.spec.heads, self.spec.value_dim
 
     def spans(self) -> list[list[tuple[int, int]]] | None:
-        if self.spec.family != "neo":
+        if self.spec.family != "neo" or self.scenario.on_device:
             return None
         # An image in the past, one that starts with the step, and one that ends with it.
         spans = [[(0, (n - m) // 2), (n - m, n - m + m // 3), (n - m // 2, n)] for m, n in self.scenario.lens]

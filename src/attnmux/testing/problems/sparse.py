@@ -52,6 +52,9 @@ class SparseProblem(SoftmaxProblem[SparseSpec]):
                 torch.ones(len(self.entries), dtype=torch.bool),
             )
             batch = Batch([0] * len(self.kv_lens), self.entry_counts, pages.table)
+            if self.scenario.on_device:  # One for the problem's life, so that its plan is refreshed.
+                earlier = self.compressed.get(reference.page_size)
+                batch = earlier[1] if earlier else self.on_device(batch)
             self.compressed[reference.page_size] = self.filled(reference, pages, (self.entries,), kept), batch
         return super().cache(reference)
 
