@@ -1,14 +1,13 @@
 """How sparse decode's time follows the context, at DeepSeek V3.2's sizes, in interleaved rounds."""
 
 import argparse
-import statistics
-import time
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 import attnmux as am
+from attnmux.cli.race import race
 
 CONTEXTS, TOPK = (8192, 65536), 2048
 LAYERS = 8  # Each step reads other rows than the last, as a model's layers do.
@@ -37,11 +36,8 @@ def indexer_step(length: int, dtype: torch.dtype, kv_dtype: str) -> Callable[[],
     return lambda: indexer(q, k, weights, batch, cache)
 
 
-def seconds(steps: list[Callable[[], object]]) -> float:
-    start = time.perf_counter()
-    for step in steps:
-        step()
-    return (time.perf_counter() - start) / len(steps)
+def in_turn(steps: list[Callable[[], object]]) -> Callable[[], object]:
+    return lambda: [step() for step in steps]
 
 
 def main() -> None:
@@ -52,13 +48,12 @@ def main() -> None:
     torch.manual_seed(0)
     for name, make in (("attention", attention_step), ("indexer", indexer_step)):
         for kv_dtype in ("auto", "fp8"):
-            models = [
-                [make(n, getattr(torch, args.dtype), kv_dtype) for _ in range(LAYERS)] for n in CONTEXTS
-            ]
-            rounds = [list(map(seconds, models)) for _ in range(args.rounds)]
-            times = (f"{statistics.median(t) * 1e3:6.2f} ms at {n:,}" for n, t in zip(CONTEXTS, zip(*rounds)))
-            ratio = statistics.median(long / short for short, long in rounds)
-            print(f"{name:10}{kv_dtype:5}{', '.join(times)}: {ratio:.2f} times as long", flush=True)
+            dtype = getattr(torch, args.dtype)
+            models = {n: in_turn([make(n, dtype, kv_dtype) for _ in range(LAYERS)]) for n in CONTEXTS}
+            results = race(models, lambda _: None, torch.device("cpu"), args.rounds)
+            short, long = (results[n].seconds / LAYERS for n in CONTEXTS)
+            times = (f"{t * 1e3:6.2f} ms at {n:,}" for n, t in zip(CONTEXTS, (short, long)))
+            print(f"{name:10}{kv_dtype:5}{', '.join(times)}: {long / short:.2f} times as long", flush=True)
 
 
 if __name__ == "__main__":

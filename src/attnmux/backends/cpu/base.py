@@ -29,16 +29,17 @@ def chosen_instruction_set() -> str:
     return chosen
 
 
+def runners_of(instruction_set: str) -> dict[torch.dtype, native.Runner]:
+    number = native.instruction_sets().index(instruction_set)
+    return {getattr(torch, dtype.name): native.Runner(number, dtype) for dtype in native.Dtype}
+
+
 class CpuBackend(Backend[SpecT]):
     def __init__(self, spec: SpecT, device: torch.device, instruction_set: str | None = None) -> None:
         super().__init__(spec, device)
-        available = native.instruction_sets()
         self.detail = instruction_set or chosen_instruction_set()
         # A quantised cache takes tokens of any dtype.
-        self._runners = {
-            getattr(torch, dtype.name): native.Runner(available.index(self.detail), dtype)
-            for dtype in native.Dtype
-        }
+        self._runners = runners_of(self.detail)
         self._runner = self._runners[getattr(torch, spec.dtype)]
 
     def __reduce__(self) -> tuple[Any, ...]:
