@@ -31,11 +31,7 @@ using StatePlanArgument = std::tuple<Array<Index, 2>, Array<Index, 1>>;
 template <class T, std::size_t kDims>
 T* dense(const Tensor<kDims>& tensor, const std::array<Index, kDims>& shape,
          const char* complaint) {
-  require(tensor.shape == shape, complaint);
-  Index expected = 1;
-  for (std::size_t i = kDims; i-- > 0; expected *= shape[i]) {
-    require(tensor.empty() || shape[i] == 1 || tensor.strides[i] == expected, complaint);
-  }
+  require(tensor.shape == shape && tensor.contiguous(), complaint);
   return reinterpret_cast<T*>(tensor.data());
 }
 

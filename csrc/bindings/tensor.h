@@ -24,6 +24,22 @@ struct Tensor {
 
   bool empty() const { return std::find(shape.begin(), shape.end(), 0) != shape.end(); }
   char* data() const { return address || empty() ? address : throw NoMemory(); }
+
+  bool contiguous() const {
+    Index expected = 1;
+    for (std::size_t i = kDims; i-- > 0; expected *= shape[i]) {
+      if (shape[i] != 1 && strides[i] != expected) return empty();
+    }
+    return true;
+  }
+
+  // From its first byte to its last. torch has no negative strides.
+  Range addresses(Index element_bytes) const {
+    Index last = 0;
+    for (std::size_t i = 0; i < kDims; ++i) last += (shape[i] - 1) * strides[i];
+    const Index begin = Index(reinterpret_cast<std::uintptr_t>(address));
+    return {begin, begin + (last + 1) * element_bytes};
+  }
 };
 
 // DLPack's table of C functions, in its version 1. It describes a tensor ten times as fast as the
@@ -37,7 +53,11 @@ struct DLPackExchange {
 class TorchTensors {
  public:
   static void find() {
-    type_ = nb::object(nb::module_::import_("torch").attr("Tensor")).release();
+    const nb::module_ torch = nb::module_::import_("torch");
+    type_ = nb::object(torch.attr("Tensor")).release();
+    empty_like_ = nb::object(torch.attr("empty_like")).release();
+    is_neg_ = nb::object(type_.attr("is_neg")).release();
+    requires_grad_ = PyUnicode_InternFromString("requires_grad");
     const nb::object capsule = nb::getattr(type_, "__dlpack_c_exchange_api__", nb::none());
     constexpr const char* kName = "dlpack_exchange_api";
     if (!PyCapsule_IsValid(capsule.ptr(), kName)) return;
@@ -48,18 +68,7 @@ class TorchTensors {
 
   template <std::size_t kDims>
   static bool read(nb::handle object, Tensor<kDims>& to) noexcept {
-    nb::dlpack::dltensor found;
-    // A subclass may have its own idea of its memory.
-    if (exchange_ && object.type().is(type_)) {
-      if (exchange_->describe(object.ptr(), &found) == 0 && found.ndim == kDims && found.strides &&
-          found.device.device_type == nb::device::cpu::value) {
-        to.address = found.data ? static_cast<char*>(found.data) + found.byte_offset : nullptr;
-        std::copy_n(found.shape, kDims, to.shape.begin());
-        std::copy_n(found.strides, kDims, to.strides.begin());
-        return true;
-      }
-      PyErr_Clear();
-    }
+    if (nb::dlpack::dtype dtype; describe(object, to, dtype)) return true;
     try {
       if (!nb::isinstance(object, type_) || !nb::try_cast(object.attr("shape"), to.shape))
         return false;
@@ -74,8 +83,39 @@ class TorchTensors {
     return true;
   }
 
+  // Only a CPU tensor of this dtype whose memory holds its values, and which needs no gradient.
+  template <std::size_t kDims>
+  static bool read_ordinary(nb::handle object, Dtype wanted, Tensor<kDims>& to) {
+    using Code = nb::dlpack::dtype_code;
+    const Code code = wanted == Dtype::bfloat16 ? Code::Bfloat : Code::Float;
+    nb::dlpack::dtype dtype;
+    return describe(object, to, dtype) && to.address && !to.empty() &&
+           dtype ==
+               nb::dlpack::dtype{std::uint8_t(code), std::uint8_t(8 * element_bytes(wanted)), 1} &&
+           nb::getattr(object, requires_grad_).is(Py_False) && is_neg_(object).is(Py_False);
+  }
+
+  static nb::object empty_like(nb::handle tensor) { return empty_like_(tensor); }
+
  private:
-  static inline nb::handle type_;
+  template <std::size_t kDims>
+  static bool describe(nb::handle object, Tensor<kDims>& to, nb::dlpack::dtype& dtype) noexcept {
+    // A subclass may have its own idea of its memory.
+    if (!exchange_ || !object.type().is(type_)) return false;
+    nb::dlpack::dltensor found;
+    if (exchange_->describe(object.ptr(), &found) != 0 || found.ndim != kDims || !found.strides ||
+        found.device.device_type != nb::device::cpu::value) {
+      PyErr_Clear();
+      return false;
+    }
+    to.address = found.data ? static_cast<char*>(found.data) + found.byte_offset : nullptr;
+    std::copy_n(found.shape, kDims, to.shape.begin());
+    std::copy_n(found.strides, kDims, to.strides.begin());
+    dtype = found.dtype;
+    return true;
+  }
+
+  static inline nb::handle type_, empty_like_, is_neg_, requires_grad_;
   static inline const DLPackExchange* exchange_ = nullptr;
 };
 

@@ -30,6 +30,11 @@ StatePlan: TypeAlias = tuple[NDArray[np.int64], NDArray[np.int64]]
 
 def instruction_sets() -> list[str]: ...
 
+class RepeatedCall:
+    def run(
+        self, threads: int, q: object, k: object, v: object, k_cache: Tensor, v_cache: Tensor, out: object, /
+    ) -> Tensor | None: ...
+
 class Runner:
     def __init__(self, instruction_set: int, dtype: Dtype, /) -> None: ...
     def attend(
@@ -47,6 +52,17 @@ class Runner:
         alibi_slopes: Tensor | None,
         /,
     ) -> None: ...
+    def repeated_call(
+        self,
+        plan: Plan,
+        locations: Tensor | None,
+        last_page: int,
+        sizes: tuple[int, int, int, int, int, int],
+        head_major: bool,
+        scale: float,
+        softcap: float,
+        /,
+    ) -> RepeatedCall: ...
     def attend_sparse(
         self,
         threads: int,

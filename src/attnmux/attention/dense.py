@@ -3,6 +3,7 @@
 from typing import Literal, TypedDict, TypeVar, Unpack, overload
 
 import torch
+from torch import get_num_threads
 
 from attnmux.attention.base import Attention, Result, blank, check_pages, delivered
 from attnmux.backends.protocol import DenseCall
@@ -40,9 +41,17 @@ class _GroupedAttention(Attention[SpecT]):
         out: torch.Tensor | None,
         return_lse: bool,
     ) -> Result:
-        spec = self._spec
+        is_plain = type(cache) is PagedCache and sinks is None and alibi_slopes is None and not return_lse
         if type(batch) is not Batch:
-            batch = self._sized(batch, q, k if cache is None else None)
+            batch, is_plain = self._sized(batch, q, k if cache is None else None), False
+        elif is_plain and (repeated := batch._plans.get((self, type(k)))) is not None:
+            assert cache is not None
+            if cache._kind == self._checked_kind:
+                done: torch.Tensor | None = repeated(get_num_threads(), q, k, v, cache._k, cache._v, out)
+                if done is not None:
+                    return done
+
+        spec = self._spec
         mode = self._check_inputs(q, k, v, batch, cache)
         if sinks is not None or spec.sinks:
             sinks = self._per_head("sinks", sinks, "sinks", spec.sinks, spec.heads)
@@ -64,6 +73,10 @@ class _GroupedAttention(Attention[SpecT]):
             backend.attend(prepared, call)
         if planned.is_padding is not None:
             blank(planned.is_padding, result, lse)
+        elif is_plain and len(planned.parts) == 1 and (self, type(k)) not in batch._plans:
+            # The cpu backend takes over the checks too, for the step's other layers.
+            repeat = getattr(backend, "_repeated", None) if backend is planned.writer else None
+            batch._plans[self, type(k)] = repeat and repeat(prepared, call, planned.locations, planned.last)
         return delivered(result, out, lse)
 
     def _check_inputs(self, q: object, k: object, v: object, batch: Batch, cache: PagedCache | None) -> Mode:

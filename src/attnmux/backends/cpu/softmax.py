@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 
 import torch
 
@@ -38,6 +39,18 @@ class CpuSoftmax(CpuBackend[GroupedSpec]):
             call.sinks,
             call.alibi_slopes,
         )
+
+    def _repeated(
+        self, prepared: native.Plan, call: DenseCall, locations: torch.Tensor | None, last_page: int
+    ) -> Callable[..., torch.Tensor | None] | None:
+        """One native call that checks, writes and attends, for tensors like those of this call."""
+        spec, cache = self.spec, call.cache
+        if cache is None or spec.kv_dtype != "auto":
+            return None
+        sizes = (len(call.q), spec.heads, spec.kv_heads, spec.head_dim, spec.value_dim, cache.page_size)
+        return self._runner.repeated_call(
+            prepared, locations, last_page, sizes, cache.layout == "HND", spec.scale, spec.softcap or 0.0
+        ).run
 
 
 class CpuMLA(ComposedMLA, CpuBackend[MLASpec]):

@@ -1,0 +1,110 @@
+// A dense call that has passed Python's checks once, for the layers that follow it in a step. It
+// checks, writes and attends in one go, because a small call's time is otherwise mostly Python's.
+#pragma once
+
+#include "../attend.h"
+#include "../cache_write.h"
+#include "arguments.h"
+
+namespace attnmux {
+
+class RepeatedCall {
+ public:
+  // tokens, heads, kv_heads, head_dim, value_dim, page_size
+  using Sizes = std::array<Index, 6>;
+
+  RepeatedCall(const Kernels& kernels, Dtype dtype, PlanArgument plan,
+               const std::optional<Tensor<1>>& locations, Index last_page, Sizes sizes,
+               bool head_major, float scale, float softcap)
+      : kernels_(kernels),
+        plan_(std::move(plan)),
+        writes_(locations.has_value()),
+        last_page_(last_page),
+        sizes_(sizes),
+        head_major_(head_major) {
+    const Index tokens = sizes[0];
+    static_cast<Plan&>(problem_) = as_plan(plan_, tokens);
+    problem_.dtype = dtype, problem_.scale = scale, problem_.softcap = softcap;
+    if (!writes_) return;
+    const Index* const first = dense<Index, 1>(*locations, {tokens}, "expected dense locations");
+    locations_.assign(first, first + tokens);
+  }
+
+  // None, with nothing done, where anything is unusual. Python then serves the call or says why
+  // not.
+  nb::object run(int threads, nb::handle q, nb::handle k, nb::handle v, nb::handle k_cache,
+                 nb::handle v_cache, nb::handle given_out) const {
+    const auto [tokens, heads, kv_heads, head_dim, value_dim, page_size] = sizes_;
+    Tensor<3> queries, keys, values, results;
+    Tensor<4> k_pages, v_pages;
+    if (threads < 1 || !read(q, queries, {tokens, heads, head_dim}) ||
+        !read_pages(k_cache, k_pages, head_dim) || !read_pages(v_cache, v_pages, value_dim)) {
+      return nb::none();
+    }
+    const auto apart_from_cache = [&](const Tensor<3>& x) {
+      return apart(x, k_pages) && apart(x, v_pages);
+    };
+    if (writes_ ? !read(k, keys, {tokens, kv_heads, head_dim}) || !apart_from_cache(keys) ||
+                      !read(v, values, {tokens, kv_heads, value_dim}) || !apart_from_cache(values)
+                : !k.is_none() || !v.is_none()) {
+      return nb::none();
+    }
+    nb::object out = nb::borrow(given_out);
+    if (out.is_none()) {
+      out = head_dim == value_dim && queries.contiguous()
+                ? TorchTensors::empty_like(q)  // In half the time.
+                : q.attr("new_empty")(tokens, heads, value_dim);
+    }
+    if (!read(out, results, {tokens, heads, value_dim}) || !results.contiguous() ||
+        !apart(results, queries) || !apart_from_cache(results)) {
+      return nb::none();
+    }
+
+    Problem p = problem_;
+    p.q = as_rows(queries, p.dtype);
+    p.out = as_rows(results, p.dtype);
+    p.k = as_pages({k_pages, head_major_, std::nullopt}, p.dtype);
+    p.v = as_pages({v_pages, head_major_, std::nullopt}, p.dtype);
+    {
+      const nb::gil_scoped_release release;
+      if (writes_) {
+        write_cache({p.dtype,
+                     {{as_rows(keys, p.dtype), p.k}, {as_rows(values, p.dtype), p.v}},
+                     locations_.data(),
+                     tokens},
+                    kernels_, threads);
+      }
+      attend(p, kernels_, threads);
+    }
+    return out;
+  }
+
+ private:
+  bool read(nb::handle object, Tensor<3>& to, const std::array<Index, 3>& shape) const {
+    return TorchTensors::read_ordinary(object, problem_.dtype, to) && to.shape == shape;
+  }
+
+  bool read_pages(nb::handle object, Tensor<4>& to, Index dim) const {
+    const Index kv_heads = sizes_[2], page_size = sizes_[5];
+    return TorchTensors::read_ordinary(object, problem_.dtype, to) && to.shape[0] > last_page_ &&
+           to.shape[head_major_ ? 1 : 2] == kv_heads &&
+           to.shape[head_major_ ? 2 : 1] == page_size && to.shape[3] == dim;
+  }
+
+  template <class A, class B>
+  bool apart(const A& a, const B& b) const {
+    const Index bytes = element_bytes(problem_.dtype);
+    return overlap(a.addresses(bytes), b.addresses(bytes)).empty();
+  }
+
+  const Kernels& kernels_;
+  const PlanArgument plan_;  // Keeps alive what the problem points to.
+  Problem problem_{};
+  const bool writes_;
+  std::vector<Index> locations_;
+  const Index last_page_;
+  const Sizes sizes_;
+  const bool head_major_;
+};
+
+}  // namespace attnmux
