@@ -1,9 +1,11 @@
 """What attnmux cannot serve runs as before, and is reported."""
 
+import copy
+
 import pytest
 import torch
 import transformers
-from small_models import assert_same, check_fallback, logits, make, prompts
+from small_models import assert_same, check_fallback, logits, make, prompts, with_cache
 from transformers.masking_utils import causal_mask_function
 
 import attnmux as am
@@ -63,6 +65,34 @@ def test_dropout():
         return model.train()(**prompts()).logits
 
     check_fallback(make("llama", attention_dropout=0.5), run, "dropout")
+
+
+@pytest.mark.filterwarnings("ignore::attnmux.FallbackWarning")
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+@pytest.mark.parametrize("change", ["weights", "scale", "dropout", "mask", "padding"])
+def test_a_step_that_differs_from_the_decode_steps_before_it(name, change):
+    def run(model):
+        ids, cache = prompts()["input_ids"], transformers.DynamicCache(config=model.config)
+        for part in ids[:, :20].tensor_split([17, 18, 19], 1):
+            model(part, **with_cache(cache))
+        torch.manual_seed(0)
+        for module in model.modules():
+            if change == "scale" and hasattr(module, "scaling"):
+                module.scaling *= 30
+            if change == "dropout" and hasattr(module, "scaling"):
+                module.training = True
+        options = {
+            "weights": {"output_attentions": True},
+            "mask": {"attention_mask": torch.randn(2, 1, 1, 21)},
+            "padding": {"attention_mask": prompts("holes")["attention_mask"]},
+        }
+        out = model(ids[:, 20:], **with_cache(cache), **options.get(change, {}))
+        return out.attentions[1] if change == "weights" else out.logits
+
+    model = make(name, attention_dropout=0.5)
+    expected = run(copy.deepcopy(model))
+    hf.enable(model)
+    assert_same(run(model), expected)
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2"])

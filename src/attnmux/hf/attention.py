@@ -26,6 +26,10 @@ def attend(
 ) -> Any:
     """[batch, heads, length, dim] tensors in; ([batch, queries, heads, value_dim], None) out."""
     layer = layer_of(module) or _first_call(module)
+    if (last := layer.last_decode) is not None and not args:
+        if (out := last.again(module, query, key, value, attention_mask, kwargs)) is not None:
+            return out, None
+        layer.last_decode = None
     key, value = through_cache(module, key, value, kwargs)
     sinks = kwargs.get("s_aux") if kwargs.get("sinks") is None else kwargs["sinks"]
     try:

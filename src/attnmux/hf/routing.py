@@ -89,6 +89,7 @@ class Layer:
     notes: dict[str, None] = field(
         default_factory=dict
     )  # What ran otherwise and why, in order of appearance.
+    last_decode: Any = None  # A DecodeStep, if its last call can be repeated.
 
     def record(self, attn: Attention[Any], paged: bool = False) -> None:
         self.served_by[attn] = paged or self.served_by.get(attn, False)

@@ -23,6 +23,7 @@ _UNSERVED = {
     "dropout": "dropout",
     "output_attentions": "output_attentions",
 }
+MEANINGFUL_KEYWORDS = (*_SERVED, *_UNSERVED)
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -36,11 +37,11 @@ def screen_keywords(module: Any, kwargs: dict[str, Any], also_served: Container[
             raise Unserved(_UNSERVED.get(name, f"the keyword {name}"))
         if name in ("scaling", "softcap") and isinstance(value, torch.Tensor):
             raise Unserved(f"{name} given as a tensor")
-    if _weights_are_wanted(module):
+    if weights_are_wanted(module):
         raise Unserved("output_attentions")
 
 
-def _weights_are_wanted(module: Any) -> bool:
+def weights_are_wanted(module: Any) -> bool:
     """Some models keep that keyword to themselves. GPT-2 collects the weights by hook, and Falcon by hand."""
     collector = getattr(output_capturing, "_active_collector", None)
     if collector is not None and any(name.endswith("attentions") for name in collector.get() or ()):

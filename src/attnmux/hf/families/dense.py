@@ -9,6 +9,7 @@ from attnmux.hf.call import Call, over_parts, sinks_once
 from attnmux.hf.deferred import peek
 from attnmux.hf.pages import packed
 from attnmux.hf.placement import place
+from attnmux.hf.repeat import DecodeStep
 from attnmux.hf.visibility import Visibility
 from attnmux.specs import DenseSpec, NeoSpec, Spec, VisionSpec
 
@@ -39,6 +40,8 @@ def serve(call: Call) -> torch.Tensor:
                 q, k, v, batch, pool, sinks=sinks_once(call.sinks, first), return_lse=lse
             ),
         )
+    if pages is not None and call.q.shape[2] == 1 and attn.spec.kv_dtype == call.layer.routing.kv_dtype:
+        call.layer.last_decode = DecodeStep.of(call, attn, visibility)
     group = call.q.shape[1] // call.v.shape[1]
     return call.unpacked(out, visibility.blind, lambda: peek(call.v).mean(2).repeat_interleave(group, dim=1))
 
