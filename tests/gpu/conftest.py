@@ -3,7 +3,9 @@
 import importlib
 import os
 import pkgutil
+import sys
 import warnings
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -11,6 +13,7 @@ import pytest
 
 import attnmux as am
 import attnmux.backends.triton as package
+from attnmux import hardware
 
 # Triton reads the variable when a kernel is defined, those of its own library included. This file is
 # loaded before any test imports Triton, and leaves the variable unset for the other folders.
@@ -38,3 +41,16 @@ def build(interpreted, monkeypatch):
         return am.build(spec(**fields), backend="triton", layout=layout, page_size=page_size, strict=True)
 
     return build
+
+
+@pytest.fixture
+def vendor(isolated, monkeypatch):
+    """Installs the stand-ins of the GPU libraries. Call it to say which GPU the CPU stands for."""
+    folder, before = Path(__file__).with_name("stand_ins"), set(sys.modules)
+    monkeypatch.syspath_prepend(folder)
+    yield lambda gpu: monkeypatch.setattr(hardware, "generation_of", lambda _: gpu)
+    # transformers would take them for the real ones.
+    theirs = {path.stem for path in folder.iterdir()}
+    for name in set(sys.modules) - before:
+        if name.partition(".")[0] in theirs or name.startswith("attnmux.backends.vendors"):
+            del sys.modules[name]

@@ -1,0 +1,1 @@
+"""Only flash-attn-4 has this module."""

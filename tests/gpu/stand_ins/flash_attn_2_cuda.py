@@ -1,0 +1,1 @@
+"""Stands for the extension of flash-attn 2."""

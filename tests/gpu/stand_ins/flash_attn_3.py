@@ -1,0 +1,1 @@
+"""Stands for the package with the extension of FlashAttention 3."""
