@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from attnmux.backends.protocol import Backend, DenseCall
     from attnmux.batch import Batch
     from attnmux.cache import LatentCache, PagedCache, StateCache
+    from attnmux.handoff import Export, export
     from attnmux.lse import merge
     from attnmux.plan import Plan
 
@@ -34,6 +35,7 @@ __all__ = [
     "DenseAttention",
     "DenseCall",
     "DenseSpec",
+    "Export",
     "FallbackWarning",
     "IndexerSpec",
     "InputError",
@@ -50,6 +52,7 @@ __all__ = [
     "StateCache",
     "VisionSpec",
     "build",
+    "export",
     "merge",
     "register",
     "select",
@@ -61,11 +64,13 @@ _MODULE_OF = {
     "Batch": "batch",
     "DenseAttention": "attention",
     "DenseCall": "backends.protocol",
+    "Export": "handoff",
     "LatentCache": "cache",
     "PagedCache": "cache",
     "Plan": "plan",
     "StateCache": "cache",
     "build": "attention",
+    "export": "handoff",
     "merge": "lse",
 }
 
