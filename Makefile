@@ -3,7 +3,8 @@
 PYTHON ?= python3
 VENV := .venv
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
-PIP := $(VENV)/bin/python -m pip install --quiet --constraint constraints.txt
+# Python compiles only the modules that it imports, which is a small part of torch.
+PIP := $(VENV)/bin/python -m pip install --quiet --no-compile --constraint constraints.txt
 # Threads that spin while they wait would take the other worker's core.
 PYTEST := OMP_WAIT_POLICY=passive $(VENV)/bin/pytest --numprocesses 2 --dist loadfile
 
