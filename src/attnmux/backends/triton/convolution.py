@@ -1,0 +1,107 @@
+"""The causal convolution before the delta rule, with its SiLU.
+
+A sequence may write to the slot that it starts from. Only its first block of tokens reads that slot, so
+the same program writes it, last of all. Every other target is written by its own token's program.
+"""
+
+import triton
+import triton.language as tl
+
+from attnmux.backends.triton.linear_parts import block_at, is_slot
+
+
+@triton.jit
+def _inputs_at(
+    tokens: tl.tensor,
+    wanted: tl.tensor,
+    x: tl.tensor,
+    x_stride: tl.tensor,
+    past: tl.tensor,
+    past_stride: tl.tensor,
+    earliest: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    """[tokens, channels], counted from the sequence's first new token. Earlier ones are in its state."""
+    new = tl.load(x + tokens * x_stride, wanted & (tokens >= 0), other=0.0)
+    old = tl.load(
+        past + (tokens + WIDTH - 1) * past_stride, wanted & (tokens < 0) & (tokens >= earliest), other=0.0
+    )
+    return tl.where(tokens >= 0, new, old)
+
+
+@triton.jit(do_not_specialize=["sequences", "slots"])
+def convolution_kernel(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    state: tl.tensor,
+    out: tl.tensor,
+    x_strides: tl.tuple,
+    weight_strides: tl.tuple,
+    bias_stride: tl.tensor,
+    state_strides: tl.tuple,
+    out_strides: tl.tuple,
+    starts: tl.tensor,
+    lens: tl.tensor,
+    sources: tl.tensor,
+    targets: tl.tensor,
+    sequences: tl.tensor,
+    slots: tl.tensor,
+    CHANNELS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    WIDTH_BLOCK: tl.constexpr,
+    TOKEN_BLOCK: tl.constexpr,
+    CHANNEL_BLOCK: tl.constexpr,
+) -> None:
+    """A program for each block of tokens and of channels.
+
+    TOKEN_BLOCK is 1 where no sequence is longer, and otherwise at least WIDTH - 1, as WIDTH_BLOCK is.
+    """
+    CHANNEL_BLOCKS: tl.constexpr = (CHANNELS + CHANNEL_BLOCK - 1) // CHANNEL_BLOCK
+    program = tl.program_id(0).to(tl.int64)
+    if TOKEN_BLOCK == 1:
+        sequence, before = program // CHANNEL_BLOCKS, 0
+    else:
+        sequence, before = block_at(program // CHANNEL_BLOCKS, starts, sequences, TOKEN_BLOCK)
+    start, length, source = tl.load(starts + sequence), tl.load(lens + sequence), tl.load(sources + sequence)
+    if before >= length:
+        return
+    tokens = before + tl.arange(0, TOKEN_BLOCK).to(tl.int64)[:, None]
+    channels = program % CHANNEL_BLOCKS * CHANNEL_BLOCK + tl.arange(0, CHANNEL_BLOCK)[None, :]
+    is_channel = channels < CHANNELS
+    wanted = (tokens < length) & is_channel
+    x += start * x_strides[0] + channels * x_strides[1]
+    state += channels * state_strides[1]
+    past, has_past = state + source * state_strides[0], is_slot(source, slots)
+    earliest = tl.where(has_past, 1 - WIDTH, 0)
+    target = tl.load(targets + start + tokens, tokens < length, other=-1)
+    is_saved = is_channel & is_slot(target, slots) & (target != source)
+
+    sums = tl.full([TOKEN_BLOCK, CHANNEL_BLOCK], 0.0, tl.float32)
+    if bias is not None:
+        sums += tl.load(bias + channels * bias_stride, is_channel, other=0.0)
+    weight += channels * weight_strides[0]
+    saved = state + target * state_strides[0] - state_strides[2]
+    for tap in tl.range(WIDTH, loop_unroll_factor=min(WIDTH, 4)):
+        seen = tokens + tap - (WIDTH - 1)
+        inputs = _inputs_at(seen, wanted, x, x_strides[0], past, state_strides[2], earliest, WIDTH)
+        sums += inputs.to(tl.float32) * tl.load(weight, is_channel, other=0.0).to(tl.float32)
+        if tap > 0:
+            tl.store(saved, inputs, is_saved)
+        weight += weight_strides[1]
+        saved += state_strides[2]
+    out += (start + tokens) * out_strides[0] + channels * out_strides[1]
+    tl.store(out, sums / (1 + tl.exp(-sums)), wanted)
+
+    if (before == 0) & has_past:
+        last = length - 1  # The token whose state goes back to the source: with snapshots, any or none.
+        while (last > 0) & (tl.load(targets + start + last) != source):
+            last -= 1
+        columns = tl.arange(0, WIDTH_BLOCK).to(tl.int64)[:, None]
+        kept = (columns < WIDTH - 1) & is_channel
+        newest = _inputs_at(
+            last + columns - (WIDTH - 2), kept, x, x_strides[0], past, state_strides[2], earliest, WIDTH
+        )
+        tl.debug_barrier()  # Other threads may still be reading what this one overwrites.
+        if tl.load(targets + start + last) == source:
+            tl.store(past + columns * state_strides[2], newest, kept)

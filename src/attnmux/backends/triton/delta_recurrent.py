@@ -1,0 +1,73 @@
+"""The delta rule a token at a time (decode and snapshots), where memory is the limit.
+
+Value channels never meet, so a program keeps some of a state's columns in its registers. Each of the
+state's elements is read once, and written once for each target.
+"""
+
+import triton
+import triton.language as tl
+
+from attnmux.backends.triton.linear_parts import inverse_norm, is_slot, load_state
+
+
+@triton.jit(do_not_specialize=["longest", "slots"])
+def delta_recurrent_kernel(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    g: tl.tensor,
+    beta: tl.tensor,
+    state: tl.tensor,
+    out: tl.tensor,
+    q_strides: tl.tuple,
+    k_strides: tl.tuple,
+    v_strides: tl.tuple,
+    state_strides: tl.tuple,
+    out_strides: tl.tuple,
+    starts: tl.tensor,
+    lens: tl.tensor,
+    sources: tl.tensor,
+    targets: tl.tensor,
+    longest: tl.tensor,
+    slots: tl.tensor,
+    scale: float,
+    KEY_HEADS: tl.constexpr,
+    VALUE_HEADS: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    L2NORM: tl.constexpr,
+    KEY_BLOCK: tl.constexpr,
+    VALUE_BLOCK: tl.constexpr,
+) -> None:
+    """A program for each sequence, value head and block of values. It leaves out those above `longest`."""
+    VALUE_BLOCKS: tl.constexpr = (VALUE_DIM + VALUE_BLOCK - 1) // VALUE_BLOCK
+    program = tl.program_id(0).to(tl.int64)
+    sequence, head = program // (VALUE_BLOCKS * VALUE_HEADS), program // VALUE_BLOCKS % VALUE_HEADS
+    start, length, source = tl.load(starts + sequence), tl.load(lens + sequence), tl.load(sources + sequence)
+    if (length == 0) | (length > longest):
+        return
+    keys = tl.arange(0, KEY_BLOCK).to(tl.int64)
+    values = program % VALUE_BLOCKS * VALUE_BLOCK + tl.arange(0, VALUE_BLOCK)
+    is_key, is_value = keys < KEY_DIM, values < VALUE_DIM
+    key_head = head // (VALUE_HEADS // KEY_HEADS)
+    q += key_head * q_strides[1] + keys * q_strides[2]
+    k += key_head * k_strides[1] + keys * k_strides[2]
+    v += head * v_strides[1] + values * v_strides[2]
+    out += head * out_strides[1] + values * out_strides[2]
+    state += head * state_strides[1] + keys[:, None] * state_strides[2] + values[None, :] * state_strides[3]
+    in_state = is_key[:, None] & is_value[None, :]
+
+    held = load_state(state, state_strides[0], source, slots, in_state)
+    for row in range(start, start + length):
+        query = tl.load(q + row * q_strides[0], is_key, other=0.0).to(tl.float32)
+        key = tl.load(k + row * k_strides[0], is_key, other=0.0).to(tl.float32)
+        value = tl.load(v + row * v_strides[0], is_value, other=0.0).to(tl.float32)
+        if L2NORM:
+            query, key = query * inverse_norm(query), key * inverse_norm(key)
+        held *= tl.exp(tl.load(g + row * VALUE_HEADS + head))
+        update = tl.load(beta + row * VALUE_HEADS + head) * (value - tl.sum(held * key[:, None], 0))
+        held += key[:, None] * update[None, :]
+        tl.store(out + row * out_strides[0], scale * tl.sum(held * query[:, None], 0), is_value)
+        target = tl.load(targets + row)
+        if is_slot(target, slots):
+            tl.store(state + target * state_strides[0], held, in_state)

@@ -1,0 +1,51 @@
+"""What the linear family's kernels share. Rows, heads, channels and slots are int64 throughout."""
+
+import triton
+import triton.language as tl
+
+_SEARCHED = tl.constexpr(256)
+
+
+def blocks_in(tokens: int, sequences: int, block: int) -> int:
+    """How many numbers `block_at` gives to the blocks of sequences that lie within so many tokens."""
+    return tokens // block + sequences
+
+
+@triton.jit
+def block_at(number: tl.tensor, starts: tl.tensor, sequences: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
+    """A block's sequence, and how many of its tokens come before the block: perhaps all, or more.
+
+    Sequence i's blocks are numbered from starts[i] // BLOCK + i on. That leaves room for each, and needs
+    no table that would have to follow a batch on the device.
+    """
+    begun = 0
+    for first in range(0, sequences, _SEARCHED):
+        some = first + tl.arange(0, _SEARCHED)
+        first_blocks = tl.load(starts + some, some < sequences, other=0) // BLOCK + some
+        begun += tl.sum(((first_blocks <= number) & (some < sequences)).to(tl.int32))
+    sequence = tl.maximum(begun - 1, 0)
+    before = (number - tl.load(starts + sequence) // BLOCK - sequence) * BLOCK
+    return sequence, tl.where(begun > 0, before, 1 << 40)
+
+
+@triton.jit
+def is_slot(slot: tl.tensor, slots: tl.tensor) -> tl.tensor:
+    return (slot >= 0) & (slot < slots)
+
+
+@triton.jit
+def load_state(
+    state: tl.tensor, slot_stride: tl.tensor, slot: tl.tensor, slots: tl.tensor, mask: tl.tensor
+) -> tl.tensor:
+    """`state` points into slot 0. What is no slot holds zeros."""
+    held = tl.full(mask.shape, 0.0, tl.float32)
+    if is_slot(slot, slots):
+        held = tl.load(state + slot * slot_stride, mask, other=0.0)
+    return held
+
+
+@triton.jit
+def inverse_norm(x: tl.tensor) -> tl.tensor:
+    """Along the last axis."""
+    x = x.to(tl.float32)
+    return tl.rsqrt(tl.sum(x * x, -1) + 1e-6)
