@@ -5,6 +5,7 @@ import os
 import pkgutil
 import sys
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -21,6 +22,30 @@ with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
     importlib.import_module("triton")
     for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
         importlib.import_module(module.name)
+
+
+@pytest.fixture(autouse=True)
+def quicker_interpreter(monkeypatch):
+    """Leaves out two of its steps that change no result, and take half of its time."""
+    from triton.runtime import interpreter
+
+    # It computes checks for overflow, and then drops them.
+    builder = interpreter.interpreter_builder
+    monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
+    # It patches triton.language for a launch, and again at each call inside the launch.
+    stock, patched = interpreter.InterpretedFunction.__call__, set()
+
+    def call(self, *arguments, **named):
+        if self.fn.__module__ in patched:
+            return self.rewrite()(*arguments, **named)
+        patched.add(self.fn.__module__)
+        return stock(self, *arguments, **named)
+
+    monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", call)
+    launch = interpreter.GridExecutor.__call__
+    monkeypatch.setattr(
+        interpreter.GridExecutor, "__call__", lambda *x, **y: patched.clear() or launch(*x, **y)
+    )
 
 
 @pytest.fixture(autouse=True)
