@@ -5,10 +5,15 @@ from pathlib import Path
 
 from attnmux.backends import catalog
 from attnmux.backends.limits import FEATURES, PHASES
+from attnmux.backends.rules import Rule, describe_values, in_words
 from attnmux.layout import LAYOUTS
-from attnmux.selection.storage import describe_sizes
 
 PAGE = Path(__file__).parents[1] / "docs/selection.md"
+BEEN_THROUGH = {
+    "Hardware": ["cpu", "sdpa", "reference"],
+    "Triton's interpreter, and its compiler for sm_80, sm_90, sm_100 and gfx942": ["triton"],
+    "A stand-in only": ["fa2", "fa3", "fa4", "flashinfer", "trtllm", "flashmla", "xformers"],
+}
 
 
 def row(entry):
@@ -18,12 +23,17 @@ def row(entry):
     others += [f"heads of up to {limits.max_head_dim}"] if limits.max_head_dim else []
     others += [f"{layout} only" for layout in limits.layouts if set(limits.layouts) != set(LAYOUTS)]
     if limits.page_sizes != type(limits)().page_sizes:
-        others.append(f"pages of {describe_sizes(limits.page_sizes)}")
+        others.append(f"pages of {describe_values(limits.page_sizes)}")
+    devices = limits.devices or ["any"]
+    for when, needs in limits.requires:
+        if not when and "gpu" in dict(needs):
+            devices, needs = dict(needs)["gpu"], tuple(need for need in needs if need[0] != "gpu")
+        others += [str(Rule(when, needs))] if needs else []
     return [
         f"`{entry.name}`",
-        str(entry.priority),
+        "; ".join([str(entry.priority), *(f"{x} with {in_words(when)}" for when, x in entry.priorities)]),
         ", ".join(entry.families),
-        ", ".join(limits.devices or ["any"]),
+        ", ".join(devices),
         ", ".join(limits.dtypes),
         ", ".join(limits.kv_dtypes),
         ", ".join(limits.features) if len(missing) > 1 else " but ".join(["all", *missing]),
@@ -31,14 +41,18 @@ def row(entry):
     ]
 
 
+def table(headers, rows):
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in [headers, ["---"] * len(headers), *rows])
+
+
 def updated():
     headers = ["Name", "Priority", "Families", "Devices", "Dtypes", "`kv_dtype`", "Features", "Limits"]
     entries = [entry for entry in catalog.every_entry() if entry.target.startswith("attnmux.")]
-    table = "".join(
-        f"| {' | '.join(cells)} |\n" for cells in [headers, ["---"] * len(headers), *map(row, entries)]
-    )
+    assert {entry.name for entry in entries} == {name for names in BEEN_THROUGH.values() for name in names}
+    tested = [[", ".join(f"`{name}`" for name in names), how] for how, names in BEEN_THROUGH.items()]
+    tables = f"{table(['Backends', 'Have been through'], tested)}\n{table(headers, map(row, entries))}"
     text, count = re.subn(
-        r"(?s)(<!-- From the catalog.*?-->\n).*?(<!-- End)", rf"\1\n{table}\n\2", PAGE.read_text()
+        r"(?s)(<!-- From the catalog.*?-->\n).*?(<!-- End)", rf"\1\n{tables}\n\2", PAGE.read_text()
     )
     assert count == 1
     return text

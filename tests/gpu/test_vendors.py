@@ -1,18 +1,26 @@
 """The adapters of softmax attention, on stand-ins of their libraries."""
 
 import dataclasses
+import pickle
+import pkgutil
 
 import pytest
 import torch
 from stand_in_tools import CALLS_FILE
 
 import attnmux as am
-from attnmux.backends import catalog
+from attnmux.backends import catalog, mla
 from attnmux.backends.gpu_rows import ROWS
-from attnmux.backends.limits import unmet
+from attnmux.backends.limits import PHASES, unmet
+from attnmux.backends.vendors.sequences import Sequences
+from attnmux.plan import Plan
 from attnmux.selection.storage import Storage
 from attnmux.selection.trials import Trial
+from attnmux.testing.attentions import attention_on, reference_for
 from attnmux.testing.examiner import Examination
+from attnmux.testing.on_device import check_on_device
+from attnmux.testing.problems import problem_for
+from attnmux.testing.scenarios import Scenario
 from attnmux.testing.suite import title_of, trials_for
 
 CPU = torch.device("cpu")
@@ -76,3 +84,104 @@ if CALLS_FILE:  # `make vendor-check` adds the whole suite, on the first GPU her
 def test_conformance(vendor, entry, gpu, trial):
     vendor(gpu)
     Examination(entry.target, CPU, trial).run()
+
+
+def built(name, spec, page_size=16):
+    backend = pkgutil.resolve_name(catalog.find(name, spec.family).target)(spec, CPU)
+    return attention_on(dict.fromkeys(PHASES, backend), spec, CPU, "NHD", page_size, name != "flashinfer")
+
+
+def check(attn, *lens, batch=None, **scenario):
+    problem = problem_for(attn.spec, CPU, Scenario("", lens, **scenario))
+    reference, batch = (
+        reference_for(attn.spec, CPU, "NHD", attn.page_size),
+        batch or problem.batch(attn.page_size),
+    )
+    if problem.scenario.on_device:
+        check_on_device(problem, attn, reference)
+    else:
+        problem.check(attn, reference, batch)
+    return batch
+
+
+@pytest.mark.parametrize("name", ["fa3", "fa4", "flashinfer"])
+def test_mla_expands_a_long_context_in_pieces(vendor, monkeypatch, name):
+    monkeypatch.setattr(mla, "_MAX_EXPANDED", 1)
+    monkeypatch.setattr(mla, "_MIN_PIECE_KEYS", 32)
+    attn = built(name, dataclasses.replace(MLA, heads=2))
+    check(attn, (70, 70), (65, 96), (2, 40))
+    check(attn, (45, 33), cached=False)
+
+
+@pytest.mark.parametrize("name", ["fa2", "fa3", "fa4"])
+def test_more_queries_than_keys_in_a_window_longer_than_the_keys(vendor, name):
+    attn = built(name, dataclasses.replace(PLAIN, causal=False, window=7, sinks=True))
+    check(attn, (14, 5), (3, 0), (2, 4), cached=False)
+
+
+@pytest.mark.parametrize("name", ["fa3", "trtllm"])
+def test_a_batch_on_the_device_without_a_cache(vendor, name):
+    attn = built(name, dataclasses.replace(PLAIN, sinks=True))
+    check(attn, (2, 0), (6, 2), (0, 3), (3, 70), (2, 0), cached=False, on_device=True)
+
+
+def test_flashinfer_plans_again_only_when_another_batch_came_between(vendor, monkeypatch):
+    wrapper, plans = pkgutil.resolve_name("flashinfer:BatchDecodeWithPagedKVCacheWrapper"), []
+    monkeypatch.setattr(wrapper, "plan", lambda self, stock=wrapper.plan, **x: plans.append(stock(self, **x)))
+    attn = built("flashinfer", PLAIN)
+    first = check(attn, (1, 5), (1, 40))
+    check(attn, (1, 5), (1, 40), batch=first)
+    assert len(plans) == 1
+    check(attn, (1, 40), (1, 5))
+    check(attn, (1, 5), (1, 40), batch=first)
+    assert len(plans) == 3
+
+
+@pytest.mark.parametrize(
+    ("tokens", "switch", "on_device", "fields", "is_handed_over"),
+    [
+        (4, "", False, {}, False),
+        (5, "auto", False, {}, True),
+        (5, "1", False, {}, False),
+        (9, "", True, {}, False),
+        (5, "", False, {"sinks": True}, False),
+        (5, "", False, FP8, False),
+    ],
+)
+def test_trtllm_hands_large_steps_to_flashinfer(
+    vendor, monkeypatch, tokens, switch, on_device, fields, is_handed_over
+):
+    monkeypatch.setenv("ATTNMUX_USE_TRTLLM", switch)
+    monkeypatch.setattr(pkgutil.resolve_name("attnmux.backends.vendors.trtllm"), "TRTLLM_MOST_DECODED", 4)
+    if is_handed_over:
+        monkeypatch.delattr(pkgutil.resolve_name("flashinfer.decode"), "trtllm_batch_decode_with_kv_cache")
+    else:
+        monkeypatch.delattr(pkgutil.resolve_name("flashinfer"), "BatchDecodeWithPagedKVCacheWrapper")
+    attn = built("trtllm", dataclasses.replace(PLAIN, **fields))
+    check(attn, *[(1, 20)] * tokens, (1, 0) if on_device else (0, 0), on_device=on_device)
+
+
+@pytest.mark.parametrize("max_query_len", [1, 4])
+def test_a_plan_on_the_device_is_never_read(max_query_len):
+    """Meta tensors have no values."""
+    per_sequence, per_row = (
+        torch.empty(3, dtype=torch.int64, device="meta"),
+        torch.empty(5, dtype=torch.int32, device="meta"),
+    )
+    plan = Plan(*[per_sequence] * 4, per_row, per_row, per_row.new_empty(3, 2), 16, (max_query_len, 32))
+    sequences = Sequences(plan, per_row.device)
+    table = sequences.page_table(7)
+    sequences.refresh(plan)
+    assert sequences.page_table(7) is table and sequences.tokens == (3 if max_query_len == 1 else 5)
+
+
+@pytest.mark.parametrize(("name", "spec", "page_size"), [("flashinfer", PLAIN, 16), ("flashmla", MLA, 64)])
+def test_triton_writes_the_cache_which_can_still_be_pickled(vendor, monkeypatch, name, spec, page_size):
+    writing = pkgutil.resolve_name("attnmux.backends.vendors.writing")
+    monkeypatch.setattr(writing, "triton_runs_on", lambda _: True)
+    for torchs in ("store_skipping", "store_rows_skipping"):
+        monkeypatch.delattr(writing, torchs)
+    attn = built(name, dataclasses.replace(spec, dtype="float16"), page_size)
+    check(attn, (1, 3))
+    cache = attn.new_cache(1)
+    assert pickle.loads(pickle.dumps(cache)).nbytes == cache.nbytes

@@ -144,11 +144,11 @@ ROWS = (
         (_DECODE, 390),
         features=["on_device"],
         preferred_page_size=128,
-        requires=[{"gpu": _BLACKWELL, **_ABSORBED}, _EXPANDED],
+        requires=[{"gpu": _BLACKWELL, **_ABSORBED, "heads": [4, 8, 16, 32, 64, 128]}, _EXPANDED],
     ),
     _vendor(
         "fa2",
-        ["dense", "vision"],
+        ["dense"],
         380,
         ({"gpu": [*_AMPERE, *_SMALL_BLACKWELL]}, 430),
         features=[*_FLASH, "alibi"],
@@ -156,6 +156,7 @@ ROWS = (
         preferred_layout="NHD",
         requires=[{"gpu": _NVIDIA, **_STEPS_OF_8}],
     ),
+    _vendor("fa2", ["vision"], 380, features=["on_device"], requires=[{"gpu": _NVIDIA, **_STEPS_OF_8}]),
     _vendor(
         "flashinfer",
         ["dense"],

@@ -94,4 +94,6 @@ def unmet(limits: Limits, spec: Spec, device_type: str, phase: str, gpu: str | N
     if limits.max_head_dim is not None and (size := spec._head_size()) > limits.max_head_dim:
         reasons.append(f"head size {size} is above its limit of {limits.max_head_dim}")
     reasons += [f"does not support {name}" for name in spec._features() if name not in limits.features]
+    if wrong_device(limits, device_type):  # The rules are about the devices that it runs on.
+        return reasons
     return reasons + broken(limits._rules, facts_of(spec, device_type, phase, gpu))

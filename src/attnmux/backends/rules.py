@@ -28,7 +28,7 @@ class Rule(NamedTuple):
     needs: Condition
 
     def __str__(self) -> str:
-        return _in_words(self.needs) + (f" with {_in_words(self.when)}" if self.when else "")
+        return (f"with {in_words(self.when)}: " if self.when else "") + in_words(self.needs)
 
 
 def facts_of(spec: Spec, device_type: str, phase: str, gpu: str | None) -> Facts:
@@ -36,7 +36,8 @@ def facts_of(spec: Spec, device_type: str, phase: str, gpu: str | None) -> Facts
     for many, few in (("heads", "kv_heads"), ("value_heads", "key_heads")):
         if few in facts:
             facts["group"] = facts[many] // facts[few]
-    return facts if gpu is None else facts | {"gpu": gpu}
+    # A caller that does not know which GPU it has is not held to any.
+    return facts if gpu is None and device_type == "cuda" else facts | {"gpu": gpu or "none"}
 
 
 def holds(condition: Condition, facts: Facts) -> bool:
@@ -48,7 +49,7 @@ def broken(rules: Iterable[Rule], facts: Facts) -> list[str]:
     return [
         f"needs {Rule(when, ((name, values),))}, not {facts[name]}"
         if not when
-        else f"with {_in_words(tuple((x, (facts[x],)) for x, _ in when))} it needs "
+        else f"with {in_words(tuple((x, (facts[x],)) for x, _ in when))} it needs "
         f"{name} {describe_values(values)}, not {facts[name]}"
         for when, needs in rules
         if holds(when, facts)
@@ -87,5 +88,5 @@ def describe_values(values: Sequence[object]) -> str:
     return f"{', '.join(others)} or {last}" if others else last
 
 
-def _in_words(condition: Condition) -> str:
+def in_words(condition: Condition) -> str:
     return " and ".join(f"{name} {describe_values(values)}" for name, values in condition)

@@ -2,16 +2,17 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from attnmux.backends import catalog
 from attnmux.backends.catalog import Entry
 from attnmux.cli.terminal import progress, say, table
 from attnmux.errors import InputError
+from attnmux.hardware import generation_of
 from attnmux.platform import device_with_values
 from attnmux.selection import plugins
-from attnmux.selection.loading import is_not_installed
+from attnmux.selection.loading import is_not_installed, unavailable
 from attnmux.selection.trials import Outcome, Trial, run_trials
 from attnmux.testing.suite import title_of, trials_for
 
@@ -26,7 +27,7 @@ def check(backend: str | None, device_name: str) -> dict[str, Any]:
         entries = [entry for entry in catalog.every_entry() if entry.name != catalog.REFERENCE]
     else:
         entries, broken = list(plugins.registrations(backend)), {}
-    suites = [(entry, trials_for(entry, device.type)) for entry in entries]
+    suites = [(entry, trials_for(entry, device.type, generation_of(device))) for entry in entries]
     if backend is not None and not any(trials for _, trials in suites):
         raise InputError(f"backend {backend!r} declares nothing that the suite can run on {device}")
 
@@ -34,9 +35,15 @@ def check(backend: str | None, device_name: str) -> dict[str, Any]:
     skipped = {entry.name: f"declares nothing for {device}" for entry, _ in suites}
     with progress(sum(len(trials) for _, trials in suites)) as begin:
         for entry, trials in suites:
-            failures = _failures(entry, str(device), trials, begin)
+            absent = unavailable(entry) if trials else None
+            failures: Sequence[str | None] = (
+                [absent] * len(trials) if absent else _failures(entry, str(device), trials, begin)
+            )
             if backend is None and any(is_not_installed(entry, failure) for failure in failures):
                 skipped[entry.name] = f"is not installed; {entry.install}"
+                continue
+            if backend is None and absent:
+                skipped[entry.name] = absent
                 continue
             results += [
                 {
@@ -82,8 +89,9 @@ def show(report: dict[str, Any]) -> None:
             say(f"\n{backend}, {case}\n  {failure}")
         if len(cases) > _MOST_SHOWN:
             say(f"\n--json lists {backend}'s other failures.")
-    for name, reason in report["skipped"].items():
-        say(f"Skipped {name}: it {reason}")
+    for reason in dict.fromkeys(report["skipped"].values()):
+        names = [name for name, its_reason in report["skipped"].items() if its_reason == reason]
+        say(f"Skipped {', '.join(names)}: {'each' if len(names) > 1 else 'it'} {reason}")
     for name, reason in report["broken_plugins"].items():
         say(f"{name}: {reason}")
     verdict = f"{len(results) - failed.total()} of {len(results)} cases passed on {report['device']}."

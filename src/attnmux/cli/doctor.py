@@ -11,13 +11,18 @@ from importlib import metadata
 from typing import Any
 
 from attnmux import hardware, options
+from attnmux.backends import catalog
 from attnmux.cli.terminal import say, table
 from attnmux.errors import InputError, describe
 from attnmux.selection import plugins, store
+from attnmux.selection.loading import switched_off
 from attnmux.selection.request import Options, read_request
 from attnmux.specs import FAMILIES
 
-_PACKAGES = ("attnmux", "torch", "numpy", "transformers", "triton")
+_PACKAGES = (
+    *("attnmux", "torch", "numpy", "transformers", "triton", "flash-attn", "flash-attn-3", "flash-attn-4"),
+    *("flashinfer-python", "flash-mla", "xformers", "fla-core", "flash-qla"),
+)
 Finding = dict[str, str | None]  # A cause, and the command that would mend it.
 
 
@@ -84,6 +89,8 @@ def _invalid_variables() -> list[Finding]:
 
 def _read_variables() -> None:
     options.probe_timeout()
+    for entry in catalog.every_entry():
+        switched_off(entry)
     for family in FAMILIES.values():
         for named in read_request(family, Options()).named.values():
             try:
@@ -137,13 +144,14 @@ def show(report: dict[str, Any]) -> None:
         [
             [*(x[name] or "-" for name in columns), " ".join(x["families"]), x["cause"] or ""]
             for x in report["backends"]
+            if x["state"] != "no device"
         ],
     )
-    missing = [
-        {"cause": f"{x['name']} is not installed", "mend": x["mend"]}
-        for x in report["backends"]
-        if x["state"] == "not installed"
-    ]
+    listed = {x["name"] for x in report["backends"] if x["state"] != "no device"}
+    if idle := dict.fromkeys(x["name"] for x in report["backends"] if x["name"] not in listed):
+        say(f"No device here for {', '.join(idle)}.")
+    absent = {x["name"]: x["mend"] for x in report["backends"] if x["state"] == "not installed"}
+    missing = [{"cause": f"{name} is not installed", "mend": mend} for name, mend in absent.items()]
     for label, findings in (("Problem", report["problems"]), ("Advice", report["advice"] + missing)):
         for finding in findings:
             say(f"\n{label}: {finding['cause']}", "red" if label == "Problem" else "yellow")

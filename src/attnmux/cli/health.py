@@ -10,10 +10,13 @@ import torch
 
 from attnmux.backends import catalog
 from attnmux.backends.catalog import Entry
+from attnmux.backends.gpu_rows import OFFLINE
+from attnmux.backends.limits import wrong_device
 from attnmux.cli.terminal import progress
+from attnmux.hardware import generation_of
 from attnmux.options import VARIABLES, probe_timeout
 from attnmux.selection import plugins
-from attnmux.selection.loading import LOAD_FAILURE, is_not_installed
+from attnmux.selection.loading import LOAD_FAILURE, is_not_installed, switched_off, unavailable
 from attnmux.selection.trials import Outcome, run_trials
 from attnmux.selection.worker import is_shortage
 from attnmux.testing.suite import samples_for
@@ -26,26 +29,36 @@ def devices_here() -> list[torch.device]:
 
 
 def backend_states(devices: list[torch.device]) -> list[dict[str, Any]]:
-    """From fresh trials in child processes. A state is ok, broken, not installed or no device."""
+    """From fresh trials in child processes. A state is ok, broken, not installed, off or no device."""
     found = plugins.discover()
     owners = {name: plugin.distribution for plugin in found for name in plugin.backends}
-    states, entries = [], catalog.every_entry()
-    with progress(len(entries)) as begin:
-        for entry in entries:
+    states, work = [], []
+    for entry in catalog.every_entry():
+        fitting = [device for device in devices if not wrong_device(entry.limits, device.type)]
+        usable = [
+            (entry, x, trials) for x in fitting if (trials := samples_for(entry, x.type, generation_of(x)))
+        ]
+        if not usable:
+            cause = (
+                "serves none of these devices"
+                if fitting
+                else f"runs on {', '.join(entry.limits.devices or ())}"
+            )
+            states.append(_state(entry.name, entry.families, "no device", cause=cause))
+        elif turned_off := switched_off(entry):
+            states.append(_state(entry.name, entry.families, "off", cause=turned_off))
+        else:
+            work += usable
+    with progress(len(work)) as begin:
+        for entry, device, trials in work:
             begin(f"trying {entry.name}")
-            usable = [(device, trials) for device in devices if (trials := samples_for(entry, device.type))]
-            if not usable:
-                cause = f"runs on {', '.join(entry.limits.devices or ['nothing that was tried'])}"
-                states.append(_state(entry.name, entry.families, "no device", cause=cause))
-            for device, trials in usable:
-                outcomes = list(run_trials(entry.target, str(device), trials))
-                outcome = next((x for x in outcomes if x.failure), outcomes[0])
-                state = "not installed" if is_not_installed(entry, outcome.failure) else "broken"
-                mend = _mend(entry, device, outcome, owners.get(entry.name)) if outcome.failure else None
-                details = {"device": str(device), "detail": outcome.detail, "cause": outcome.failure}
-                states.append(
-                    _state(entry.name, entry.families, state if mend else "ok", mend=mend, **details)
-                )
+            absent = unavailable(entry)
+            outcomes = [Outcome(absent)] if absent else list(run_trials(entry.target, str(device), trials))
+            outcome = next((x for x in outcomes if x.failure), outcomes[0])
+            state = "not installed" if is_not_installed(entry, outcome.failure) else "broken"
+            mend = _mend(entry, device, outcome, owners.get(entry.name)) if outcome.failure else None
+            details = {"device": str(device), "detail": outcome.detail, "cause": outcome.failure}
+            states.append(_state(entry.name, entry.families, state if mend else "ok", mend=mend, **details))
     for plugin in found:
         if plugin.failure:
             mend = _reinstall(plugin.distribution, plugin.failure)
@@ -64,6 +77,8 @@ def _mend(entry: Entry, device: torch.device, outcome: Outcome, owner: metadata.
     cause = outcome.failure or ""
     if "ATTNMUX_PROBE_TIMEOUT" in cause:
         return f"export ATTNMUX_PROBE_TIMEOUT={min(5 * probe_timeout(), 86400):g}"
+    if entry.install and any(name in cause for name in OFFLINE):
+        return f"{entry.install} && attnmux cache clear"
     if variable := next((name for name in VARIABLES if name in cause), None):
         return f"unset {variable}"
     if is_shortage(cause) or "SIGKILL" in cause:

@@ -1,9 +1,10 @@
 """The layouts and page sizes that remain open while backends are chosen. Both phases share one cache."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from attnmux.backends.catalog import Entry
+from attnmux.backends.rules import describe_values
 from attnmux.layout import DEFAULT_PAGE_SIZE, LAYOUTS
 
 
@@ -22,7 +23,7 @@ class Storage:
             reasons.append(
                 f"needs layout {limits.layouts[0]}, but it is {self.layout} by {self.layout_source}"
             )
-        sizes = describe_sizes(limits.page_sizes)
+        sizes = describe_values(limits.page_sizes)
         if self.page_size is not None and self.page_size not in limits.page_sizes:
             reasons.append(
                 f"needs a page size of {sizes}, but it is {self.page_size} by {self.page_size_source}"
@@ -67,9 +68,3 @@ class Storage:
         yield DEFAULT_PAGE_SIZE, "default"
         strictest = min(self.chosen, key=lambda entry: len(entry.limits.page_sizes))
         yield from ((size, f"{strictest.name}'s requirement") for size in strictest.limits.page_sizes)
-
-
-def describe_sizes(sizes: Sequence[int]) -> str:
-    if len(sizes) > 6:
-        return f"{sizes[0]}, {sizes[1]}, ... {sizes[-1]}"
-    return " or ".join(map(str, sizes))

@@ -6,8 +6,9 @@ from typing import ClassVar, NamedTuple
 
 import torch
 
-from attnmux.backends.protocol import Backend, DenseCall
+from attnmux.backends.protocol import DenseCall
 from attnmux.backends.vendors.sequences import Sequences
+from attnmux.backends.vendors.writing import Writing
 from attnmux.cache.formats import FP8
 from attnmux.plan import Plan
 from attnmux.specs.softmax import GroupedSpec
@@ -61,7 +62,7 @@ def _by_kv_head(x: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
     return (torch.unflatten(x, 1, (len(factors), -1)) * factors.view(len(factors), 1, -1)).flatten(1, 2)
 
 
-class Adapter(Backend[GroupedSpec]):
+class Adapter(Writing[GroupedSpec]):
     page_size_without_cache: ClassVar[int | None] = None  # For kernels that read only pages.
 
     @abc.abstractmethod

@@ -7,7 +7,7 @@ import torch
 
 from attnmux.backends.protocol import Backend
 from attnmux.backends.vendors.base import LATENT_DIM, Adapter, Inputs, Result
-from attnmux.backends.vendors.latent import mla
+from attnmux.backends.vendors.latent import VendorMLA
 from attnmux.backends.vendors.sequences import Sequences
 from attnmux.specs import MLASpec
 from attnmux.specs.softmax import GroupedSpec
@@ -15,7 +15,7 @@ from attnmux.specs.softmax import GroupedSpec
 
 def load(spec: GroupedSpec | MLASpec, device: torch.device) -> Backend[Any]:
     if isinstance(spec, MLASpec):
-        return mla(spec, device, FlashAttention3, FlashAttention3)
+        return VendorMLA(spec, device, FlashAttention3, FlashAttention3)
     return FlashAttention3(spec, device)
 
 

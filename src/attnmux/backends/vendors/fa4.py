@@ -8,7 +8,7 @@ from flash_attn.cute import flash_attn_varlen_func
 from attnmux import hardware
 from attnmux.backends.protocol import Backend
 from attnmux.backends.vendors.base import LATENT_DIM, Adapter, Inputs, Result
-from attnmux.backends.vendors.latent import mla
+from attnmux.backends.vendors.latent import VendorMLA
 from attnmux.backends.vendors.sequences import Sequences
 from attnmux.specs import MLASpec
 from attnmux.specs.softmax import GroupedSpec
@@ -16,7 +16,7 @@ from attnmux.specs.softmax import GroupedSpec
 
 def load(spec: GroupedSpec | MLASpec, device: torch.device) -> Backend[Any]:
     if isinstance(spec, MLASpec):
-        return mla(spec, device, FlashAttention4, FlashAttention4)
+        return VendorMLA(spec, device, FlashAttention4, FlashAttention4)
     return FlashAttention4(spec, device)
 
 

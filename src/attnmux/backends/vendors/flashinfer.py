@@ -13,7 +13,7 @@ import torch
 from attnmux import hardware
 from attnmux.backends.protocol import Backend
 from attnmux.backends.vendors.base import LATENT_DIM, Adapter, Inputs, Result, from_base_2
-from attnmux.backends.vendors.latent import mla
+from attnmux.backends.vendors.latent import VendorMLA
 from attnmux.backends.vendors.sequences import Sequences, offsets_of
 from attnmux.cache.formats import FP8
 from attnmux.specs import MLASpec
@@ -25,7 +25,7 @@ _turn = threading.Lock()  # A call is several kernels that share the workspace.
 
 def load(spec: GroupedSpec | MLASpec, device: torch.device) -> Backend[Any]:
     if isinstance(spec, MLASpec):
-        return mla(spec, device, FlashInferMLA, FlashInfer)
+        return VendorMLA(spec, device, FlashInferMLA, FlashInfer)
     return FlashInfer(spec, device)
 
 
@@ -82,7 +82,8 @@ class _Wrapped(Adapter):
                 # Planning overwrites pinned memory, from which the GPU may not yet have taken the last plan.
                 slot.plan_was_sent.synchronize()
                 slot.sequences = None
-                self._plan(slot.wrapper, sequences, inputs)
+                with torch.inference_mode(False):  # A later plan may reuse its buffers.
+                    self._plan(slot.wrapper, sequences, inputs)
                 slot.plan_was_sent.record(stream)
                 slot.sequences = sequences
             out, lse = self._run(slot.wrapper, inputs)

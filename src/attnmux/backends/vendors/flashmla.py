@@ -10,8 +10,9 @@ from torch.nn.functional import pad
 
 from attnmux.backends.protocol import Backend, Rows, SparseCall
 from attnmux.backends.vendors.base import LATENT_DIM, Adapter, Inputs, Result, aligned, on, with_sinks
-from attnmux.backends.vendors.latent import mla
+from attnmux.backends.vendors.latent import VendorMLA
 from attnmux.backends.vendors.sequences import Sequences, owners_of_rows, spread
+from attnmux.backends.vendors.writing import Writing
 from attnmux.lse import merge
 from attnmux.plan import Plan, SparsePlan
 from attnmux.specs import MLASpec, SparseSpec
@@ -22,7 +23,9 @@ _QUERIES_AT_ONCE = 2048  # The kernel for fp8 rows keeps a float32 output for ea
 
 
 def load(spec: MLASpec | SparseSpec, device: torch.device) -> Backend[Any]:
-    return mla(spec, device, FlashMLADecode) if isinstance(spec, MLASpec) else FlashMLASparse(spec, device)
+    return (
+        VendorMLA(spec, device, FlashMLADecode) if isinstance(spec, MLASpec) else FlashMLASparse(spec, device)
+    )
 
 
 class FlashMLADecode(Adapter):
@@ -74,7 +77,7 @@ class _Queries:
     listed: _Keys | None
 
 
-class FlashMLASparse(Backend[SparseSpec]):
+class FlashMLASparse(Writing[SparseSpec]):
     def prepare(self, plans: SparsePlan) -> _Queries:
         plan = plans._either
         if plan.on_device:

@@ -10,6 +10,7 @@ from attnmux.backends.mla import ComposedMLA
 from attnmux.backends.protocol import Backend, DenseCall
 from attnmux.backends.vendors.base import LATENT_DIM, Adapter
 from attnmux.backends.vendors.sequences import Sequences
+from attnmux.backends.vendors.writing import Writing
 from attnmux.plan import Plan
 from attnmux.specs import DenseSpec, MLASpec
 
@@ -37,12 +38,21 @@ class _Pieces(Backend[DenseSpec]):
             adapter.attend(sequences, call)
 
 
-def mla(spec: MLASpec, device: torch.device, absorbed: Maker, expanded: Maker | None = None) -> Backend[Any]:
+class VendorMLA(Writing[MLASpec], ComposedMLA):
     """Decode is always absorbed, so a library that serves nothing else needs no `expanded`."""
 
-    def dense(form: DenseSpec, device: torch.device) -> Backend[Any]:
+    def __init__(
+        self, spec: MLASpec, device: torch.device, absorbed: Maker, expanded: Maker | None = None
+    ) -> None:
+        super().__init__(spec, device)
+        self._makers = absorbed, expanded
+        self.compose(self._dense)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.spec, self.device, *self._makers)
+
+    def _dense(self, form: DenseSpec, device: torch.device) -> Backend[Any]:
+        absorbed, expanded = self._makers
         if form.value_dim == LATENT_DIM or expanded is None:
             return absorbed(form, device)
         return _Pieces(form, device, expanded)
-
-    return ComposedMLA(spec, device).compose(dense)

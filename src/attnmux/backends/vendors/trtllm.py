@@ -11,7 +11,7 @@ from attnmux.backends.gpu_rows import TRTLLM_MOST_DECODED
 from attnmux.backends.protocol import Backend
 from attnmux.backends.vendors.base import LATENT_DIM, Adapter, Inputs, Result, from_base_2
 from attnmux.backends.vendors.flashinfer import FlashInfer
-from attnmux.backends.vendors.latent import mla
+from attnmux.backends.vendors.latent import VendorMLA
 from attnmux.backends.vendors.sequences import Sequences
 from attnmux.options import fold, variable
 from attnmux.specs import MLASpec
@@ -22,7 +22,7 @@ _NOPE_DIM = 128  # The MLA call asks for it, and has no use for it.
 
 
 def load(spec: GroupedSpec | MLASpec, device: torch.device) -> Backend[Any]:
-    return mla(spec, device, TrtllmMLA) if isinstance(spec, MLASpec) else Trtllm(spec, device)
+    return VendorMLA(spec, device, TrtllmMLA) if isinstance(spec, MLASpec) else Trtllm(spec, device)
 
 
 class _Kernels(Adapter):
