@@ -8,7 +8,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from attnmux.backends.triton.key_blocks import has_bad_page, pages_of, places_of, share_of_keys
+from attnmux.backends.triton.key_blocks import pages_of, places_of, share_of_keys
 from attnmux.backends.triton.online import LOG2_E, finish, soft_capped, weigh
 from attnmux.backends.triton.reading import head_scale, load_rows, row_pointers
 from attnmux.backends.triton.results import store_results
@@ -28,7 +28,6 @@ class Shape(NamedTuple):
     key_parts: Parts
     value_parts: Parts
     values_in_keys: bool
-    checks_pages: bool
     has_gaps: bool
 
 
@@ -68,8 +67,6 @@ def attend_kernel(
         table = tl.load(plan.key_starts + sequence)
     else:
         table = plan.page_table + sequence.to(tl.int64) * table_width
-        if SHAPE.checks_pages:
-            full_end = tl.where(has_bad_page(table, k.pages, K_FORM, full_first, full_end), 0, full_end)
     full_keys = tl.maximum(full_end - full_first, 0)
 
     queries, offset_score = _load_queries(q, k, K_FORM, token, head, exists, SHAPE)
@@ -98,15 +95,12 @@ def attend_kernel(
                 next_block += tl.where(next_block == full_first, jump, 0)
             next_page = pages_of(table, K_FORM, next_block, end, KEYS)
             place, keys = places_of(table, K_FORM, block, KEYS), block + tl.arange(0, KEYS)
-            valid = tl.full((KEYS,), True, tl.int1)
+            valid = tl.broadcast_to(page, KEYS).to(tl.uint32) < k.pages  # Others are read as zeros.
             if MASKED:
-                valid = (keys >= first) & (keys < end)
+                valid &= (keys >= first) & (keys < end)
                 visible = (keys[None, :] >= lo[:, None]) & (keys[None, :] < hi[:, None])
                 if SHAPE.has_gaps:  # A weight of zero would not hide a value of NaN.
                     valid &= tl.max(visible.to(tl.int32), 0) > 0
-                if SHAPE.checks_pages:
-                    valid &= (page >= 0) & (page < k.pages)
-                    visible &= valid[None, :]
 
             scores, key_tiles = tl.full((ROWS, KEYS), 0, tl.float32), ()
             for i in tl.static_range(len(SHAPE.key_parts)):

@@ -22,19 +22,6 @@ def share_of_keys(
 
 
 @triton.jit
-def has_bad_page(
-    table: tl.tensor, pages: tl.tensor, FORM: tl.constexpr, first: tl.tensor, end: tl.tensor
-) -> tl.tensor:
-    """Looking ahead costs far less than a mask in every block."""
-    bad, stop = tl.zeros((256,), tl.int32), tl.cdiv(end, FORM.page_size)
-    for start in range(first // FORM.page_size, stop, 256):
-        columns = start + tl.arange(0, 256)
-        page = tl.load(table + columns, columns < stop, other=0)
-        bad |= (page < 0) | (page >= pages)
-    return tl.max(bad) > 0
-
-
-@triton.jit
 def pages_of(
     table: tl.tensor, FORM: tl.constexpr, block: tl.tensor, end: tl.tensor, KEYS: tl.constexpr
 ) -> tl.tensor:

@@ -62,7 +62,7 @@ def load_rows(
         else:
             scales = _load_words(rows + FORM.scales_at, groups, has_scale, tl.uint32, FORM)
         codes = tl.load(rows + channels, wanted & (channels < FORM.body), other=0)
-        x = _from_fp8(codes, FORM, tl.float16) * _spread(scales.to(tl.float32, bitcast=True), WIDTH)
+        x = _from_fp8(codes, FORM, tl.float32) * _spread(scales.to(tl.float32, bitcast=True), WIDTH)
         if FORM.body < START + WIDTH and FORM.body < FORM.dim:
             x = tl.where(channels < FORM.body, x, _load_tail(rows, FORM, wanted, channels))
     return x.to(dtype)
@@ -70,16 +70,18 @@ def load_rows(
 
 @triton.jit
 def _from_fp8(codes: tl.tensor, FORM: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    """In a type from which `dtype` is reached quickly."""
     if FORM.converts_fp8:
         x = codes.to(tl.float8e4nv, bitcast=True).to(tl.float16)
+        if (
+            dtype == tl.bfloat16
+        ):  # The sum keeps the compiler from a direct conversion, at a quarter of the speed.
+            x = x.to(tl.float32) + 0.0
     else:
         # With the sign, exponent and mantissa moved to their places, only the exponent's bias is wrong.
-        bits = codes.to(tl.int8, bitcast=True).to(tl.int16)
-        if dtype == tl.bfloat16:
-            x = ((bits << 4) & -0x7810).to(dtype, bitcast=True) * tl.full((), 2.0**120, tl.float32).to(dtype)
-        else:
-            x = ((bits << 7) & -0x4080).to(tl.float16, bitcast=True) * 256.0
-        x = tl.where((codes & 0x7F) == 0x7F, float("nan"), x)
+        bits = codes.to(tl.int8, bitcast=True).to(tl.int32) << 20 & -0x78100000
+        x = bits.to(tl.float32, bitcast=True) * 2.0**120
+        x = tl.where(tl.abs(x) > 448.0, float("nan"), x)
     return x
 
 

@@ -121,6 +121,7 @@ def merge_splits_kernel(
     rows = tl.program_id(2) // COLUMNS * ROWS + tl.arange(0, ROWS)
     channels = tl.program_id(2) % COLUMNS * WIDTH + tl.arange(0, WIDTH)[None, :]
     token, head, exists = locate(plan, sequence, tile, rows, tl.program_id(1), SHAPE.group, SHAPE.rows)
+    exists &= rows < kept_rows
     top, total = tl.full((ROWS,), -float("inf"), tl.float32), tl.full((ROWS,), 0, tl.float32)
     sums = tl.full((ROWS, WIDTH), 0, tl.float32)
     for start in range(0, splits, SPLITS):

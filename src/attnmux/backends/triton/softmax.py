@@ -33,7 +33,6 @@ class _Work(NamedTuple):
 class _Prepared(NamedTuple):
     sequences: Sequences
     works: list[_Work]
-    checks_pages: bool
     has_gaps: bool
 
 
@@ -51,7 +50,7 @@ class TritonSoftmax(TritonBackend[GroupedSpec]):
         if values_in_keys:
             value_parts = tuple(part for part in key_parts if part[0] < spec.value_dim)
         sizes = spec.heads, self._group, spec.value_dim, blocks.rows, blocks.keys
-        return blocks, Shape(*sizes, key_parts, value_parts, values_in_keys, False, False)
+        return blocks, Shape(*sizes, key_parts, value_parts, values_in_keys, has_gaps=False)
 
     def _scheduler(self, narrow: bool) -> Scheduler:
         spec, (blocks, _) = self.spec, self._settings[narrow, False]
@@ -77,8 +76,7 @@ class TritonSoftmax(TritonBackend[GroupedSpec]):
                 works.append(
                     _Work(narrow, scheduler.tasks(plan, count).to(self.device), split_tasks, kept_rows)
                 )
-        checks_pages = plan.on_device and plan.page_table is not None
-        return _Prepared(Sequences.of(plan, self.device), works, checks_pages, has_gaps(plan))
+        return _Prepared(Sequences.of(plan, self.device), works, has_gaps(plan))
 
     def refresh(self, prepared: _Prepared, plan: Plan) -> None:
         for work in prepared.works:
@@ -91,7 +89,7 @@ class TritonSoftmax(TritonBackend[GroupedSpec]):
         inputs = stored_tokens(call.q)[0], *_with_constant_step(*k), *_with_constant_step(*v)
         for narrow, tasks, split_tasks, kept_rows in prepared.works:
             blocks, shape = self._settings[narrow, values_in_keys]
-            shape = shape._replace(checks_pages=prepared.checks_pages, has_gaps=prepared.has_gaps)
+            shape = shape._replace(has_gaps=prepared.has_gaps)
             results = Results.of(call.out, call.lse, split_tasks * spec.kv_heads * kept_rows)
             self.launch(
                 attend_kernel,
