@@ -12,7 +12,8 @@ PAGE = Path(__file__).parents[1] / "docs/selection.md"
 BEEN_THROUGH = {
     "Hardware": ["cpu", "sdpa", "reference"],
     "Triton's interpreter, and its compiler for sm_80, sm_90, sm_100 and gfx942": ["triton"],
-    "A stand-in only": ["fa2", "fa3", "fa4", "flashinfer", "trtllm", "flashmla", "xformers"],
+    "A stand-in, and its own kernels in Triton's interpreter": ["fla"],
+    "A stand-in only": ["fa2", "fa3", "fa4", "flashinfer", "trtllm", "flashmla", "flashqla", "xformers"],
 }
 
 

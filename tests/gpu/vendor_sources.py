@@ -24,6 +24,8 @@ SOURCES = {
     "flash_attn.cute": "flash-attn-4==4.0.0b36",
     "flashinfer": "flashinfer-python==0.7.2.post1",
     "flash_mla": ("https://github.com/deepseek-ai/FlashMLA", "9241ae3ef9bac614dd25e45e507e089f888280e0", "."),
+    "fla": "fla-core==0.6.2",
+    "flash_qla": "flash-qla==0.1.3",
     "xformers": "xformers==0.0.35",
 }
 # Functions that hand their keywords on.

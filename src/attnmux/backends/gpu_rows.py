@@ -38,6 +38,8 @@ _LIBRARIES = {  # The command that installs each, and the modules that show it i
     "flashinfer": ("pip install flashinfer-python", "flashinfer"),
     "trtllm": ("pip install flashinfer-python && flashinfer download-cubin", "flashinfer"),
     "flashmla": ("pip install --no-build-isolation .  # in a clone of FlashMLA", "flash_mla"),
+    "fla": ("pip install fla-core", "fla.ops"),
+    "flashqla": ("pip install flash-qla", "flash_qla"),
     "xformers": ("pip install xformers", "xformers"),
 }
 
@@ -180,6 +182,25 @@ ROWS = (
         ],
     ),
     _vendor("xformers", ["vision"], 350, requires=[{"gpu": _NVIDIA, **_STEPS_OF_8}]),
+    _vendor(
+        "flashqla",
+        ["linear"],
+        450,
+        phases=["prefill"],
+        requires=[
+            {"gpu": [*_HOPPER, *_BLACKWELL, *_SMALL_BLACKWELL], "key_dim": [128], "value_dim": [128]},
+            {"when": {"gpu": _SMALL_BLACKWELL}, "dtype": ["bfloat16"]},
+        ],
+    ),
+    _vendor(
+        "fla",
+        ["linear"],
+        400,
+        (_DECODE, 250),  # It knows no slots, so each state is copied out and back.
+        dtypes=["float16", "bfloat16", "float32"],
+        # Its chunks would multiply float32 as TF32.
+        requires=[{"when": _PREFILL, "dtype": ["float16", "bfloat16"], "key_dim": range(1, 257)}],
+    ),
     Entry(
         "triton",
         "attnmux.backends.triton:load",
