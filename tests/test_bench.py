@@ -1,5 +1,6 @@
 """`attnmux bench`, on tiny workloads."""
 
+import importlib
 import json
 import os
 import re
@@ -14,12 +15,14 @@ import torch
 from PIL import Image
 
 import attnmux as am
-from attnmux.cli.bench import chart, copies, display, heat, peers, supervisor, workloads
+from attnmux.cli.bench import chart, copies, display, heat, limits, peers, supervisor, workloads
 from attnmux.cli.bench import command as bench
 from attnmux.cli.bench.backends import field_for
 from attnmux.cli.bench.cost import Cost, cost_of
+from attnmux.cli.bench.peers import varlen
 from attnmux.cli.bench.peers.pytorch import Torch
 from attnmux.cli.bench.workloads import Workload
+from attnmux.cli.bench.yardstick import expected_of
 from attnmux.testing.problems import problem_for
 
 CPU = torch.device("cpu")
@@ -107,9 +110,9 @@ def test_the_figures_follow_from_the_times(report):
     assert report["versions"]["torch"] == torch.__version__ and report["hardware"]["name"]
     for row in report["workloads"]:
         assert set(row["backends"]) == {"cpu", "sdpa"} and row["default_backend"] == "cpu"
-        ours, limits = row["backends"]["cpu"]["seconds"], row["limit_seconds"]
+        ours, least = row["backends"]["cpu"]["seconds"], row["limit_seconds"]
         assert row["ratio"] == row["peers"]["torch"]["seconds"] / ours
-        assert row["share_of_limit"] == max(limits["arithmetic"], limits["memory"]) / ours
+        assert row["share_of_limit"] == max(least["arithmetic"], least["memory"]) / ours
 
 
 def test_another_default_backend_and_no_limits(command, without_child, monkeypatch):
@@ -228,9 +231,49 @@ def test_unavoidable_work(spec, lens, flops, nbytes):
     assert cost_of(problem_for(spec, CPU, Workload("any", spec, lens).scenario))[:2] == (flops, nbytes)
 
 
-def test_the_docs_list_the_standard_workloads():
-    standard = workloads.standard("auto", "int8")
-    section = (Path(__file__).parents[1] / "docs/command.md").read_text().split("### Workloads")[1]
+def test_a_gpus_limits_are_shares_of_a_large_product_and_copy(monkeypatch):
+    monkeypatch.setattr(limits, "_MATRIX_SIZE", 10)
+    monkeypatch.setattr(limits, "_COPIED_BYTES", 400)
+    read, rewritten = (limits.gpu_limits(Cost(500, 100, 100, x), torch.bfloat16, CPU) for x in (False, True))
+    assert read["arithmetic"].call().shape == (10, 10) and read["arithmetic"].share == 1 / 4
+    assert read["memory"].call().nbytes == 400
+    assert (read["memory"].share, rewritten["memory"].share) == (1 / 8, 1 / 4)
+
+
+def test_a_gpu_that_a_kernel_has_broken_ends_the_child_in_that_turn(monkeypatch):
+    def synchronize(device):
+        if turns[-1:] == [heat.Turn(1)]:
+            raise RuntimeError("CUDA error: an illegal memory access was encountered\nmore")
+
+    monkeypatch.setattr(torch.accelerator, "synchronize", synchronize)
+    monkeypatch.setattr(heat, "_race", lambda *_: (heat.Turn(number) for number in range(3)))
+    turns = []
+    with pytest.raises(SystemExit, match=r"illegal memory access was encountered$"):
+        turns.extend(heat.run([None], QUICK._replace(device=torch.device("cuda"))))
+    assert turns == [None, heat.Turn(0), heat.Turn(1)]
+
+
+@pytest.mark.parametrize(
+    ("spec", "lens"),
+    [(am.DenseSpec(**HEADS, window=4), ((7, 30), (1, 9))), (am.VisionSpec(**HEADS), ((9, 9), (5, 5)))],
+    ids=str,
+)
+def test_torchs_kernel_for_packed_sequences_gets_the_problem(monkeypatch, spec, lens):
+    def kernel(q, k, v, queries, keys, most_queries, most_keys, is_causal, scale, window, *_):
+        assert (most_queries, most_keys) == tuple(map(max, zip(*lens))) and window[1] == spec.causal - 1
+        called = am.DenseSpec(**HEADS, scale=scale, causal=spec.causal, window=window[0] + 1 or None)
+        return am.build(called)(q, k, v, am.Batch(queries.diff(), keys.diff())), None, None
+
+    importlib.import_module("torch.nn.attention.varlen")
+    monkeypatch.setattr(torch.ops.torch_attn, "_varlen_attn", kernel)
+    problem = problem_for(spec, CPU, Workload("any", spec, lens).scenario)
+    problem.compare(varlen.packed(problem).call(), expected_of(problem))
+
+
+@pytest.mark.parametrize(("for_gpu", "heading"), [(False, "### Workloads"), (True, "### On a GPU")])
+def test_the_docs_list_the_standard_workloads(for_gpu, heading):
+    standard = workloads.standard("auto", "int8", for_gpu)
+    section = (Path(__file__).parents[1] / "docs/command.md").read_text().split(heading)[1]
     listed = re.findall(r"`(.*?)`", section.split("\n\n")[1])
     assert listed == [x.name for x in standard] and {x.spec.dtype for x in standard} == {"bfloat16"}
     assert {x.spec.family for x in standard if x.spec.kv_dtype == "int8"} == {"dense"}

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from attnmux import hardware
 from attnmux.backends import catalog
 from attnmux.backends.limits import PHASES, unmet
 from attnmux.batch import Batch
@@ -67,10 +68,10 @@ def field_for(workload: Workload, device: torch.device) -> Field:
         return resolve(spec, local_platform(device), Options(name, strict=False), warn=lambda _: None)[0]
 
     plugins.discover()
-    usual = selected(None)
+    usual, gpu = selected(None), hardware.generation_of(device)
     field = Field(getattr(usual, phase).backend, [], {})
     for entry in catalog.entries(spec.family):
-        declares = spec.family in entry.families and not unmet(entry.limits, spec, device.type, phase)
+        declares = spec.family in entry.families and not unmet(entry.limits, spec, device.type, phase, gpu)
         if not declares or entry.name == catalog.REFERENCE:
             continue
         selection = usual if entry.name == field.default else selected(entry.name)

@@ -27,9 +27,11 @@ def bench(
     model: str | None, only: Sequence[str], device_name: str, dtype: str, kv_dtype: str, plot: Path | None
 ) -> dict[str, Any]:
     device = device_with_values(device_name)
-    available, notes = _workloads(model, dtype, kv_dtype)
+    available, notes = _workloads(model, dtype, kv_dtype, device.type == "cuda")
     chosen, rivals = workloads.starting_with(only, available), peers.installed(device)
-    conditions = Conditions(device, torch.get_num_threads(), _ROUNDS, _SAMPLE_SECONDS, copies.cold_bytes())
+    conditions = Conditions(
+        device, torch.get_num_threads(), _ROUNDS, _SAMPLE_SECONDS, copies.cold_bytes_on(device)
+    )
     with progress(1 + len(chosen)) as begin:
         begin("selecting backends")
         fields = [field_for(workload, device) for workload in chosen]
@@ -49,7 +51,7 @@ def bench(
         "hardware": hardware.hardware_of(device)._asdict(),
         "threads": conditions.threads,
         "rounds": conditions.rounds,
-        "versions": {"python": platform.python_version(), "attnmux": metadata.version("attnmux")}
+        "versions": {"python": platform.python_version(), "attnmux": _version()}
         | {peer.name: peer.version() for peer in rivals},
         "workloads": rows,
         "notes": notes,
@@ -62,15 +64,22 @@ def bench(
     return report
 
 
-def _workloads(model: str | None, dtype: str, kv_dtype: str) -> tuple[list[workloads.Workload], list[str]]:
+def _version() -> str | None:
+    """None in a checkout that is not installed."""
+    return next((x.version for x in metadata.distributions(name="attnmux")), None)
+
+
+def _workloads(
+    model: str | None, dtype: str, kv_dtype: str, for_gpu: bool
+) -> tuple[list[workloads.Workload], list[str]]:
     if model is None:
-        return workloads.standard(dtype, kv_dtype), []
+        return workloads.standard(dtype, kv_dtype, for_gpu), []
     from attnmux.hf.layer_groups import specs_of
 
     _, groups, notes = specs_of(model, dtype, kv_dtype)
     if not groups:
         raise InputError(f"{model} has no attention layer to race")
-    return workloads.of_model([group.spec for group in groups]), notes
+    return workloads.of_model([group.spec for group in groups], for_gpu), notes
 
 
 def _row(workload: workloads.Workload, field: Field, outcome: dict[str, Any]) -> dict[str, Any]:

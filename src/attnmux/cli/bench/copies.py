@@ -3,6 +3,8 @@
 import contextlib
 from pathlib import Path
 
+import torch
+
 from attnmux.cli.bench.cost import Cost
 
 _FEWEST_BYTES = 256 << 20
@@ -18,6 +20,11 @@ def cold_bytes(processors: Path = Path("/sys/devices/system/cpu")) -> int:
             sharers, size = ((cache / name).read_text().strip() for name in ("shared_cpu_list", "size"))
             kibibytes[sharers] = int(size.removesuffix("K"))
     return max(2 * 1024 * sum(kibibytes.values()), _FEWEST_BYTES)
+
+
+def cold_bytes_on(device: torch.device) -> int:
+    """A GPU's last cache is its L2, or on AMD's largest a further one of 256 MiB."""
+    return cold_bytes() if device.type == "cpu" else 2 * _FEWEST_BYTES
 
 
 def copies_for(cost: Cost, nbytes: int) -> int:

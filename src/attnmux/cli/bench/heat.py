@@ -5,6 +5,7 @@ Before any of an entrant's code runs, it says whose turn it is, so that a crash 
 
 import functools
 import itertools
+import sys
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from attnmux.cli.bench import WRONG
 from attnmux.cli.bench.copies import copies_for
 from attnmux.cli.bench.cost import Cost, cost_of
 from attnmux.cli.bench.entrant import Entrant
+from attnmux.cli.bench.limits import Limit, gpu_limits
 from attnmux.cli.bench.peers.base import Peer
 from attnmux.cli.bench.workloads import Workload
 from attnmux.cli.bench.yardstick import expected_of, unquantised
@@ -51,13 +53,30 @@ def run(heats: Sequence[Heat], conditions: Conditions) -> Iterator[Any]:
     """For each heat, turns and then a dict of results."""
     torch.set_num_threads(conditions.threads)
     torch.set_grad_enabled(False)
+    if conditions.device.index:
+        torch.accelerator.set_device_index(conditions.device.index)
     yield None
     for heat in heats:
-        try:
-            outcome = yield from _race(heat, conditions)
-        except Exception as error:
-            outcome = {"failure": describe(error)}
-        yield outcome
+        for message in _heat(heat, conditions):
+            _end_if_spent(conditions.device)
+            yield message
+
+
+def _heat(heat: Heat, conditions: Conditions) -> Iterator[Any]:
+    try:
+        outcome = yield from _race(heat, conditions)
+    except Exception as error:
+        outcome = {"failure": describe(error)}
+    yield outcome
+
+
+def _end_if_spent(device: torch.device) -> None:
+    """After a kernel's fault a GPU fails every later call, so that must end the child within its turn."""
+    try:
+        if device.type != "cpu":
+            torch.accelerator.synchronize(device)
+    except RuntimeError as error:
+        sys.exit(str(error).partition("\n")[0])
 
 
 def _race(heat: Heat, conditions: Conditions) -> Generator[Turn, None, dict[str, Any]]:
@@ -97,8 +116,9 @@ def _race(heat: Heat, conditions: Conditions) -> Generator[Turn, None, dict[str,
     cost = cost_of(ours)
     limits = _limits(cost, ours, copies_for(cost, cold_bytes))
     pace = (conditions.rounds, conditions.sample_seconds, functools.partial(_contenders, heat, conditions))
-    results |= yield from turns(calls | limits, None, conditions.device, *pace)
-    times = {turn.way: results.pop(turn).seconds for turn in limits}
+    calls |= {turn: limit.call for turn, limit in limits.items()}
+    results |= yield from turns(calls, None, conditions.device, *pace)
+    times = {turn.way: limit.share * (results.pop(turn).seconds or 0) for turn, limit in limits.items()}
     return {
         "flops": cost.flops,
         "bytes": cost.nbytes,
@@ -132,7 +152,10 @@ def _check(problem: Problem[Any], output: torch.Tensor, expected: torch.Tensor) 
     problem.compare(output, expected)
 
 
-def _limits(cost: Cost, problem: Problem[Any], copies: int) -> dict[Turn, Callable[[], Any]]:
+def _limits(cost: Cost, problem: Problem[Any], copies: int) -> dict[Turn, Limit]:
+    if problem.device.type == "cuda":
+        found = gpu_limits(cost, problem.dtype, problem.device)
+        return {Turn(NOBODY, name): limit for name, limit in found.items()}
     if problem.device.type != "cpu":
         return {}
     try:
@@ -141,6 +164,6 @@ def _limits(cost: Cost, problem: Problem[Any], copies: int) -> dict[Turn, Callab
         return {}
     reads = [read_step(cost.nbytes, cost.writes_back) for _ in range(copies)]
     return {
-        Turn(NOBODY, "arithmetic"): multiply_add_step(problem.dtype, cost.flops),
-        Turn(NOBODY, "memory"): _in_turn(reads),
+        Turn(NOBODY, "arithmetic"): Limit(multiply_add_step(problem.dtype, cost.flops)),
+        Turn(NOBODY, "memory"): Limit(_in_turn(reads)),
     }

@@ -50,7 +50,7 @@ def _ragged(shortest: int, longest: int, count: int) -> list[int]:
     return random.Random(0).sample([round(shortest * step**i) for i in range(count)], count)
 
 
-def standard(dtype: str, kv_dtype: str) -> list[Workload]:
+def standard(dtype: str, kv_dtype: str, for_gpu: bool = False) -> list[Workload]:
     """A family that has no such quantised cache keeps an unquantised one."""
     dtype = "bfloat16" if fold(dtype) == "auto" else parse_dtype(dtype)
     kv_dtype = one_of("kv_dtype", kv_dtype, KV_DTYPES)
@@ -66,7 +66,23 @@ def standard(dtype: str, kv_dtype: str) -> list[Workload]:
         dtype=dtype,
         kv_dtype=kv_dtype if kv_dtype == "fp8" else "auto",
     )
+    vision = VisionSpec(heads=16, head_dim=80, dtype=dtype)
     linear = LinearSpec(key_heads=16, value_heads=32, key_dim=128, value_dim=128, dtype=dtype)
+    if for_gpu:  # Each but decode-small keeps it busy for longer than Python takes to make the call.
+        return [
+            Workload("decode-1x262144", dense, _decode(262144)),
+            Workload("decode-256x1024", dense, _decode(1024) * 256),
+            Workload("decode-ragged", dense, _decode(*_ragged(256, 16384, 64))),
+            Workload("decode-small", small, _decode(256), stays_cached=True),
+            Workload("prefill-8192", dense, _whole(8192)),
+            Workload("prefill-chunked", dense, ((2048, 18432),)),
+            Workload("prefill-ragged", dense, _whole(*_ragged(128, 4096, 16))),
+            Workload("prefill-window", replace(dense, window=2048), _whole(16384)),
+            Workload("vision-ragged", vision, _whole(4096, 1024, 2304, 256) * 2),
+            Workload("mla-decode", mla, _decode(8192) * 128),
+            Workload("linear-prefill", linear, ((8192, 8256),) * 2),
+            Workload("linear-decode", linear, _decode(65) * 256),
+        ]
     return [
         Workload("decode-1x8192", dense, _decode(8192)),
         Workload("decode-32x1024", dense, _decode(1024) * 32),
@@ -77,42 +93,46 @@ def standard(dtype: str, kv_dtype: str) -> list[Workload]:
         Workload("prefill-ragged", dense, _whole(*_ragged(32, 1024, 16))),
         Workload("prefill-window", replace(dense, window=512), _whole(4096)),
         Workload("vision-8x197", VisionSpec(heads=12, head_dim=64, dtype=dtype), _whole(197) * 8),
-        Workload("vision-ragged", VisionSpec(heads=16, head_dim=80, dtype=dtype), _whole(1024, 256, 576, 64)),
+        Workload("vision-ragged", vision, _whole(1024, 256, 576, 64)),
         Workload("mla-decode", mla, _decode(2048) * 8),
         Workload("linear-prefill", linear, ((2048, 2112),)),
         Workload("linear-decode", linear, _decode(65) * 16),
     ]
 
 
-def of_model(specs: Sequence[Spec]) -> list[Workload]:
+def of_model(specs: Sequence[Spec], for_gpu: bool = False) -> list[Workload]:
     """Where several specs give one name, the later ones are numbered."""
     workloads, seen = [], Counter[str]()
     for spec in dict.fromkeys(specs):
-        for name, lens in _steps_of(spec).items():
+        for name, lens in _steps_of(spec, 8 if for_gpu else 1).items():
             seen[name] += 1
             workloads.append(Workload(name if seen[name] == 1 else f"{name} ({seen[name]})", spec, lens))
     return workloads
 
 
-def _steps_of(spec: Spec) -> dict[str, Lens]:
+def _steps_of(spec: Spec, times: int) -> dict[str, Lens]:
+    tokens, few, many = 1024 * times, 4 * times, 16 * times
     if not getattr(spec, "causal", True):
-        return {f"{spec.family}-1024": _whole(1024)}
+        return {f"{spec.family}-{tokens}": _whole(tokens)}
     if spec.family == "neo":  # Its decode is the dense family's.
-        return {"neo-prefill-1024": _whole(1024)}
+        return {f"neo-prefill-{tokens}": _whole(tokens)}
     if spec.family == "linear":
         kind = "convolution" if isinstance(spec, ConvSpec) else "linear"
-        return {f"{kind}-decode-16": _decode(65) * 16, f"{kind}-prefill-1024": _whole(1024)}
+        return {f"{kind}-decode-{many}": _decode(65) * many, f"{kind}-prefill-{tokens}": _whole(tokens)}
     if spec.family == "sparse":  # Only a long context has more keys than it chooses.
         kind = "indexer" if "indexer" in spec._features() else "sparse"
-        return {f"{kind}-decode-4x4096": _decode(4096) * 4, f"{kind}-prefill-chunked": ((128, 4096),)}
+        return {
+            f"{kind}-decode-{few}x4096": _decode(4096) * few,
+            f"{kind}-prefill-chunked": ((128 * times, 4096),),
+        }
     # A cache need not keep what lies beyond a window.
-    reach = getattr(spec, "window", None) or getattr(spec, "chunk", None) or 4096
-    long, short = min(reach, 4096), min(reach, 1024)
+    reach = getattr(spec, "window", None) or getattr(spec, "chunk", None) or 4096 * times
+    long, short = min(reach, 4096 * times), min(reach, 1024)
     prefix = "" if spec.family == "dense" else f"{spec.family}-"
     return {
         f"{prefix}decode-1x{long}": _decode(long),
-        f"{prefix}decode-16x{short}": _decode(short) * 16,
-        f"{prefix}prefill-1024": _whole(1024),
+        f"{prefix}decode-{many}x{short}": _decode(short) * many,
+        f"{prefix}prefill-{tokens}": _whole(tokens),
     }
 
 

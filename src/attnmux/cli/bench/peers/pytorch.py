@@ -10,6 +10,7 @@ from attnmux.cli.bench.entrant import Step, Ways
 from attnmux.cli.bench.peers.base import Peer
 from attnmux.cli.bench.peers.delta import states_of
 from attnmux.cli.bench.peers.sdpa import sdpa_ways
+from attnmux.cli.bench.peers.varlen import varlen_ways
 from attnmux.testing.problems import Problem
 from attnmux.testing.problems.linear import LinearProblem
 
@@ -30,7 +31,7 @@ class Torch(Peer):
     def ways(self, problem: Problem[Any]) -> Ways:
         if isinstance(problem, LinearProblem) and len(set(problem.query_lens)) == 1:
             return {"plain operations": functools.partial(_delta_rule, problem)}
-        return sdpa_ways(_kernel, problem)
+        return {**sdpa_ways(_kernel, problem), **varlen_ways(problem)}
 
 
 def _kernel(
