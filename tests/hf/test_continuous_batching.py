@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import random
 
 import pytest
 import torch
@@ -47,11 +48,11 @@ def computed(monkeypatch):
 
 
 def configs(sequences=1, **changes):
-    settings = {"page_size": 4, "num_blocks": 64, "max_batch_tokens": 16, "return_logprobs": True}
+    usual = {"page_size": 4, "num_blocks": 64, "max_batch_tokens": 16, "return_logprobs": True}
     generation = transformers.GenerationConfig(
         max_new_tokens=NEW_TOKENS, do_sample=sequences > 1, eos_token_id=-1, num_return_sequences=sequences
     )
-    batching = transformers.ContinuousBatchingConfig(**settings | {"auto_switch_to_flash": False} | changes)
+    batching = transformers.ContinuousBatchingConfig(**usual | {"auto_switch_to_flash": False} | changes)
     return {"generation_config": generation, "continuous_batching_config": batching}
 
 
@@ -116,6 +117,16 @@ def test_mla_is_not_expanded(computed):
     model, eager = enabled("deepseek_v3")
     assert_right(batched(model), eager)
     assert computed == [] and served(model) == [{"mla"}] * 2
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_any_window_in_any_pages(seed):
+    draw = random.Random(seed).randint
+    model = make("gemma2", sliding_window=draw(2, 20))
+    eager = copy.deepcopy(model)
+    hf.enable(model, strict=True)
+    prompts = [_tokens[-draw(1, 30) :] for _ in range(draw(1, 3))]
+    assert_right(batched(model, prompts, page_size=draw(4, 9), max_batch_tokens=draw(3, 40)), eager)
 
 
 def test_forks_and_a_cache_too_small_for_all():
