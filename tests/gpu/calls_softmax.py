@@ -3,25 +3,77 @@
 from functools import partial
 
 import torch
-from compile_check import Call
+from compile_check import MAIN_GPUS, Call
 
 import attnmux as am
 
 PREFILL, DECODE = (700, 900), (1, 5000)
 
 
+def _batch(lens, page_size):
+    counts = [-(-n // page_size) for _, n in lens]
+    table = [x.tolist() for x in torch.arange(sum(counts)).split(counts)]
+    return am.Batch(*zip(*lens), table), sum(counts)
+
+
 def dense(build, lens=(PREFILL, DECODE), cached=True, dtype="bfloat16", page_size=64, **fields):
     attn = build(page_size=page_size, dtype=dtype, **{"heads": 32, "kv_heads": 8} | fields)
-    spec, (query_lens, kv_lens) = attn.spec, zip(*lens)
-    counts = [-(-n // page_size) for n in kv_lens]
-    table = [x.tolist() for x in torch.arange(sum(counts)).split(counts)]
-    new = partial(torch.empty, dtype=getattr(torch, dtype))
+    spec, (query_lens, kv_lens), (batch, pages) = attn.spec, zip(*lens), _batch(lens, page_size)
+    new = partial(torch.zeros, dtype=getattr(torch, dtype))
     q, rows = new(sum(query_lens), spec.heads, spec.head_dim), sum(query_lens if cached else kv_lens)
     k, v = (new(rows, spec.kv_heads, dim) for dim in (spec.head_dim, spec.value_dim))
     options = {"sinks": new(spec.heads)} if spec.sinks else {}
     options |= {"alibi_slopes": new(spec.heads)} if spec.alibi else {}
-    options |= {"cache": attn.new_cache(sum(counts))} if cached else {}
-    attn(q, k, v, am.Batch(query_lens, kv_lens, table), **options)
+    options |= {"cache": attn.new_cache(pages)} if cached else {}
+    attn(q, k, v, batch, **options)
 
 
-CALLS = [Call("dense 128", partial(dense, head_dim=128), ["attend_kernel"])]
+def mla(build, lens, heads, dtype="bfloat16", **fields):
+    sizes = {"latent_dim": 512, "rope_dim": 64, "nope_dim": 128, "value_dim": 128}
+    attn = build(spec=am.MLASpec, page_size=64, heads=heads, scale=0.1, dtype=dtype, **sizes, **fields)
+    (batch, pages), tokens = _batch(lens, 64), sum(m for m, _ in lens)
+    new = partial(torch.zeros, dtype=getattr(torch, dtype))
+    attn(
+        new(tokens, heads, 192), new(tokens, 576), batch, attn.new_cache(pages), up_proj=new(heads * 256, 512)
+    )
+
+
+def _call(name, run, gpus=(), may_spill=False, **fields):
+    matrix = [] if fields.get("dtype") == "float32" else ["attend_kernel"]
+    return Call(name, partial(run, **fields), matrix, may_spill, gpus)
+
+
+_FEATURES = {"softcap": 30.0, "alibi": True, "sinks": True, "value_dim": 48}
+_SOME_TOKENS = (DECODE, (9, 5000))
+CALLS = [
+    _call("dense 64", dense, head_dim=64, heads=64, sinks=True),
+    _call("dense 128", dense, MAIN_GPUS, head_dim=128),
+    _call("dense 256", dense, head_dim=256),
+    _call("dense 128, pages of 16, NHD", dense, head_dim=128, page_size=16, layout="NHD"),
+    _call("dense 128, float16, groups of 32", dense, head_dim=128, dtype="float16", kv_heads=1),
+    _call("dense 256, softcap", dense, head_dim=256, softcap=50.0),
+    *(_call(f"dense 128, {x}", dense, head_dim=128, kv_dtype=x) for x in ("fp8", "int8", "int4")),
+    _call("vision 72", dense, spec=am.VisionSpec, head_dim=72, kv_heads=32, lens=[PREFILL], cached=False),
+    _call("mla expanded", dense, head_dim=192, value_dim=128, kv_heads=32, lens=[PREFILL], cached=False),
+    _call("mla absorbed, 16 heads", mla, heads=16, lens=[DECODE]),
+    _call("mla absorbed, 16 heads, fp8", mla, ["sm80"], heads=16, lens=[DECODE], kv_dtype="fp8"),
+    _call("mla absorbed, 128 heads", mla, heads=128, lens=_SOME_TOKENS),
+    _call("unusual: 576", dense, may_spill=True, head_dim=576),
+    _call("unusual: 256, int8", dense, may_spill=True, head_dim=256, kv_dtype="int8"),
+    _call("unusual: 46, pages of 5", dense, may_spill=True, head_dim=46, heads=56, page_size=5),
+    _call(
+        "unusual: every feature, int4",
+        dense,
+        ["gfx942"],
+        True,
+        head_dim=64,
+        kv_dtype="int4",
+        lens=[DECODE],
+        **_FEATURES,
+    ),
+    _call("unusual: float32 16", dense, ["sm90"], True, head_dim=16, dtype="float32", lens=[DECODE]),
+    *(
+        _call(f"unusual: float32 {x}", dense, (), True, head_dim=x, dtype="float32", lens=[PREFILL])
+        for x in (64, 128, 256, 576)
+    ),
+]

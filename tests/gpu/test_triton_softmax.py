@@ -17,26 +17,26 @@ from attnmux.backends import catalog
 from attnmux.backends.triton import gpus
 from attnmux.backends.triton.base import TritonBackend
 from attnmux.batch import with_key_ranges
-from attnmux.testing import examiner
-from attnmux.testing.scenarios import scenarios_for
+from attnmux.testing.examiner import Examination
 from attnmux.testing.suite import title_of, trials_for
 
 FAMILIES = ("dense", "neo", "vision", "mla")
 
 
 def suite():
-    """Of the conformance suite, a case for each family in each type, with one KV head and no long batches.
+    """Of the conformance suite, a case for each family and type, with one KV head and no long batches.
 
     `TRITON_INTERPRET=1 attnmux check --backend triton` runs all of it.
     """
     (entry,) = catalog.named("triton")
     chosen = {}
     for trial in trials_for(replace(entry, families=FAMILIES), "cpu"):
-        spec = trial.spec
-        if trial.stage == "mixed" and (spec.kv_dtype == "auto" or spec.family != "neo"):
+        spec, stage = trial.spec, trial.stage
+        in_each_stage = spec.dtype == "float32" and spec.family in ("dense", "mla")
+        if in_each_stage or (stage == "mixed" and (spec.kv_dtype == "auto" or spec.family != "neo")):
             spec = spec if spec.family == "mla" else replace(spec, heads=2, kv_heads=1)
             # The last of a kind has the most features.
-            chosen[spec.family, spec.dtype, spec.kv_dtype] = replace(trial, spec=spec, thorough=False)
+            chosen[spec.family, spec.dtype, spec.kv_dtype, stage] = replace(trial, spec=spec, thorough=False)
     return list(chosen.values())
 
 
@@ -44,33 +44,12 @@ with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
     TRIALS = suite()
 
 
-def examine(trial):
-    examiner.Examination("attnmux.backends.triton:load", torch.device("cpu"), trial).run()
-
-
 @pytest.mark.parametrize("trial", TRIALS, ids=title_of)
-def test_conformance(trial, monkeypatch):
-    monkeypatch.setattr(examiner, "scenarios_for", lambda trial: list(scenarios_for(trial))[-1:])
-    examine(trial)
+def test_conformance(trial):
+    Examination("attnmux.backends.triton:load", torch.device("cpu"), trial).run()
 
 
-@pytest.mark.parametrize(
-    ("family", "stage", "name"),
-    [
-        ("dense", "prefill", "with key ranges"),
-        ("dense", "prefill", "with queries that see no key"),
-        ("dense", "prefill", "with a batch on the device"),
-        ("mla", "decode", "with a batch on the device"),
-    ],
-)
-def test_conformance_in_other_scenarios(monkeypatch, family, stage, name):
-    trial = replace(next(x for x in TRIALS if x.spec.family == family), stage=stage)
-    [scenario] = [pair for pair in scenarios_for(trial) if pair[1].name == name]
-    monkeypatch.setattr(examiner, "scenarios_for", lambda trial: [scenario])
-    examine(trial)
-
-
-@settings(max_examples=5)
+@settings(max_examples=20)
 @given(cases())
 def test_any_case_matches_the_definition(build, case):
     fields, lens, paged, seed = case

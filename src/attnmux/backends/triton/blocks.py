@@ -8,6 +8,7 @@ from typing import NamedTuple
 from attnmux.backends.triton.base import power_of_two
 from attnmux.backends.triton.flash import Parts
 from attnmux.backends.triton.gpus import Generation, Gpu
+from attnmux.specs import Spec
 from attnmux.specs.softmax import GroupedSpec
 
 
@@ -58,6 +59,13 @@ def blocks_for(gpu: Gpu, spec: GroupedSpec, narrow: bool, values_in_keys: bool) 
         blocks = Blocks(*(_NARROW if narrow else _WIDE)[gpu.generation][size])
         if size == len(_SIZES) - 1 and not values_in_keys:
             blocks = blocks._replace(keys=blocks.keys // 2)
+        if spec.kv_dtype != "auto" and gpu.generation == "sm80" and not narrow:
+            blocks = blocks._replace(keys=min(blocks.keys, 32))  # Converting takes registers.
     if narrow:
         return blocks._replace(rows=min(max(power_of_two(spec.heads // spec.kv_heads), 16), blocks.rows))
     return blocks
+
+
+def pins_tiles(gpu: Gpu, spec: Spec) -> bool:
+    """Whether quantised rows go through `reading.pinned`."""
+    return gpu.generation.startswith("sm") and spec.dtype != "float32" and spec.kv_dtype != "auto"

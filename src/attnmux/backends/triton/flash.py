@@ -1,8 +1,5 @@
 """Softmax over one range of keys for each query, a tile of rows by a block of keys at a time."""
 
-# Triton takes a variable with an annotation for a constant, so tuples of tiles can have none.
-# mypy: disable-error-code=assignment
-
 from typing import NamedTuple
 
 import triton
@@ -10,7 +7,7 @@ import triton.language as tl
 
 from attnmux.backends.triton.key_blocks import pages_of, places_of, share_of_keys
 from attnmux.backends.triton.online import LOG2_E, finish, soft_capped, weigh
-from attnmux.backends.triton.reading import head_scale, load_rows, row_pointers
+from attnmux.backends.triton.reading import head_scale, load_rows, pinned, row_pointers
 from attnmux.backends.triton.results import store_results
 from attnmux.backends.triton.schedule import locate, this_task
 
@@ -28,6 +25,7 @@ class Shape(NamedTuple):
     key_parts: Parts
     value_parts: Parts
     values_in_keys: bool
+    pinned: bool
     has_gaps: bool
 
 
@@ -77,7 +75,8 @@ def attend_kernel(
         end_token = tl.load(plan.query_starts + sequence) + tl.load(plan.query_lens + sequence)
         position = token + (tl.load(plan.kv_lens + sequence) - end_token).to(tl.int32)
     unit = scale * LOG2_E if softcap is None and slopes is None else LOG2_E
-    top, total, sums = tl.full((ROWS,), -float("inf"), tl.float32), tl.full((ROWS,), 0, tl.float32), ()
+    top, total = tl.full((ROWS,), -float("inf"), tl.float32), tl.full((ROWS,), 0, tl.float32)
+    sums: tl.tuple = ()
     for i in tl.static_range(len(SHAPE.value_parts)):
         sums += (_zeros(ROWS, SHAPE.value_parts[i][1]),)
 
@@ -102,7 +101,8 @@ def attend_kernel(
                 if SHAPE.has_gaps:  # A weight of zero would not hide a value of NaN.
                     valid &= tl.max(visible.to(tl.int32), 0) > 0
 
-            scores, key_tiles = tl.full((ROWS, KEYS), 0, tl.float32), ()
+            scores = _zeros(ROWS, KEYS)
+            key_tiles: tl.tuple = ()
             for i in tl.static_range(len(SHAPE.key_parts)):
                 x = load_rows(
                     k,
@@ -115,6 +115,7 @@ def attend_kernel(
                     SHAPE.key_parts[i][1],
                     DTYPE,
                 )
+                x = pinned(x) if SHAPE.pinned else x
                 scores = tl.dot(queries[i], x.T, scores, input_precision="ieee")
                 key_tiles += (x,)
             if softcap is not None:
@@ -127,7 +128,8 @@ def attend_kernel(
                 scores = tl.where(visible, scores, -float("inf"))
 
             weights, kept, top, total = weigh(scores, unit, top, total)
-            weights, new_sums = weights.to(DTYPE), ()
+            weights = weights.to(DTYPE)
+            new_sums: tl.tuple = ()
             for i in tl.static_range(len(SHAPE.value_parts)):
                 if SHAPE.values_in_keys:
                     x = key_tiles[i]
@@ -143,6 +145,7 @@ def attend_kernel(
                         SHAPE.value_parts[i][1],
                         DTYPE,
                     )
+                    x = pinned(x) if SHAPE.pinned else x
                 new_sums += (tl.dot(weights, x, sums[i] * kept[:, None], input_precision="ieee"),)
             sums = new_sums
 
@@ -166,7 +169,8 @@ def _load_queries(
 ) -> tuple[tl.tensor, tl.tensor]:
     """A tile for each part, and each row's product with the offset that the cache took from its keys."""
     rows = row_pointers(q, 0, token, head)[:, None]
-    queries, offset_score = (), tl.full(token.shape, 0, tl.float32)
+    offset_score = tl.full(token.shape, 0, tl.float32)
+    queries: tl.tuple = ()
     for i in tl.static_range(len(SHAPE.key_parts)):
         channels = SHAPE.key_parts[i][0] + tl.arange(0, SHAPE.key_parts[i][1])[None, :]
         real = channels < K_FORM.dim

@@ -69,6 +69,16 @@ def load_rows(
 
 
 @triton.jit
+def pinned(tile: tl.tensor) -> tl.tensor:
+    """A 16-bit tile, through an instruction that NVIDIA's compiler cannot see into.
+
+    It would otherwise move the product's layout up to the load of quantised bytes. Then every warp
+    converts the whole tile, or the bytes are not prefetched.
+    """
+    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [tile], tile.dtype, is_pure=False, pack=2)
+
+
+@triton.jit
 def _from_fp8(codes: tl.tensor, FORM: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
     """In a type from which `dtype` is reached quickly."""
     if FORM.converts_fp8:

@@ -8,7 +8,7 @@ import triton.language as tl
 from attnmux.backends.mla import ComposedMLA
 from attnmux.backends.protocol import DenseCall
 from attnmux.backends.triton.base import TritonBackend
-from attnmux.backends.triton.blocks import Blocks, blocks_for, parts_of
+from attnmux.backends.triton.blocks import Blocks, blocks_for, parts_of, pins_tiles
 from attnmux.backends.triton.flash import Shape, attend_kernel
 from attnmux.backends.triton.results import Results, merge_splits
 from attnmux.backends.triton.schedule import Scheduler, Sequences, has_gaps
@@ -50,7 +50,9 @@ class TritonSoftmax(TritonBackend[GroupedSpec]):
         if values_in_keys:
             value_parts = tuple(part for part in key_parts if part[0] < spec.value_dim)
         sizes = spec.heads, self._group, spec.value_dim, blocks.rows, blocks.keys
-        return blocks, Shape(*sizes, key_parts, value_parts, values_in_keys, has_gaps=False)
+        return blocks, Shape(
+            *sizes, key_parts, value_parts, values_in_keys, pins_tiles(self.gpu, spec), has_gaps=False
+        )
 
     def _scheduler(self, narrow: bool) -> Scheduler:
         spec, (blocks, _) = self.spec, self._settings[narrow, False]
