@@ -38,7 +38,7 @@ _NARROW: _Table = {
     "gfx942": ((32, 64, 4, 2), (32, 64, 4, 2), (32, 64, 4, 2), (16, 32, 4, 2), (16, 32, 4, 2)),
 }
 # float32 is multiplied without tensor cores on NVIDIA's GPUs, since those would round it to TF32.
-_FLOAT32 = ((32, 32, 4, 2), (32, 32, 8, 2), (16, 16, 8, 2), (16, 16, 8, 2), (16, 16, 8, 1))
+_FLOAT32 = ((32, 32, 8, 2), (32, 16, 8, 2), (16, 16, 8, 2), (16, 16, 8, 2), (16, 16, 8, 1))
 
 
 def parts_of(dim: int) -> Parts:
@@ -60,7 +60,9 @@ def blocks_for(gpu: Gpu, spec: GroupedSpec, narrow: bool, values_in_keys: bool) 
         if size == len(_SIZES) - 1 and not values_in_keys:
             blocks = blocks._replace(keys=blocks.keys // 2)
         if spec.kv_dtype != "auto" and gpu.generation == "sm80" and not narrow:
-            blocks = blocks._replace(keys=min(blocks.keys, 32))  # Converting takes registers.
+            # Converting takes registers.
+            rows = blocks.rows if spec.value_dim <= 128 else 32
+            blocks = blocks._replace(rows=rows, keys=min(blocks.keys, 32))
     if narrow:
         return blocks._replace(rows=min(max(power_of_two(spec.heads // spec.kv_heads), 16), blocks.rows))
     return blocks

@@ -27,7 +27,7 @@ class _Work(NamedTuple):
     narrow: bool
     tasks: torch.Tensor
     split_tasks: int
-    kept_rows: int
+    kept_rows: int  # The most that a tile really has.
 
 
 class _Prepared(NamedTuple):
@@ -50,9 +50,8 @@ class TritonSoftmax(TritonBackend[GroupedSpec]):
         if values_in_keys:
             value_parts = tuple(part for part in key_parts if part[0] < spec.value_dim)
         sizes = spec.heads, self._group, spec.value_dim, blocks.rows, blocks.keys
-        return blocks, Shape(
-            *sizes, key_parts, value_parts, values_in_keys, pins_tiles(self.gpu, spec), has_gaps=False
-        )
+        pinned = pins_tiles(self.gpu, spec)
+        return blocks, Shape(*sizes, key_parts, value_parts, values_in_keys, pinned, has_gaps=False)
 
     def _scheduler(self, narrow: bool) -> Scheduler:
         spec, (blocks, _) = self.spec, self._settings[narrow, False]
@@ -75,9 +74,8 @@ class TritonSoftmax(TritonBackend[GroupedSpec]):
             count, split_tasks = scheduler.counts(plan)
             if count:
                 kept_rows = min(scheduler.rows, plan.max_query_len * self._group)
-                works.append(
-                    _Work(narrow, scheduler.tasks(plan, count).to(self.device), split_tasks, kept_rows)
-                )
+                tasks = scheduler.tasks(plan, count).to(self.device)
+                works.append(_Work(narrow, tasks, split_tasks, kept_rows))
         return _Prepared(Sequences.of(plan, self.device), works, has_gaps(plan))
 
     def refresh(self, prepared: _Prepared, plan: Plan) -> None:
@@ -88,10 +86,10 @@ class TritonSoftmax(TritonBackend[GroupedSpec]):
         spec, cache, table = self.spec, call.cache, prepared.sequences.page_table
         k, v = map(stored_tokens, (call.k, call.v)) if cache is None else stored_pages(cache, self.gpu)
         values_in_keys = _is_view(call.v, call.k) and spec.value_dim <= spec.head_dim
-        inputs = stored_tokens(call.q)[0], *_with_constant_step(*k), *_with_constant_step(*v)
+        inputs = stored_tokens(call.q)[0], *_with_constant_steps(*k), *_with_constant_steps(*v)
         for narrow, tasks, split_tasks, kept_rows in prepared.works:
             blocks, shape = self._settings[narrow, values_in_keys]
-            shape = shape._replace(has_gaps=prepared.has_gaps)
+            shape = shape._replace(pinned=shape.pinned and cache is not None, has_gaps=prepared.has_gaps)
             results = Results.of(call.out, call.lse, split_tasks * spec.kv_heads * kept_rows)
             self.launch(
                 attend_kernel,
@@ -119,9 +117,15 @@ def _is_view(v: torch.Tensor, k: torch.Tensor) -> bool:
     return v.data_ptr() == k.data_ptr() and v.stride() == k.stride()
 
 
-def _with_constant_step(stored: Stored, form: Form) -> tuple[Stored, Form]:
-    """A known stride between keys saves a 64-bit register for each row that a thread loads."""
-    return stored._replace(place_stride=tl.constexpr(stored.place_stride)), form
+def _with_constant_steps(stored: Stored, form: Form) -> tuple[Stored, Form]:
+    """Makes constants of the strides that follow no length.
+
+    That saves an address for each row that a thread loads. It also lets heads of 72 load whole vectors,
+    since of other integers Triton notes only whether 16 divides them.
+    """
+    place, head = stored.place_stride, stored.head_stride
+    head = tl.constexpr(head) if head <= place else head
+    return stored._replace(place_stride=tl.constexpr(place), head_stride=head), form
 
 
 class TritonMLA(ComposedMLA, TritonBackend[MLASpec]):
