@@ -58,7 +58,16 @@ CALLS = [
     _call("mla absorbed, 128 heads", mla, heads=128, lens=_SOME_TOKENS),
     # On sm80 these two spill a few bytes outside the loops. Blocks that do not would take a fifth more steps.
     _call("dense 128, pages of 16, NHD", dense, may_spill=True, head_dim=128, page_size=16, layout="NHD"),
-    _call("vision 72", dense, may_spill=True, spec=am.VisionSpec, head_dim=72, lens=[PREFILL], cached=False),
+    _call(
+        "vision 72",
+        dense,
+        may_spill=True,
+        spec=am.VisionSpec,
+        head_dim=72,
+        kv_heads=32,
+        lens=[PREFILL],
+        cached=False,
+    ),
     _call("unusual: 576", dense, may_spill=True, head_dim=576),
     _call("unusual: 256, int8", dense, may_spill=True, head_dim=256, kv_dtype="int8"),
     _call("unusual: 46, pages of 5", dense, may_spill=True, head_dim=46, heads=56, page_size=5),
