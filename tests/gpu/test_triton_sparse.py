@@ -15,8 +15,12 @@ from test_sparse import V4, V32, Chosen
 
 import attnmux as am
 from attnmux.backends import catalog
-from attnmux.backends.triton import sparse
+from attnmux.backends.triton import load, sparse
+from attnmux.backends.triton.base import TritonBackend
+from attnmux.testing.attentions import attention_on
 from attnmux.testing.examiner import Examination
+from attnmux.testing.problems import problem_for
+from attnmux.testing.scenarios import Scenario
 from attnmux.testing.suite import title_of, trials_for
 
 DTYPES = [torch.float32, torch.float16]
@@ -168,3 +172,25 @@ def test_ties_go_to_the_earlier_key_and_nan_is_always_chosen(build):
 def test_fp8_keys_of_the_indexer(build, head_dim, dtype):
     indexer = build(spec=am.IndexerSpec, heads=6, head_dim=head_dim, topk=9, dtype=dtype, kv_dtype="fp8")
     Keys(indexer, [(1, 40), (12, 12)]).check(lambda rows: as_scaled_rows(rows, 128, 0))
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        am.IndexerSpec(heads=2, head_dim=8, topk=4),
+        am.SparseSpec(heads=2, head_dim=8, value_dim=8, scale=1, topk=4),
+    ],
+    ids=str,
+)
+def test_a_batch_on_the_device_is_never_fetched(spec, monkeypatch):
+    """The meta device has no values to fetch."""
+    launched, meta = [], torch.device("meta")
+    monkeypatch.setattr(TritonBackend, "launch", lambda _, kernel, *args, **named: launched.append(kernel))
+    backend = load(spec, meta)
+    attn = attention_on({"prefill": backend, "decode": backend}, spec, meta, "NHD", 16, on_device=True)
+    problem = problem_for(spec, meta, Scenario("", ((3, 900), (1, 0)), on_device=True))
+    batch, cache = problem.on_device(problem.batch(16)), attn.new_cache(2)
+    for _ in range(2):
+        attn.plan(batch)
+        problem.call(attn, batch, cache)
+    assert len(launched) >= 4 and launched[: len(launched) // 2] == launched[len(launched) // 2 :]

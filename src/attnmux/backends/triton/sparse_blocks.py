@@ -16,7 +16,7 @@ _LISTED: dict[Generation, tuple[Blocks, Blocks, Blocks]] = {
     "sm86": (Blocks(32, 32, 8, 1), Blocks(16, 32, 8, 1), Blocks(16, 32, 8, 1)),
     "sm90": (Blocks(32, 64, 8, 2), Blocks(32, 32, 8, 2), Blocks(16, 32, 4, 2)),
     "sm100": (Blocks(32, 64, 8, 2), Blocks(32, 32, 8, 2), Blocks(16, 32, 4, 2)),
-    "gfx942": (Blocks(16, 32, 4, 0),) * 3,
+    "gfx942": (Blocks(16, 32, 4, 0), Blocks(16, 16, 4, 0), Blocks(16, 32, 4, 0)),
     "interpreter": (Blocks(64, 128, 4, 0), Blocks(64, 128, 4, 0), Blocks(16, 128, 4, 0)),
 }
 # For keys of up to 128 channels of 16 bits. A row is one head of one token.
@@ -39,7 +39,9 @@ def listed_blocks(gpu: Gpu, spec: SparseSpec) -> Blocks:
     many = plain if spec.kv_dtype == "auto" else quantised
     if gpu.generation != "interpreter" and _row_bytes(spec) > 2 * 576:
         return Blocks(16, 16, 8, 0)
-    return few if spec.heads <= 16 else many._replace(rows=min(many.rows, power_of_two(spec.heads)))
+    if spec.heads <= 16:
+        return few._replace(keys=min(few.keys, many.keys))
+    return many._replace(rows=min(many.rows, power_of_two(spec.heads)))
 
 
 def score_blocks(gpu: Gpu, spec: IndexerSpec) -> Blocks:
