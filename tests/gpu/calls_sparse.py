@@ -53,6 +53,7 @@ CALLS = [
     of_sparse("V4 fp8", **V4, heads=64, kv_dtype="fp8"),
     of_sparse("V4 8 heads, fp8", **V4, heads=8, kv_dtype="fp8"),
     of_sparse("V4 without indices", **V4, heads=64, indexed=False),
+    of_sparse("narrow float32", may_spill=True, head_dim=288, value_dim=256, topk=64, dtype="float32"),
     of_sparse("float32", may_spill=True, **V32, dtype="float32"),
     of_sparse(
         "odd sizes",
@@ -69,6 +70,8 @@ CALLS = [
     of_indexer("V3.2 fp8, decode", kv_dtype="fp8", tokens=1),
     of_indexer("V4 fp8", MAIN_GPUS, topk=512, ratio=4, kv_dtype="fp8"),
     of_indexer("V4, decode", topk=512, ratio=4, tokens=1),
+    of_indexer("many heads", may_spill=True, heads=200, topk=16),
+    of_indexer("few heads, decode", heads=4, head_dim=64, topk=16, tokens=1),
     of_indexer("float32", may_spill=True, dtype="float32", topk=16),
     of_indexer("largest", may_spill=True, heads=200, head_dim=576, topk=4096, dtype="float32"),
 ]
