@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from attnmux.backends.triton.reading import load_rows
+from attnmux.backends.triton.reading import load_rows, pinned
 
 
 @triton.jit
@@ -42,18 +42,14 @@ def load_parts(
     dtype: tl.constexpr,
     SHAPE: tl.constexpr,
 ) -> tl.tensor:
-    """The rows that `find_rows` found, as a tile for each part of their channels.
-
-    A tile that is `pinned` passes through an instruction that the compiler cannot see into. It would
-    otherwise move the product's layout up to the load of quantised bytes, and then not prefetch them.
-    """
+    """The rows that `find_rows` found, as a tile for each part of their channels."""
     page, place, valid = found
     tiles: tl.tuple = ()
     for i in tl.static_range(len(SHAPE.key_parts)):
         x = load_rows(
             stored, FORM, page, place, 0, valid, SHAPE.key_parts[i][0], SHAPE.key_parts[i][1], dtype
         )
-        if SHAPE.pinned and FORM.name != "plain":
-            x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, is_pure=False, pack=2)
+        if SHAPE.pinned:
+            x = pinned(x)
         tiles += (x,)
     return tiles

@@ -7,13 +7,13 @@ import triton.language as tl
 
 from attnmux.backends.protocol import IndexerCall, SparseCall
 from attnmux.backends.triton.base import TritonBackend, power_of_two
-from attnmux.backends.triton.blocks import parts_of
+from attnmux.backends.triton.blocks import parts_of, pins_tiles
 from attnmux.backends.triton.indexer_choice import Candidates, ChoiceShape, choose_kernel
 from attnmux.backends.triton.indexer_scores import ScoreShape, score_kernel
 from attnmux.backends.triton.listed import ListShape, attend_listed_kernel
 from attnmux.backends.triton.results import Results, merge_splits
 from attnmux.backends.triton.schedule import Scheduler, Sequences
-from attnmux.backends.triton.sparse_blocks import listed_blocks, narrow_parts, pins_tiles, score_blocks
+from attnmux.backends.triton.sparse_blocks import listed_blocks, narrow_parts, score_blocks
 from attnmux.backends.triton.stored import stored_rows, stored_tokens
 from attnmux.options import MAX_LENGTH
 from attnmux.plan import Plan, SparsePlan

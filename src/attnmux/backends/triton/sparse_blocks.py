@@ -37,7 +37,7 @@ def _row_bytes(spec: SparseSpec | IndexerSpec) -> int:
 def listed_blocks(gpu: Gpu, spec: SparseSpec) -> Blocks:
     plain, quantised, few = _LISTED[gpu.generation]
     many = plain if spec.kv_dtype == "auto" else quantised
-    if gpu.generation != "interpreter" and _row_bytes(spec) > 2 * 576:
+    if gpu.generation != "interpreter" and (spec.dtype == "float32" or _row_bytes(spec) > 2 * 576):
         return Blocks(16, 16, 8, 0)
     if spec.heads <= 16:
         return few._replace(keys=min(few.keys, many.keys))
@@ -61,7 +61,3 @@ def narrow_parts(spec: SparseSpec) -> Parts:
     if spec.kv_dtype == "fp8" and spec.head_dim == 512:  # V4's last 64 channels are not quantised.
         parts[-1:] = (384, 64), (448, 64)
     return tuple(part for part in parts if part[0] < spec.head_dim)
-
-
-def pins_tiles(gpu: Gpu, spec: SparseSpec | IndexerSpec) -> bool:
-    return gpu.generation.startswith("sm") and spec.dtype != "float32"
