@@ -2,6 +2,7 @@
 
 PYTHON ?= python3
 VENV := .venv
+CALLERS_PYTHON := PATH='$(PATH)' $(PYTHON)
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 # Python compiles only the modules that it imports, which is a small part of torch.
 PIP := $(VENV)/bin/python -m pip install --quiet --no-compile --constraint constraints.txt
@@ -21,7 +22,8 @@ SEED ?= 0
 RANDOM_CASES := cmake -S . -G Ninja --log-level=WARNING -DATTNMUX_RANDOM_CASES=ON -DATTNMUX_WERROR=ON
 SANITIZERS := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
 
-.PHONY: demo test lint format bench sanitize neon vendor-check test-vllm bench-vllm clean
+.PHONY: demo test lint format bench sanitize neon compile-check vendor-check gpu-check gpu-check-stage \
+	test-vllm bench-vllm clean
 
 demo: $(VENV)/installed
 	{ cat LICENSE; echo; echo 'Summarise the text above in two sentences.'; } | \
@@ -61,8 +63,19 @@ neon: $(VENV)/build-tools
 	cmake --build build/neon
 	qemu-aarch64 -L /usr/aarch64-linux-gnu build/neon/random_cases $(SEED) $(CASES)
 
+compile-check: $(VENV)/installed
+	$(VENV)/bin/python tests/gpu/compile_check.py --sweep
+
 vendor-check: $(VENV)/installed $(VENV)/tools
 	$(VENV)/bin/python tests/gpu/vendor_sources.py build/vendors $(SOURCES)
+	$(VENV)/bin/python tests/gpu/fla_interpreted.py build/vendors
+
+# With the caller's Python and not that of .venv, whose torch may be built for CPUs.
+gpu-check:
+	$(CALLERS_PYTHON) tests/gpu/gpu_check.py $(OPTIONS)
+
+gpu-check-stage:
+	$(CALLERS_PYTHON) tests/gpu/gpu_check.py --stage
 
 test-vllm: $(VLLM)/installed
 	$(VLLM)/bin/pytest tests/vllm_engine
