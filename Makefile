@@ -4,7 +4,8 @@ PYTHON ?= python3
 VENV := .venv
 CALLERS_PYTHON := PATH='$(PATH)' $(PYTHON)
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
-# Python compiles only the modules that it imports, which is a small part of torch.
+# Python compiles only the modules that it imports, which is a small part of torch, and must keep them.
+unexport PYTHONDONTWRITEBYTECODE
 PIP := $(VENV)/bin/python -m pip install --quiet --no-compile --constraint constraints.txt
 # Threads that spin while they wait would take the other worker's core.
 PYTEST := OMP_WAIT_POLICY=passive $(VENV)/bin/pytest --numprocesses 2 --dist loadfile
