@@ -44,7 +44,20 @@ std::vector<InstructionSet> detect() {
   return sets;
 }
 
+unsigned amd_family() {
+#ifdef ATTNMUX_X86
+  unsigned eax, ebx, ecx, edx;
+  if (__get_cpuid(0, &eax, &ebx, &ecx, &edx) && ebx == signature_AMD_ebx &&
+      __get_cpuid(1, &eax, &ebx, &ecx, &edx)) {
+    return (eax >> 8 & 0xf) + (eax >> 20 & 0xff);
+  }
+#endif
+  return 0;
+}
+
 }  // namespace
+
+const bool is_zen5_or_later = amd_family() >= 0x1a;
 
 const std::vector<InstructionSet>& instruction_sets() {
   static const std::vector<InstructionSet> sets = detect();

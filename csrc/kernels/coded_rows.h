@@ -61,7 +61,7 @@ class CodedKeys : public CodedRows<S> {
       Vec whole[2];
       for (int i = 0; i < 2; ++i) {
         whole[i] = load(x + g * kIntGroup + i * kLanes) * (1 / unit);
-        whole[i] -= fraction(whole[i]);
+        whole[i] = nearest_whole(whole[i]);
       }
       // The total meets the base, in the high half of a pair, as two bfloat16 that add up to it.
       const Vec total = splat(sum_of(whole[0] + whole[1])), high = Vec(Bits(total) & 0xffff0000);

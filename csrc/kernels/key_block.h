@@ -8,17 +8,18 @@
 namespace attnmux::ATTNMUX_ISA {
 
 constexpr Index kBlockKeys = 64;
+constexpr Index kLongBlockKeys = 128;
 
 // Blocks end at multiples of their size, so a row's sums do not depend on where its task begins.
-inline Range block_from(Index key, Range keys, Index size = kBlockKeys) {
+inline Range block_from(Index key, Range keys, Index size) {
   return {key, std::min(keys.end, (key / size + 1) * size)};
 }
 
 // The addresses of KV head 0 for each key.
 struct KeyBlock {
   Range keys;
-  char* k[kBlockKeys];
-  char* v[kBlockKeys];
+  char* k[kLongBlockKeys];
+  char* v[kLongBlockKeys];
   const ListedKey* listed = nullptr;
   Index first_run = 1, run = 1;  // How many keys lie in the first page, and in each later one.
 
@@ -26,15 +27,15 @@ struct KeyBlock {
 
   // The block that comes after `done`, in this task or the following one. Returns whose it is.
   const Task& locate_after(const Problem& p, const Task& task, Range done,
-                           Following<Task> following) {
+                           Following<Task> following, Index size) {
     const Task* const other = done.end < task.keys.end ? nullptr : following.claim();
-    locate(p, other ? *other : task, other ? other->keys.begin : done.end);
+    locate(p, other ? *other : task, other ? other->keys.begin : done.end, size);
     return other ? *other : task;
   }
 
-  void locate(const Problem& p, const Task& task, Index key) {
+  void locate(const Problem& p, const Task& task, Index key, Index size) {
     const Index sequence = task.sequence;
-    const Range block = block_from(key, task.keys);
+    const Range block = block_from(key, task.keys, size);
     if (!p.listed) return locate(p, p.k, p.v, sequence, block);
     keys = block;
     listed = p.listed + p.sequences[sequence].key_start + keys.begin;
@@ -98,7 +99,7 @@ class BlockMemory {
     }
   }
 
-  Stretch stretches_[2 * kBlockKeys];
+  Stretch stretches_[2 * kLongBlockKeys];
   Index count_ = 0;
 };
 

@@ -22,9 +22,10 @@ float only_multiply_add(Index operations, float operand) {
 
 inline float only_read(char* data, Index bytes, bool write_back) {
   constexpr Index kAhead = 8192;
+  const auto start = reinterpret_cast<std::uintptr_t>(data);
   Bits total{};
   for (Index line = 0; line + kCacheLine <= bytes; line += kCacheLine) {
-    prefetch_line(data + std::min(line + kAhead, bytes - 1));
+    prefetch_lines<1>(start + line + kAhead, start + bytes - 1);
     UNROLL for (Index i = 0; i < kCacheLine; i += sizeof total) {
       total ^= load<Bits>(data + line + i);
       if (write_back) store(data + line + i, total);

@@ -29,15 +29,16 @@ class NarrowKernel {
   // many as share the token rows that are being fetched.
   void run(float* partials, Following<Task> following) {
     const bool adjoin = BlockMemory::heads_adjoin(p_.k) && BlockMemory::heads_adjoin(p_.v);
-    const Index token_bytes = p_.k.row_bytes + p_.v.row_bytes;
-    const Index together =
-        p_.k.token_major() && adjoin ? std::max<Index>(kTokenFetchBytes / token_bytes, 1) : 1;
+    const Fetch fetch = !(p_.k.token_major() && adjoin) ? kHeadByHead
+                        : fetches_into_l1()             ? kWholeTokens
+                                                        : kPartsOfTokens;
+    const Index together = std::max<Index>(fetch.bytes / (p_.k.row_bytes + p_.v.row_bytes), 1);
     const auto first_of = [&](Range heads) {
       return Range{heads.begin,
                    heads.begin + ceil_div(heads.size(), ceil_div(heads.size(), together))};
     };
     KeyBlock blocks[2], *block = blocks, *next = blocks + 1;
-    block->locate(p_, task_, task_.keys.begin);
+    block->locate(p_, task_, task_.keys.begin, fetch.keys);
     BlockMemory(p_, *block, first_of(task_.heads)).over(1).step();
     for (Index t = 0; t < tile_count_; ++t) start_tile(t);
     for (bool more = !block->keys.empty(); more; std::swap(block, next)) {
@@ -47,7 +48,8 @@ class NarrowKernel {
         const Range heads = first_of(rest);
         rest.begin = heads.end;
         const Range coming =
-            rest.empty() ? next->locate_after(p_, task_, block->keys, following).heads : rest;
+            rest.empty() ? next->locate_after(p_, task_, block->keys, following, fetch.keys).heads
+                         : rest;
         BlockMemory memory(p_, rest.empty() ? *next : *block, first_of(coming));
         Lookahead ahead = memory.over(heads.size() * head_work);
         for (Index head = heads.begin; head < heads.end; ++head) update_head(head, *block, ahead);
@@ -61,8 +63,16 @@ class NarrowKernel {
   using Keys = std::conditional_t<kCoded, CodedKeys<S>, StreamedRows<S, kInPairs>>;
   using Values = std::conditional_t<kCoded, CodedValues<S>, StreamedRows<S, kInPairs>>;
   using Exact = std::conditional_t<kCoarse, BFloat16, S>;  // What the weights must be good for.
-  // Of K and V together. Less leaves DRAM's pages too soon, and more overruns the L1 cache.
-  static constexpr Index kTokenFetchBytes = 1536;
+
+  // The keys of a block, and how much of each one's K and V is fetched at a time.
+  struct Fetch {
+    Index keys, bytes;
+  };
+  static constexpr Fetch kHeadByHead{kBlockKeys, 0};
+  // Less leaves DRAM's pages too soon, and more overruns the L1 cache.
+  static constexpr Fetch kPartsOfTokens{kBlockKeys, 1536};
+  // On Zen 5, parts of tokens come up to a third more slowly.
+  static constexpr Fetch kWholeTokens{kBlockKeys / 2, 16384};
 
   // Lane i of a vector of scores belongs to row i % slots and to key i / slots.
   struct Tile {

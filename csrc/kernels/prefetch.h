@@ -3,13 +3,28 @@
 
 #include <algorithm>
 
+#include "../instruction_sets.h"
 #include "../simd/vector.h"
 #include "../tensors.h"
 
 namespace attnmux::ATTNMUX_ISA {
 
-// Into L2, which can have more fetches under way than L1: a quarter more bytes a second on Zen 4.
-ALWAYS_INLINE void prefetch_line(const void* address) { __builtin_prefetch(address, 0, 2); }
+// Zen 4 reads a quarter more bytes a second into L2 than into L1, and Zen 5 a tenth fewer. Only the
+// AVX-512 builds ask, so the tests on a Zen 5 take both ways.
+ALWAYS_INLINE bool fetches_into_l1() { return kLanes == 16 && is_zen5_or_later; }
+
+// Takes no line past that of `last`.
+template <int kLines>
+ALWAYS_INLINE void prefetch_lines(std::uintptr_t first, std::uintptr_t last) {
+  const auto line = [=](int i) {
+    return reinterpret_cast<const void*>(std::min(first + i * kCacheLine, last));
+  };
+  if (fetches_into_l1()) {
+    UNROLL for (int i = 0; i < kLines; ++i) __builtin_prefetch(line(i), 0, 3);
+  } else {
+    UNROLL for (int i = 0; i < kLines; ++i) __builtin_prefetch(line(i), 0, 2);
+  }
+}
 
 struct Stretch {
   const char* data;
@@ -31,9 +46,7 @@ class Lookahead {
 
   ALWAYS_INLINE void step(Index work = 1) {
     for (owed_ += pace_ * work; owed_ > 0; owed_ -= kBurst) {
-      UNROLL for (Index i = 0; i < kBurstBytes; i += kCacheLine) {
-        prefetch_line(reinterpret_cast<const void*>(std::min(next_ + i, last_)));
-      }
+      prefetch_lines<kBurstBytes / kCacheLine>(next_, last_);
       if ((next_ += kBurstBytes) > last_) take_stretch();
     }
   }

@@ -35,8 +35,8 @@ ALWAYS_INLINE Vec exp2_near_zero(Vec f) {
 template <class T>
 ALWAYS_INLINE Vec exp2(Vec x) {
 #ifdef ATTNMUX_HAS_TIMES_EXP2
-  const Vec f = fraction(x);
-  return times_exp2(exp2_near_zero<T>(f), x - f);
+  const Vec whole = nearest_whole(x);
+  return times_exp2(exp2_near_zero<T>(x - whole), whole);
 #else
   // Adding this rounds to an integer and leaves it, biased as an exponent, in the low bits.
   const Vec rounder = splat(0x1.8p23f + 127);

@@ -25,6 +25,7 @@ class WideKernel {
       : p_(p),
         task_(task),
         scoring_(p, task.heads.begin),
+        block_keys_(block_keys(p, task)),
         depth_(ceil_div(p.k.dim, kPerOperand<T>)),
         q_depth_(round_up(depth_, kLanes)),
         value_dim_(round_up(p.v.dim, kLanes)),
@@ -38,20 +39,20 @@ class WideKernel {
         tiles_(scratch.take<Tile>(tile_count_)),
         queries_(scratch.take<Vec>(tile_count_ * q_depth_ * kTileVectors)),
         values_(scratch.take<Vec>(tile_count_ * value_dim_ * kTileVectors)),
-        scores_(scratch.take<Vec>(kBlockKeys * kTileVectors)),
-        k_(scratch.take<float>(kBlockKeys * k_stride_)),
-        v_(staged_once_ ? k_ : scratch.take<float>(kBlockKeys / kPerOperand<T> * v_stride_)),
+        scores_(scratch.take<Vec>(block_keys_ * kTileVectors)),
+        k_(scratch.take<float>(block_keys_ * k_stride_)),
+        v_(staged_once_ ? k_ : scratch.take<float>(block_keys_ / kPerOperand<T> * v_stride_)),
         finished_(scratch.take<float>(kLanes * value_dim_)) {}
 
   void run(float* partials, Following<Task> following) {
     KeyBlock block;
-    block.locate(p_, task_, task_.keys.begin);
+    block.locate(p_, task_, task_.keys.begin, block_keys_);
     BlockMemory(p_, block, task_.heads).over(1).step();
     for (Index t = 0; t < tile_count_; ++t) describe_tile(t);
     for (Range keys{0, task_.keys.begin}; keys.end < task_.keys.end;) {
       keys = block.keys;
       p_.k.format == Format::plain ? stage<T, false>(block) : stage<Decoded<T>, true>(block);
-      const Task& coming = block.locate_after(p_, task_, keys, following);
+      const Task& coming = block.locate_after(p_, task_, keys, following, block_keys_);
       Index work = 0;
       for (Index t = 0; t < tile_count_; ++t)
         work += work_of(overlap(tiles_[t].visibility.any, keys));
@@ -82,6 +83,13 @@ class WideKernel {
 
     ALWAYS_INLINE void step(Index work) { keys.step(work), rows.step(work); }
   };
+
+  // Pairs halve a block's products, and a longer one wins back what their ends cost. Few rows wait
+  // for memory instead. The length shows in the bits, so it follows the sequence and not the task.
+  static Index block_keys(const Problem& p, const Task& task) {
+    const bool many_rows = p.sequences[task.sequence].query_len * p.group() > 2 * kTileRows;
+    return kPaired<T> && many_rows ? kLongBlockKeys : kBlockKeys;
+  }
 
   Index work_of(Range keys) const { return keys.size() * (p_.k.dim + p_.v.dim); }
 
@@ -140,11 +148,11 @@ class WideKernel {
     }
   }
 
-  // Key j lands in row j % kBlockKeys. The register tiles reach a little past the block's keys, and
-  // find zeros there.
+  // Key j lands in row j % block_keys_. The register tiles reach a little past the block's keys,
+  // and find zeros there.
   template <class E, bool kQuantised>
   void stage(const KeyBlock& block) {
-    const Index first = block.keys.begin % kBlockKeys, end = first + block.keys.size();
+    const Index first = block.keys.begin % block_keys_, end = first + block.keys.size();
     [[maybe_unused]] float buffers[2][kQuantised ? kRowFloats : 1];
     const auto row = [&](char* const* addresses, const Pages& pages, Index j) {
       if (j < first || j >= end) return Row{nullptr, 0, 0};
@@ -171,10 +179,17 @@ class WideKernel {
       float* const to = v_ + j / kPerOperand<T> * v_stride_;
       if constexpr (kPaired<T>) {
         const Row even = row(block.v, p_.v, j), odd = row(block.v, p_.v, j + 1);
-        for (Index d = 0, dim = value_dim_; d < dim; d += 2 * kLanes) {
-          const Shorts low = read_stored<E, Shorts>(even, d), high = read_stored<E, Shorts>(odd, d);
+        const Index direct =
+            std::min(direct_part<E>(even, 2 * kLanes), direct_part<E>(odd, 2 * kLanes));
+        const auto pair = [to](Index d, Shorts low, Shorts high) {
           store(to + d, pair_up<0>(low, high));
           store(to + d + kLanes, pair_up<kLanes>(low, high));
+        };
+        for (Index d = 0; d < direct; d += 2 * kLanes) {
+          pair(d, load<Shorts>(even.data + d * kBytes<E>), load<Shorts>(odd.data + d * kBytes<E>));
+        }
+        for (Index d = direct, dim = value_dim_; d < dim; d += 2 * kLanes) {
+          pair(d, read_stored<E, Shorts>(even, d), read_stored<E, Shorts>(odd, d));
         }
       } else {
         copy_operands<E>(row(block.v, p_.v, j), value_dim_, to);
@@ -201,7 +216,7 @@ class WideKernel {
   // `top` becomes the largest score so far.
   template <int kColumns, int kVectors>
   [[gnu::noinline]] void score(const Tile& tile, Range keys, Vec (&top)[kVectors], Fetches& ahead) {
-    const char* const* const k = k_rows_ + keys.begin % kBlockKeys;
+    const char* const* const k = k_rows_ + keys.begin % block_keys_;
     Vec* const scores = scores_;
     Vec largest[kVectors];
     UNROLL for (int v = 0; v < kVectors; ++v) largest[v] = tile.top[v];
@@ -267,7 +282,7 @@ class WideKernel {
   template <int kColumns, int kVectors>
   [[gnu::noinline]] void add_values(const Tile& tile, Range keys, const Vec* decay,
                                     Fetches& ahead) {
-    const float* const v_rows = v_ + keys.begin % kBlockKeys / kPerOperand<T> * v_stride_;
+    const float* const v_rows = v_ + keys.begin % block_keys_ / kPerOperand<T> * v_stride_;
     Vec* values = tile.values;
     for (Index d = 0; d < p_.v.dim; d += kColumns) {
       ahead.step(kColumns * keys.size());
@@ -304,7 +319,7 @@ class WideKernel {
   const Problem& p_;
   const Task& task_;
   const Scoring scoring_;
-  const Index depth_, q_depth_, value_dim_;
+  const Index block_keys_, depth_, q_depth_, value_dim_;
   const bool staged_once_;  // The staged keys are the values too.
   const bool k_in_place_;
   const Index k_stride_, v_stride_, tile_count_;
@@ -315,7 +330,7 @@ class WideKernel {
   float* const k_;     // [key][operand]
   float* const v_;     // [key, or pair of keys][channel]
   float* const finished_;
-  const char* k_rows_[kBlockKeys];
+  const char* k_rows_[kLongBlockKeys];
 };
 
 }  // namespace attnmux::ATTNMUX_ISA

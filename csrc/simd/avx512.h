@@ -29,8 +29,8 @@ typedef std::uint32_t Bits __attribute__((vector_size(64)));
 inline Vec splat(float x) { return _mm512_set1_ps(x); }
 inline Vec multiply_add(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 inline Vec larger(Vec a, Vec b) { return _mm512_max_ps(a, b); }
-// What is left of x after rounding it to a whole number; 0 for an infinity.
-inline Vec fraction(Vec x) { return _mm512_reduce_ps(x, _MM_FROUND_NO_EXC); }
+inline Vec nearest_whole(Vec x) { return _mm512_roundscale_ps(x, _MM_FROUND_NO_EXC); }
+// 0 where `whole` is -inf, even if x is NaN.
 inline Vec times_exp2(Vec x, Vec whole) { return _mm512_scalef_ps(x, whole); }
 inline Bits widen(Bytes b) { return Bits(_mm512_cvtepu8_epi32(__m128i(b))); }
 inline Bits widen(Halves h) { return Bits(_mm512_cvtepu16_epi32(__m256i(h))); }

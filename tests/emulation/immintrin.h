@@ -43,12 +43,12 @@ inline Floats fmadd(Floats a, Floats b, Floats c) {
 inline Floats max(Floats a, Floats b) {
   return each_lane<Floats>([&](int i) { return a[i] > b[i] ? a[i] : b[i]; });
 }
-inline Floats reduce(Floats x, int) {
-  return each_lane<Floats>(
-      [&](int i) { return std::isinf(x[i]) ? 0 : x[i] - std::nearbyint(x[i]); });
+inline Floats roundscale(Floats x, int) {
+  return each_lane<Floats>([&](int i) { return std::nearbyint(x[i]); });
 }
 inline Floats scalef(Floats x, Floats n) {
-  return each_lane<Floats>([&](int i) { return x[i] * std::exp2(std::floor(n[i])); });
+  return each_lane<Floats>(
+      [&](int i) { return n[i] == -INFINITY ? 0 : x[i] * std::exp2(std::floor(n[i])); });
 }
 inline Words widen(__m128i b) { return __builtin_convertvector(Bytes(b), Words); }
 inline Words widen(__m256i h) { return __builtin_convertvector(Halves(h), Words); }
@@ -114,7 +114,7 @@ inline Words short_dot(__m512i c, __m512i a, __m512i b) {
 }  // namespace emulated
 
 #undef _mm512_cvtps_ph
-#undef _mm512_reduce_ps
+#undef _mm512_roundscale_ps
 #define _mm512_set1_ps emulated::set1
 #define _mm512_fmadd_ps emulated::fmadd
 #define _mm512_max_ps emulated::max
@@ -123,7 +123,7 @@ inline Words short_dot(__m512i c, __m512i a, __m512i b) {
 #define _mm512_cvtph_ps emulated::from_float16
 #define _mm512_cvtps_ph emulated::to_float16
 #define _mm512_dpbf16_ps emulated::dpbf16
-#define _mm512_reduce_ps emulated::reduce
+#define _mm512_roundscale_ps emulated::roundscale
 #define _mm512_scalef_ps emulated::scalef
 #define _mm512_cvtne2ps_pbh emulated::round_both
 #define _mm512_permutex2var_epi16 emulated::permute
