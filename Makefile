@@ -7,8 +7,12 @@ export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 # Python compiles only the modules that it imports, which is a small part of torch, and must keep them.
 unexport PYTHONDONTWRITEBYTECODE
 PIP := $(VENV)/bin/python -m pip install --quiet --no-compile --constraint constraints.txt
+# Without build isolation, so that a change to csrc recompiles only what it touches.
+NATIVE_BUILD := --no-build-isolation --config-settings build-dir=build/native
+PRINT_REQUIREMENTS := import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
+	print(*sum(project["optional-dependencies"].values(), project["dependencies"]), sep="\n")
 # Threads that spin while they wait would take the other worker's core.
-PYTEST := OMP_WAIT_POLICY=passive $(VENV)/bin/pytest --numprocesses 2 --dist loadfile
+PYTEST := OMP_WAIT_POLICY=passive $(VENV)/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 OLDEST_TRANSFORMERS := 5.19.0
@@ -23,18 +27,27 @@ SEED ?= 0
 RANDOM_CASES := cmake -S . -G Ninja --log-level=WARNING -DATTNMUX_RANDOM_CASES=ON -DATTNMUX_WERROR=ON
 SANITIZERS := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
 
-.PHONY: demo test lint format bench sanitize neon compile-check vendor-check gpu-check gpu-check-stage \
+.PHONY: demo test test-all ready lint format bench sanitize neon compile-check vendor-check gpu-check gpu-check-stage \
 	test-vllm bench-vllm clean
 
 demo: $(VENV)/installed
 	{ cat LICENSE; echo; echo 'Summarise the text above in two sentences.'; } | \
 		$(VENV)/bin/attnmux generate $(MODEL) --prompt-file - --max-new-tokens 64 --compare
 
-test: lint $(OLDEST)/installed
+test: ready
+	$(PYTEST) -m 'not extended'
+
+test-all: ready
+	$(MAKE) $(OLDEST)/installed
 	$(PYTEST)
 	PYTHONPATH=$(OLDEST) $(PYTEST) tests/hf
 
-lint: $(VENV)/installed $(VENV)/tools
+# The kernels compile while the packages are installed and the code is linted.
+ready:
+	$(MAKE) --jobs 2 lint build/native/compiled-once
+	$(MAKE) $(VENV)/installed
+
+lint: $(VENV)/tools
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/clang-format --dry-run --Werror $(CXX_FILES)
@@ -92,13 +105,18 @@ $(VENV)/build-tools: constraints.txt
 	$(PIP) scikit-build-core nanobind cmake ninja
 	touch $@
 
-# Without build isolation, so that a change to csrc recompiles only what it touches.
 $(VENV)/installed: $(VENV)/build-tools pyproject.toml CMakeLists.txt $(NATIVE)
-	$(PIP) --no-build-isolation --config-settings build-dir=build/native --editable '.[hf,plot,triton]'
+	$(PIP) $(NATIVE_BUILD) --editable '.[hf,plot,triton]'
 	touch $@
 
-$(VENV)/tools: $(VENV)/build-tools Makefile
-	$(PIP) build clang-format hypothesis mypy pytest pytest-xdist ruff
+build/native/compiled-once: | $(VENV)/build-tools
+	nice $(VENV)/bin/python -m pip wheel --quiet --no-deps $(NATIVE_BUILD) --wheel-dir build/native .
+	touch $@
+
+# With the package's requirements, whose types mypy reads.
+$(VENV)/tools: $(VENV)/build-tools Makefile pyproject.toml
+	$(VENV)/bin/python -c '$(PRINT_REQUIREMENTS)' > $(VENV)/requirements.txt
+	$(PIP) --requirement $(VENV)/requirements.txt build clang-format hypothesis mypy pytest pytest-xdist ruff
 	touch $@
 
 $(OLDEST)/installed: $(VENV)/build-tools

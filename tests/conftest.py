@@ -1,3 +1,4 @@
+import gc
 import itertools
 import os
 import subprocess
@@ -31,6 +32,11 @@ CPU_BUILDS = [f"cpu-{name}" for name in _native.instruction_sets()]
 _caches = tempfile.TemporaryDirectory(prefix="attnmux-tests-")
 _cache_folders = (Path(_caches.name, str(number)) for number in itertools.count())
 os.environ["ATTNMUX_CACHE_DIR"] = str(next(_cache_folders))
+
+
+def pytest_collection_finish():
+    # Else each full collection walks through all of torch and transformers.
+    gc.freeze()
 
 
 def pytest_unconfigure():

@@ -35,6 +35,7 @@ def test_a_pages_python_runs_from_top_to_bottom(blocks, tmp_path, request):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 @pytest.mark.parametrize("commands", pages_with(r"^attnmux generate Hugging.*"))
 def test_a_pages_commands_run(commands, tmp_path, request):
     for command in commands:

@@ -11,7 +11,7 @@ import pytest
 from attnmux import _native
 
 ROOT = Path(__file__).parents[1]
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.extended]
 # Optimising the kernels takes minutes, and the other tests run an optimised build.
 QUICKLY = "-Ccmake.define.CMAKE_CXX_FLAGS_RELEASE=-O0"
 

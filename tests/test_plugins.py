@@ -83,6 +83,7 @@ def test_no_broken_entry_point_stops_start_up(install_plugin, monkeypatch, caplo
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_the_example_plugin_installed(tmp_path, monkeypatch):
     def python(*arguments):
         done = subprocess.run(

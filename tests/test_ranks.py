@@ -35,12 +35,13 @@ def torchrun(ranks, *program):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.extended)])
 def test_on_real_ranks(ranks, tmp_path):
     assert torchrun(ranks, TESTS / "on_ranks.py", tmp_path).count("every check passed") == ranks
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_the_example():
     output = torchrun(2, TESTS.parent / "examples/context_parallel.py", "--prompt=300", "--chunk=128")
     assert output.count("holds 196,608 of 393,216 bytes; same as one process") == 2

@@ -10,6 +10,7 @@ import transformers
 
 import attnmux as am
 from attnmux import hf
+from attnmux.hf.report import selections
 
 # Large weights make attention sharp; near-uniform attention would hide a wrong mask.
 COMMON = {
@@ -168,7 +169,7 @@ def check(model, run, families=None, **options):
     hf.enable(model, strict=True, **{"page_size": 4} | options)
     actual = run(model)
     assert_same(actual, expected)
-    assert not torch.equal(actual, expected), "the same bits: attnmux did not run"
+    assert selections(model), "attnmux did not run"
     assert families is None or served(model) == families, hf.explain(model)
     explained = hf.explain(model)
     hf.disable(model)
