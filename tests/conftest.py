@@ -40,6 +40,7 @@ def pytest_collection_finish():
 
 
 def pytest_unconfigure():
+    gc.unfreeze()
     _caches.cleanup()
 
 
