@@ -64,8 +64,9 @@ bench: $(VENV)/installed
 
 # -Og, because unrolled kernels take many minutes to compile with sanitizers.
 sanitize: CASES ?= 2000
+sanitize: EMULATE ?= OFF
 sanitize: $(VENV)/build-tools
-	$(RANDOM_CASES) -B build/sanitize -DCMAKE_CXX_FLAGS='-Og -g1 $(SANITIZERS)'
+	$(RANDOM_CASES) -B build/sanitize -DATTNMUX_EMULATE_AVX512=$(EMULATE) -DCMAKE_CXX_FLAGS='-Og -g1 $(SANITIZERS)'
 	cmake --build build/sanitize
 	build/sanitize/random_cases $(SEED) $(CASES)
 

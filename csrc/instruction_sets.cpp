@@ -44,8 +44,12 @@ std::vector<InstructionSet> detect() {
   return sets;
 }
 
+constexpr unsigned kZen5Family = 0x1a;
+
 unsigned amd_family() {
-#ifdef ATTNMUX_X86
+#if defined(ATTNMUX_EMULATE_AVX512)
+  return kZen5Family;  // So that its way of fetching is tested too.
+#elif defined(ATTNMUX_X86)
   unsigned eax, ebx, ecx, edx;
   if (__get_cpuid(0, &eax, &ebx, &ecx, &edx) && ebx == signature_AMD_ebx &&
       __get_cpuid(1, &eax, &ebx, &ecx, &edx)) {
@@ -57,7 +61,7 @@ unsigned amd_family() {
 
 }  // namespace
 
-const bool is_zen5_or_later = amd_family() >= 0x1a;
+const bool is_zen5_or_later = amd_family() >= kZen5Family;
 
 const std::vector<InstructionSet>& instruction_sets() {
   static const std::vector<InstructionSet> sets = detect();

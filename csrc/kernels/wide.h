@@ -179,8 +179,8 @@ class WideKernel {
       float* const to = v_ + j / kPerOperand<T> * v_stride_;
       if constexpr (kPaired<T>) {
         const Row even = row(block.v, p_.v, j), odd = row(block.v, p_.v, j + 1);
-        const Index direct =
-            std::min(direct_part<E>(even, 2 * kLanes), direct_part<E>(odd, 2 * kLanes));
+        const Index direct = std::min(
+            {value_dim_, direct_part<E>(even, 2 * kLanes), direct_part<E>(odd, 2 * kLanes)});
         const auto pair = [to](Index d, Shorts low, Shorts high) {
           store(to + d, pair_up<0>(low, high));
           store(to + d + kLanes, pair_up<kLanes>(low, high));
