@@ -59,9 +59,19 @@ unsigned amd_family() {
   return 0;
 }
 
+bool made_by_intel() {
+#ifdef ATTNMUX_X86
+  unsigned eax, ebx, ecx, edx;
+  return __get_cpuid(0, &eax, &ebx, &ecx, &edx) && ebx == signature_INTEL_ebx;
+#else
+  return false;
+#endif
+}
+
 }  // namespace
 
 const bool is_zen5_or_later = amd_family() >= kZen5Family;
+const bool is_intel = made_by_intel();
 
 const std::vector<InstructionSet>& instruction_sets() {
   static const std::vector<InstructionSet> sets = detect();

@@ -15,7 +15,7 @@ struct InstructionSet {
 // Fastest first.
 const std::vector<InstructionSet>& instruction_sets();
 
-// Zen 5 has the instructions of Zen 4, but reads memory best in another way.
-extern const bool is_zen5_or_later;
+// CPUs with the same instructions read memory best in different ways.
+extern const bool is_zen5_or_later, is_intel;
 
 }  // namespace attnmux

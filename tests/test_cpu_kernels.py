@@ -29,6 +29,21 @@ def test_bits_depend_on_neither_batch_mates_nor_threads(build_cpu, set_threads, 
         assert all(map(torch.equal, alone.with_cache(return_lse=True), expected))
 
 
+@each_dtype
+@pytest.mark.parametrize("kv_heads", [8, 33])
+def test_wide_tokens_give_the_same_bits_however_threads_share_their_heads(
+    build_cpu, set_threads, dtype, kv_heads
+):
+    case = Case(build_cpu("NHD", heads=kv_heads, head_dim=128, window=250, dtype=dtype), [(2, 301)])
+    set_threads(1)
+    alone = case.with_cache(return_lse=True)
+    for actual, expected in zip(alone, case.expected()):
+        assert_close(actual, expected)
+    for count in (2, 7):
+        set_threads(count)
+        assert all(map(torch.equal, case.with_cache(return_lse=True), alone))
+
+
 @pytest.mark.parametrize("rise", [5, 15, 20, 100, 1e4])
 @pytest.mark.parametrize("key", [9, 100, 191])
 def test_a_score_far_above_all_before_it(build_cpu, rise, key):

@@ -28,10 +28,7 @@ class NarrowKernel {
   // Works through a block in the order of its memory: one head at a time in HND, and in NHD as
   // many as share the token rows that are being fetched.
   void run(float* partials, Following<Task> following) {
-    const bool adjoin = BlockMemory::heads_adjoin(p_.k) && BlockMemory::heads_adjoin(p_.v);
-    const Fetch fetch = !(p_.k.token_major() && adjoin) ? kHeadByHead
-                        : fetches_into_l1()             ? kWholeTokens
-                                                        : kPartsOfTokens;
+    const Fetch fetch = best_fetch();
     const Index together = std::max<Index>(fetch.bytes / (p_.k.row_bytes + p_.v.row_bytes), 1);
     const auto first_of = [&](Range heads) {
       return Range{heads.begin,
@@ -71,8 +68,21 @@ class NarrowKernel {
   static constexpr Fetch kHeadByHead{kBlockKeys, 0};
   // Less leaves DRAM's pages too soon, and more overruns the L1 cache.
   static constexpr Fetch kPartsOfTokens{kBlockKeys, 1536};
-  // On Zen 5, parts of tokens come up to a third more slowly.
+  // Parts of tokens come up to a third more slowly on Zen 5, and a sixth on Skylake.
   static constexpr Fetch kWholeTokens{kBlockKeys / 2, 16384};
+  // Skylake slows down once a fetch takes more than 128 KiB of its L2 cache.
+  static constexpr Fetch kWideTokens{kBlockKeys / 4, 8192};
+
+  // The length of a block decides the bits of a result, so the task has no say in it.
+  Fetch best_fetch() const {
+    const bool adjoin = BlockMemory::heads_adjoin(p_.k) && BlockMemory::heads_adjoin(p_.v);
+    if (!(p_.k.token_major() && adjoin)) return kHeadByHead;
+    if (kLanes == 16 && is_intel) {
+      const Index token_bytes = p_.k.heads * (p_.k.row_bytes + p_.v.row_bytes);
+      return 2 * token_bytes > kWideTokens.bytes ? kWideTokens : kWholeTokens;
+    }
+    return fetches_into_l1() ? kWholeTokens : kPartsOfTokens;
+  }
 
   // Lane i of a vector of scores belongs to row i % slots and to key i / slots.
   struct Tile {
