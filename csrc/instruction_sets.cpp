@@ -46,32 +46,32 @@ std::vector<InstructionSet> detect() {
 
 constexpr unsigned kZen5Family = 0x1a;
 
-unsigned amd_family() {
+struct Cpu {
+  bool is_amd = false, is_intel = false;
+  unsigned family = 0;
+};
+
+Cpu identify() {
+  Cpu cpu;
 #if defined(ATTNMUX_EMULATE_AVX512)
-  return kZen5Family;  // So that its way of fetching is tested too.
+  cpu.is_amd = true;
+  cpu.family = kZen5Family;  // So that its way of fetching is tested too.
 #elif defined(ATTNMUX_X86)
   unsigned eax, ebx, ecx, edx;
-  if (__get_cpuid(0, &eax, &ebx, &ecx, &edx) && ebx == signature_AMD_ebx &&
-      __get_cpuid(1, &eax, &ebx, &ecx, &edx)) {
-    return (eax >> 8 & 0xf) + (eax >> 20 & 0xff);
-  }
+  if (!__get_cpuid(0, &eax, &ebx, &ecx, &edx)) return cpu;
+  cpu.is_amd = ebx == signature_AMD_ebx;
+  cpu.is_intel = ebx == signature_INTEL_ebx;
+  if (__get_cpuid(1, &eax, &ebx, &ecx, &edx)) cpu.family = (eax >> 8 & 0xf) + (eax >> 20 & 0xff);
 #endif
-  return 0;
+  return cpu;
 }
 
-bool made_by_intel() {
-#ifdef ATTNMUX_X86
-  unsigned eax, ebx, ecx, edx;
-  return __get_cpuid(0, &eax, &ebx, &ecx, &edx) && ebx == signature_INTEL_ebx;
-#else
-  return false;
-#endif
-}
+const Cpu this_cpu = identify();
 
 }  // namespace
 
-const bool is_zen5_or_later = amd_family() >= kZen5Family;
-const bool is_intel = made_by_intel();
+const bool is_zen5_or_later = this_cpu.is_amd && this_cpu.family >= kZen5Family;
+const bool is_intel = this_cpu.is_intel;
 
 const std::vector<InstructionSet>& instruction_sets() {
   static const std::vector<InstructionSet> sets = detect();
