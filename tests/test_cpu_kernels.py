@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from oracle import DTYPES, Case, assert_close, assert_lse_close
+from oracle import DTYPES, Case, assert_close
 
 import attnmux as am
 from attnmux import _native
@@ -36,10 +36,8 @@ def test_wide_tokens_give_the_same_bits_however_threads_share_their_heads(
 ):
     case = Case(build_cpu("NHD", heads=kv_heads, head_dim=128, window=250, dtype=dtype), [(2, 301)])
     set_threads(1)
+    case.check()
     alone = case.with_cache(return_lse=True)
-    expected_out, expected_lse = case.expected()
-    assert_close(alone[0], expected_out)
-    assert_lse_close(alone[1], expected_lse, dtype)
     for count in (2, 7):
         set_threads(count)
         assert all(map(torch.equal, case.with_cache(return_lse=True), alone))
