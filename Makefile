@@ -40,7 +40,7 @@ test: ready
 test-all: ready
 	$(MAKE) $(OLDEST)/installed
 	$(PYTEST)
-	PYTHONPATH=$(OLDEST) $(PYTEST) tests/hf
+	PYTHONPATH=$(OLDEST) $(PYTEST) tests/hf tests/cli tests/model_specs
 
 # The kernels compile while the packages are installed and the code is linted.
 ready:
@@ -79,21 +79,21 @@ neon: $(VENV)/build-tools
 	qemu-aarch64 -L /usr/aarch64-linux-gnu build/neon/random_cases $(SEED) $(CASES)
 
 compile-check: $(VENV)/installed
-	$(VENV)/bin/python tests/gpu/compile_check.py --sweep
+	$(VENV)/bin/python tools/compile_check.py --sweep
 
 vendor-check: $(VENV)/installed $(VENV)/tools
-	$(VENV)/bin/python tests/gpu/vendor_sources.py build/vendors $(SOURCES)
-	$(VENV)/bin/python tests/gpu/fla_interpreted.py build/vendors
+	$(VENV)/bin/python tools/vendor_sources.py build/vendors $(SOURCES)
+	$(VENV)/bin/python tools/fla_interpreted.py build/vendors
 
 # With the caller's Python and not that of .venv, whose torch may be built for CPUs.
 gpu-check:
-	$(CALLERS_PYTHON) tests/gpu/gpu_check.py $(OPTIONS)
+	$(CALLERS_PYTHON) tools/gpu_check.py $(OPTIONS)
 
 gpu-check-stage:
-	$(CALLERS_PYTHON) tests/gpu/gpu_check.py --stage
+	$(CALLERS_PYTHON) tools/gpu_check.py --stage
 
 test-vllm: $(VLLM)/installed
-	$(VLLM)/bin/pytest tests/vllm_engine
+	$(VLLM)/bin/pytest tests/vllm_plugin
 
 bench-vllm: $(VLLM)/installed
 	$(VLLM)/bin/python benchmarks/serving.py vllm $(MODEL)

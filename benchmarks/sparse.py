@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 import attnmux as am
-from attnmux.cli.race import race
+from attnmux.bench.timer import race
 
 CONTEXTS, TOPK = (8192, 65536), 2048
 LAYERS = 8  # Each step reads other rows than the last, as a model's layers do.

@@ -14,7 +14,7 @@ from PIL import Image, ImageDraw
 
 import attnmux as am
 from attnmux import _native, cli
-from attnmux.backends import catalog
+from attnmux.backends import registry
 from attnmux.selection import plugins
 
 hypothesis.settings.register_profile(
@@ -50,7 +50,7 @@ def isolated(monkeypatch):
     for name in [name for name in os.environ if name.startswith("ATTNMUX_")]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("ATTNMUX_CACHE_DIR", str(next(_cache_folders)))
-    monkeypatch.setattr(catalog, "_entries", dict(catalog._entries))
+    monkeypatch.setattr(registry, "_entries", dict(registry._entries))
     plugins.discover.cache_clear()
     torch.manual_seed(0)
     with torch.no_grad():

@@ -56,4 +56,4 @@ def test_every_public_name_and_variable_is_documented():
 
 
 def test_the_support_table_is_current():
-    assert support_table.PAGE.read_text() == support_table.updated(), "run python tests/support_table.py"
+    assert support_table.PAGE.read_text() == support_table.updated(), "run python tools/support_table.py"

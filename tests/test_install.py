@@ -89,5 +89,5 @@ def test_a_git_url_and_the_avx512_kernels_where_this_cpu_lacks_them(source, tmp_
     scripts, package = install(tmp_path, option, QUICKLY, f"git+{source.as_uri()}")
     assert run(scripts / "python", "-c", CHECK, cwd=tmp_path) == f"{package} cpu 1.0\n"
     if emulate:
-        chosen = ["--ignore=tests/hf", "-k", "cpu-avx512"]
+        chosen = ["tests/attention", "tests/backends/cpu", "tests/cache", "-k", "cpu-avx512"]
         assert " passed" in run(scripts / "python", "-m", "pytest", *chosen, cwd=source)

@@ -3,8 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from attnmux.backends.catalog import register
 from attnmux.backends.limits import Limits
+from attnmux.backends.registry import register
 from attnmux.errors import AttnmuxError, FallbackWarning, InputError, SelectionError
 from attnmux.selection import Selection, select
 from attnmux.specs import (

@@ -89,3 +89,16 @@ def probe_timeout() -> float:
     if not 0 < seconds <= 86400:
         raise InputError(f"ATTNMUX_PROBE_TIMEOUT must be seconds, above 0 and at most 86400; got {text!r}")
     return seconds
+
+
+LAYOUTS = ("NHD", "HND")
+MAX_PAGE_SIZE = 1 << 20
+DEFAULT_PAGE_SIZE = 16
+
+
+def parse_layout(what: str, name: object) -> str:
+    return one_of(what, name, {layout: layout for layout in LAYOUTS})
+
+
+def page_shape(layout: str, page_size: int, heads: int, dim: int) -> tuple[int, int, int]:
+    return (page_size, heads, dim) if layout == "NHD" else (heads, page_size, dim)

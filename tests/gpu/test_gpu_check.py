@@ -15,7 +15,7 @@ from graph_replay import check_replay
 
 import attnmux as am
 from attnmux.backends.triton import linear
-from attnmux.selection.trials import Trial
+from attnmux.selection.probe_runner import ConformanceCase
 from attnmux.testing.comparing import Mismatch
 
 CPU = torch.device("cpu")
@@ -25,7 +25,7 @@ DENSE = am.DenseSpec(heads=2, kv_heads=1, head_dim=16)
 
 
 def decode_of(spec):
-    return Trial(spec, "HND", 64, "decode", key_ranges=False, on_device=True)
+    return ConformanceCase(spec, "HND", 64, "decode", key_ranges=False, on_device=True)
 
 
 @pytest.mark.parametrize("spec", [DENSE, LINEAR, am.ConvSpec(channels=8, width=4)], ids=str)
@@ -90,7 +90,7 @@ def test_a_crash_costs_nothing_else(run, monkeypatch):
     trial = replace(decode_of(DENSE), on_device=False)
     # Vision has no cache, so it is not replayed.
     trials = {"cpu": [trial], "crashesindecode": [replace(trial, spec=am.VisionSpec(heads=1, head_dim=8))]}
-    monkeypatch.setattr(gpu_check_steps, "trials_for", lambda entry, *_: trials.get(entry.name, []))
+    monkeypatch.setattr(gpu_check_steps, "cases_for", lambda entry, *_: trials.get(entry.name, []))
     status, file = run("--step=conformance", "--step=replay", "--jobs=1")
     conformance, replay, failures, left_out = file.read_text().split("\n## ")[1:]
     assert status == 1 and "| crashesindecode | 0 | 1 | 0 |\n| cpu | 1 | 0 | 0 |" in conformance

@@ -15,11 +15,11 @@ import torch
 import attnmux as am
 from attnmux import hardware
 from attnmux.attention import assemble
-from attnmux.backends import catalog
+from attnmux.backends import registry
 from attnmux.batch import with_key_ranges
 from attnmux.cli import health
 from attnmux.cli.explain import explain
-from attnmux.platform import Platform
+from attnmux.hardware import Platform
 from attnmux.selection import Options, plugins, resolve
 
 CPU = torch.device("cpu")
@@ -78,7 +78,7 @@ def test_a_registered_backend_states_such_limits_too():
         "with phase decode it needs group 1, 3, 5 or 7, not 2",
     )
     assert am.select(SPEC, platform="cpu").prefill.rejected["mine"] == ("needs gpu sm90 or gfx942, not none",)
-    entry = catalog.find("mine", "dense")
+    entry = registry.find("mine", "dense")
     assert plugins._from_row(json.loads(json.dumps(plugins._as_row(entry)))) == entry
 
 
@@ -93,7 +93,7 @@ def test_bad_requirements(requires):
 
 def test_a_programs_own_adapter_replaces_ours():
     am.register("fa3", "mine:Backend", families=["dense"], priority=1)
-    assert catalog.find("fa3", "dense").target == "mine:Backend" and chosen("h100") == ("fa4", "flashinfer")
+    assert registry.find("fa3", "dense").target == "mine:Backend" and chosen("h100") == ("fa4", "flashinfer")
 
 
 @pytest.mark.parametrize(("hip", "generation"), [(None, "sm94"), ("7.0", "gfx942")])
@@ -107,9 +107,9 @@ def test_the_generation_is_read_once(monkeypatch, request, hip, generation):
 
 def test_libraries_that_are_not_installed_are_passed_over_quietly(children, monkeypatch):
     monkeypatch.setitem(
-        catalog._entries,
+        registry._entries,
         "triton",
-        (dataclasses.replace(catalog.find("triton", "dense"), modules=("no.triton",)),),
+        (dataclasses.replace(registry.find("triton", "dense"), modules=("no.triton",)),),
     )
     selection, _ = on_gpu("sm90")
     assert selection.decode.backend == "sdpa" and not children
@@ -120,7 +120,9 @@ def test_libraries_that_are_not_installed_are_passed_over_quietly(children, monk
 
 
 def test_doctor_starts_no_child_for_them(children, monkeypatch):
-    monkeypatch.setattr(catalog, "_entries", {name: catalog.named(name) for name in ("fa2", "fa3", "trtllm")})
+    monkeypatch.setattr(
+        registry, "_entries", {name: registry.named(name) for name in ("fa2", "fa3", "trtllm")}
+    )
     monkeypatch.setattr(health, "generation_of", lambda _: "sm100")
     monkeypatch.setenv("ATTNMUX_USE_TRTLLM", "0")
     states = {x["name"]: x["state"] for x in health.backend_states([torch.device("cuda:0")])}

@@ -12,10 +12,10 @@ from oracle import TOLERANCE, assert_close, strided
 from test_linear import STATE_ORDERS, Conv, Delta, check, each_operation, sequences
 
 import attnmux as am
-from attnmux.backends import catalog
+from attnmux.backends import registry
 from attnmux.backends.triton import gpus, linear_parts
-from attnmux.testing.examiner import Examination
-from attnmux.testing.suite import title_of, trials_for
+from attnmux.testing.runner import CaseRunner
+from attnmux.testing.suite import cases_for, title_of
 
 SMALL = {"key_heads": 1, "value_heads": 1, "key_dim": 32, "value_dim": 16}
 dtypes = st.sampled_from([torch.float32, torch.float16])
@@ -33,8 +33,8 @@ def suite():
 
     `TRITON_INTERPRET=1 attnmux check --backend triton` runs them whole.
     """
-    (entry,) = catalog.named("triton")
-    for trial in trials_for(replace(entry, families=("linear",)), "cpu"):
+    (entry,) = registry.named("triton")
+    for trial in cases_for(replace(entry, families=("linear",)), "cpu"):
         spec = trial.spec
         if isinstance(spec, am.LinearSpec):
             spec = replace(spec, key_heads=1, value_heads=2 if trial.stage == "mixed" else 1)
@@ -47,7 +47,7 @@ with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
 
 @pytest.mark.parametrize("trial", TRIALS, ids=title_of)
 def test_conformance(trial):
-    Examination("attnmux.backends.triton:load", torch.device("cpu"), trial).run()
+    CaseRunner("attnmux.backends.triton:load", torch.device("cpu"), trial).run()
 
 
 @settings(max_examples=10, phases=["generate"])

@@ -13,12 +13,12 @@ from oracle import NAN, Case, assert_close, attend
 from test_dense import cases
 
 import attnmux as am
-from attnmux.backends import catalog
+from attnmux.backends import registry
 from attnmux.backends.triton import gpus
 from attnmux.backends.triton.base import TritonBackend
 from attnmux.batch import with_key_ranges
-from attnmux.testing.examiner import Examination
-from attnmux.testing.suite import title_of, trials_for
+from attnmux.testing.runner import CaseRunner
+from attnmux.testing.suite import cases_for, title_of
 
 FAMILIES = ("dense", "neo", "vision", "mla")
 
@@ -28,9 +28,9 @@ def suite():
 
     `TRITON_INTERPRET=1 attnmux check --backend triton` runs all of it.
     """
-    (entry,) = catalog.named("triton")
+    (entry,) = registry.named("triton")
     chosen = {}
-    for trial in trials_for(replace(entry, families=FAMILIES), "cpu"):
+    for trial in cases_for(replace(entry, families=FAMILIES), "cpu"):
         spec, stage = trial.spec, trial.stage
         in_each_stage = spec.dtype == "float32" and spec.family in ("dense", "mla")
         if in_each_stage or (stage == "mixed" and (spec.kv_dtype == "auto" or spec.family != "neo")):
@@ -46,7 +46,7 @@ with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
 
 @pytest.mark.parametrize("trial", TRIALS, ids=title_of)
 def test_conformance(trial):
-    Examination("attnmux.backends.triton:load", torch.device("cpu"), trial).run()
+    CaseRunner("attnmux.backends.triton:load", torch.device("cpu"), trial).run()
 
 
 @settings(max_examples=20)

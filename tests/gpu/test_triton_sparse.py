@@ -14,14 +14,14 @@ from test_indexer import Keys
 from test_sparse import V4, V32, Chosen
 
 import attnmux as am
-from attnmux.backends import catalog
+from attnmux.backends import registry
 from attnmux.backends.triton import load, sparse
 from attnmux.backends.triton.base import TritonBackend
 from attnmux.testing.attentions import attention_on
-from attnmux.testing.examiner import Examination
 from attnmux.testing.problems import problem_for
+from attnmux.testing.runner import CaseRunner
 from attnmux.testing.scenarios import Scenario
-from attnmux.testing.suite import title_of, trials_for
+from attnmux.testing.suite import cases_for, title_of
 
 DTYPES = [torch.float32, torch.float16]
 SMALL = {"spec": am.SparseSpec, "heads": 2, "head_dim": 8, "value_dim": 8, "scale": 1, "topk": 4}
@@ -38,12 +38,12 @@ def is_quick(trial):
 
 
 with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
-    SUITE = trials_for(replace(catalog.find("triton", "sparse"), families=("sparse",)), "cpu")
+    SUITE = cases_for(replace(registry.find("triton", "sparse"), families=("sparse",)), "cpu")
 
 
 @pytest.mark.parametrize("trial", [x for x in SUITE if x.page_size == 64 and is_quick(x)], ids=title_of)
 def test_conformance(trial):
-    Examination("attnmux.backends.triton:load", torch.device("cpu"), replace(trial, thorough=False)).run()
+    CaseRunner("attnmux.backends.triton:load", torch.device("cpu"), replace(trial, thorough=False)).run()
 
 
 @settings(max_examples=20, phases=["generate"])

@@ -9,25 +9,25 @@ from stand_in_tools import CALLS_FILE
 from test_linear import STATE_ORDERS, Delta, check
 
 import attnmux as am
-from attnmux.backends import catalog
+from attnmux.backends import registry
 from attnmux.selection.loading import load
 from attnmux.testing.attentions import attention_on
-from attnmux.testing.examiner import Examination
-from attnmux.testing.suite import title_of, trials_for
+from attnmux.testing.runner import CaseRunner
+from attnmux.testing.suite import cases_for, title_of
 
 CPU = torch.device("cpu")
-ENTRIES = [catalog.find(name, "linear") for name in ("fla", "flashqla")]
+ENTRIES = [registry.find(name, "linear") for name in ("fla", "flashqla")]
 CASES = [
     (entry, trial if CALLS_FILE else replace(trial, thorough=False))  # `make vendor-check` runs it whole.
     for entry in ENTRIES
-    for trial in trials_for(entry, "cuda", "sm90")
+    for trial in cases_for(entry, "cuda", "sm90")
 ]
 
 
 @pytest.mark.parametrize(("entry", "trial"), CASES, ids=[f"{x.name}, {title_of(y)}" for x, y in CASES])
 def test_conformance(vendor, entry, trial):
     vendor("sm90")
-    Examination(entry.target, CPU, trial).run()
+    CaseRunner(entry.target, CPU, trial).run()
 
 
 @pytest.fixture(params=ENTRIES, ids=lambda entry: entry.name)

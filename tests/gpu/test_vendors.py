@@ -9,19 +9,18 @@ import torch
 from stand_in_tools import CALLS_FILE
 
 import attnmux as am
-from attnmux.backends import catalog, mla
-from attnmux.backends.gpu_rows import ROWS
+from attnmux.backends import mla, registry
+from attnmux.backends.gpu_registry import ROWS
 from attnmux.backends.limits import PHASES, unmet
 from attnmux.backends.vendors.sequences import Sequences
 from attnmux.plan import Plan
-from attnmux.selection.storage import Storage
-from attnmux.selection.trials import Trial
+from attnmux.selection.cache_layout import CacheLayout
+from attnmux.selection.probe_runner import ConformanceCase
 from attnmux.testing.attentions import attention_on, reference_for
-from attnmux.testing.examiner import Examination
-from attnmux.testing.on_device import check_on_device
 from attnmux.testing.problems import problem_for
+from attnmux.testing.runner import CaseRunner, check_on_device
 from attnmux.testing.scenarios import Scenario
-from attnmux.testing.suite import title_of, trials_for
+from attnmux.testing.suite import cases_for, title_of
 
 CPU = torch.device("cpu")
 PLAIN = am.DenseSpec(heads=4, kv_heads=2, head_dim=64, scale=0.2, dtype="float16")
@@ -36,11 +35,13 @@ FP8 = {"kv_dtype": "fp8", "dtype": "bfloat16"}
 
 
 def case(name, gpu, stages, spec, layout="NHD", **fields):
-    spec, entry = dataclasses.replace(spec, **fields), catalog.find(name, spec.family)
-    features, size = entry.limits.features, Storage().including(entry).settle_page_size()[0]
+    spec, entry = dataclasses.replace(spec, **fields), registry.find(name, spec.family)
+    features, size = entry.limits.features, CacheLayout().including(entry).settle_page_size()[0]
     for stage in stages.split():
         assert not unmet(entry.limits, spec, "cuda", stage.replace("mixed", "decode"), gpu)
-        trial = Trial(spec, layout, size, stage, "key_ranges" in features, on_device="on_device" in features)
+        trial = ConformanceCase(
+            spec, layout, size, stage, "key_ranges" in features, on_device="on_device" in features
+        )
         yield entry, gpu, trial
 
 
@@ -72,8 +73,8 @@ CASES = [
 if CALLS_FILE:  # `make vendor-check` adds the whole suite, on the first GPU here that a row serves.
     for entry in ROWS:
         if entry.name in {known.name for known, _, _ in CASES}:
-            gpu = next(gpu for gpu in ("sm90", "sm100") if trials_for(entry, "cuda", gpu))
-            CASES += [(entry, gpu, trial) for trial in trials_for(entry, "cuda", gpu)]
+            gpu = next(gpu for gpu in ("sm90", "sm100") if cases_for(entry, "cuda", gpu))
+            CASES += [(entry, gpu, trial) for trial in cases_for(entry, "cuda", gpu)]
 
 
 @pytest.mark.parametrize(
@@ -83,11 +84,11 @@ if CALLS_FILE:  # `make vendor-check` adds the whole suite, on the first GPU her
 )
 def test_conformance(vendor, entry, gpu, trial):
     vendor(gpu)
-    Examination(entry.target, CPU, trial).run()
+    CaseRunner(entry.target, CPU, trial).run()
 
 
 def built(name, spec, page_size=16):
-    backend = pkgutil.resolve_name(catalog.find(name, spec.family).target)(spec, CPU)
+    backend = pkgutil.resolve_name(registry.find(name, spec.family).target)(spec, CPU)
     return attention_on(dict.fromkeys(PHASES, backend), spec, CPU, "NHD", page_size, name != "flashinfer")
 
 
@@ -179,7 +180,7 @@ def test_a_plan_on_the_device_is_never_read(max_query_len):
 def test_triton_writes_the_cache_which_can_still_be_pickled(vendor, monkeypatch, name, spec, page_size):
     writing = pkgutil.resolve_name("attnmux.backends.vendors.writing")
     monkeypatch.setattr(writing, "triton_runs_on", lambda _: True)
-    for torchs in ("store_skipping", "store_rows_skipping"):
+    for torchs in ("write_skipping", "write_rows_skipping"):
         monkeypatch.delattr(writing, torchs)
     attn = built(name, dataclasses.replace(spec, dtype="float16"), page_size)
     check(attn, (1, 3))

@@ -16,8 +16,8 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 import attnmux as am
 from attnmux import hf
 from attnmux.cache import PagedCache
-from attnmux.hf.cache import PagedLayer
-from attnmux.hf.pages import Form
+from attnmux.hf.cache.layers import PagedLayer
+from attnmux.hf.cache.pages import Form
 
 
 def enabled(name):

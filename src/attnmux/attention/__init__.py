@@ -10,7 +10,7 @@ from attnmux.attention.latent import MLAAttention
 from attnmux.attention.linear import Convolution, LinearAttention
 from attnmux.attention.sparse import Indexer, SparseAttention
 from attnmux.backends.protocol import Backend
-from attnmux.platform import local_platform
+from attnmux.hardware import local_platform
 from attnmux.selection import Options, Selection, resolve
 from attnmux.specs import ConvSpec, DenseSpec, IndexerSpec, LinearSpec, MLASpec, SparseSpec, Spec, VisionSpec
 

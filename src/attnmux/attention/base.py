@@ -5,18 +5,17 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from attnmux.attention.lineup import Lineup
+from attnmux.attention.dispatch import Dispatch
 from attnmux.attention.planner import Planned, Planner
 from attnmux.backends.protocol import Backend
-from attnmux.batch import Batch
-from attnmux.device_batch import DeviceBatch
+from attnmux.batch import Batch, DeviceBatch
+from attnmux.compile_op import Named, untraced
 from attnmux.errors import InputError
 from attnmux.plan import Mode
-from attnmux.plan.recipes import Recipe
+from attnmux.plan.builders import Recipe
 from attnmux.selection import Selection
 from attnmux.specs import Spec
 from attnmux.tensors import check_tensor, check_writable, share_storage
-from attnmux.tracing import Named, untraced
 
 SpecT = TypeVar("SpecT", bound=Spec)
 Result = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
@@ -62,10 +61,12 @@ class Attention(Named, Generic[SpecT]):
         self._spec, self._device, self._selection = spec, device, selection
         self._take_name()
         self._dtype: torch.dtype = getattr(torch, spec.dtype)
-        self._lineup = Lineup(selection, device, loaded)
-        self._planner = Planner(self._lineup, device)
-        self._prefill, self._decode = self._lineup.chosen["prefill"], self._lineup.chosen["decode"]
-        self._without_key_ranges = [self._lineup.names[phase] for phase in self._lineup.without_key_ranges]
+        self._dispatch = Dispatch(selection, device, loaded)
+        self._planner = Planner(self._dispatch, device)
+        self._prefill, self._decode = self._dispatch.chosen["prefill"], self._dispatch.chosen["decode"]
+        self._without_key_ranges = [
+            self._dispatch.names[phase] for phase in self._dispatch.without_key_ranges
+        ]
 
     @property
     def spec(self) -> SpecT:

@@ -11,14 +11,14 @@ from attnmux.batch import Batch
 from attnmux.cache import PagedCache
 from attnmux.cache.codec import Codec, Scale
 from attnmux.cache.formats import BY_KV_DTYPE
+from attnmux.compile_op import traceable
 from attnmux.errors import InputError
 from attnmux.options import positive_int
 from attnmux.plan import Mode
-from attnmux.plan.recipes import Masked
+from attnmux.plan.builders import Masked
 from attnmux.specs import DenseSpec, VisionSpec
 from attnmux.specs.softmax import GroupedSpec
 from attnmux.tensors import check_tensor
-from attnmux.tracing import traceable
 
 SpecT = TypeVar("SpecT", bound=GroupedSpec)
 
@@ -151,7 +151,7 @@ class DenseAttention(_GroupedAttention[DenseSpec]):
             self._decode.write,
         )
         cache._calibrate(k_scale, v_scale, k_sample)
-        return cache._writing(self._lineup.unchecked_writer().write, self._planner.debug)
+        return cache._writing(self._dispatch.unchecked_writer().write, self._planner.debug)
 
     @overload
     def __call__(

@@ -11,14 +11,14 @@ from attnmux.batch import Batch
 from attnmux.cache import LatentCache
 from attnmux.cache.codec import Codec, Scale, checked_scale
 from attnmux.cache.formats import BY_KV_DTYPE, Format
+from attnmux.compile_op import traceable
 from attnmux.errors import InputError
 from attnmux.options import positive_int
 from attnmux.plan import Mode
-from attnmux.plan.recipes import Masked
+from attnmux.plan.builders import Masked
 from attnmux.specs import MLASpec
 from attnmux.specs.latent import LatentSpec
 from attnmux.tensors import check_tensor
-from attnmux.tracing import traceable
 
 SpecT = TypeVar("SpecT", bound=LatentSpec)
 
@@ -42,7 +42,7 @@ class LatentAttention(Attention[SpecT]):
             device,
             self._decode.write_rows,
         )
-        return cache._writing(self._lineup.unchecked_writer().write_rows, self._planner.debug)
+        return cache._writing(self._dispatch.unchecked_writer().write_rows, self._planner.debug)
 
     def _check_cache(self, cache: LatentCache, what: str = "the cache") -> None:
         if not isinstance(cache, LatentCache):

@@ -10,13 +10,13 @@ from attnmux.batch import Batch
 from attnmux.cache import StateCache
 from attnmux.cache.memory import zeros
 from attnmux.cache.pool import apart_from
+from attnmux.compile_op import traceable
 from attnmux.errors import InputError
 from attnmux.options import positive_int
 from attnmux.plan import Mode
-from attnmux.plan.recipes import Stateful
+from attnmux.plan.builders import Stateful
 from attnmux.specs import ConvSpec, LinearSpec, Spec
 from attnmux.tensors import check_tensor
-from attnmux.tracing import traceable
 
 SpecT = TypeVar("SpecT", bound=Spec)
 _NO_PAGES = Mode.NO_CACHE

@@ -6,16 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from attnmux.attention.lineup import Lineup
-from attnmux.attention.writers import SomeRows, Writer
+from attnmux.attention.dispatch import Dispatch, SomeRows, Writer
 from attnmux.backends.protocol import Backend
-from attnmux.batch import Batch
-from attnmux.device_batch import DeviceBatch, debug_mode, fetched, is_from_device, with_rows
+from attnmux.batch import Batch, DeviceBatch, debug_mode, fetched, is_from_device, with_rows
 from attnmux.errors import InputError, SelectionError
 from attnmux.options import MAX_LENGTH
 from attnmux.plan import Queries
+from attnmux.plan.builders import DeviceDraft, Draft, Recipe
 from attnmux.plan.queries import Ranges
-from attnmux.plan.recipes import DeviceDraft, Draft, Recipe
 from attnmux.tensors import is_capturing
 
 Parts = list[tuple[Backend[Any], Any]]  # Each backend that has work, with what it prepared.
@@ -58,13 +56,13 @@ class _Tracked:
 
 
 class Planner:
-    def __init__(self, lineup: Lineup, device: torch.device) -> None:
-        self.lineup, self._device, self.debug = lineup, device, debug_mode()
+    def __init__(self, dispatch: Dispatch, device: torch.device) -> None:
+        self.dispatch, self._device, self.debug = dispatch, device, debug_mode()
 
     def planned(self, batch: Batch, recipe: Recipe) -> Planned:
         if is_from_device(batch):
             return self._from_sized(batch, recipe)
-        backends = self.lineup.chosen if batch._key_ranges is None else self.lineup.for_key_ranges()
+        backends = self.dispatch.chosen if batch._key_ranges is None else self.dispatch.for_key_ranges()
         return self._from_host(batch, recipe, backends["prefill"], backends["decode"])
 
     def may_fetch(self) -> bool:
@@ -80,7 +78,7 @@ class Planner:
         if prefill is decode:
             shares = [(prefill, np.ones_like(decoding))]
         parts = [(backend, backend.prepare(draft.plan(chosen))) for backend, chosen in shares if chosen.any()]
-        writer: Writer = self.lineup.chosen["decode"]
+        writer: Writer = self.dispatch.chosen["decode"]
         if not draft.per_token and draft.locations is not None:
             writer = SomeRows(writer, slice(len(draft.locations))) if is_from_device(batch) else writer
         elif queries.rows is not None:
@@ -105,11 +103,11 @@ class Planner:
                 raise InputError(
                     f"the batch's tensors are on {device} and this attention is on {self._device}"
                 )
-            tracked = batch._plans[self] = _Tracked(_Kept(self.lineup.for_device_batch(phase)))
-        must_fetch = tracked.kept.backend not in self.lineup.on_device
+            tracked = batch._plans[self] = _Tracked(_Kept(self.dispatch.for_device_batch(phase)))
+        must_fetch = tracked.kept.backend not in self.dispatch.on_device
         if must_fetch and is_capturing(self._device):
             raise SelectionError(
-                f"backend {self.lineup.names[phase]} does not support on_device: it fetches "
+                f"backend {self.dispatch.names[phase]} does not support on_device: it fetches "
                 "the batch's lengths and pages, so a graph would replay those that it was captured with"
             )
         return tracked, must_fetch
@@ -152,7 +150,7 @@ class Planner:
         draft, prepared = kept.buffers[key]
         parts = [(kept.backend, prepared)] if sized._tokens else []
         return Planned(
-            parts, self.lineup.unchecked_writer(), draft.locations, is_padding=draft.is_padding, **known
+            parts, self.dispatch.unchecked_writer(), draft.locations, is_padding=draft.is_padding, **known
         )
 
     def refresh(self, batch: DeviceBatch, usual: Recipe | None) -> None:

@@ -9,17 +9,16 @@ from attnmux.attention.base import Result, blank, check_pages, delivered, in_out
 from attnmux.attention.latent import LatentAttention
 from attnmux.attention.planner import Planned
 from attnmux.backends.protocol import IndexerCall, Rows, SparseCall
-from attnmux.batch import Batch, Integers
+from attnmux.batch import Batch, DeviceBatch, Integers, is_from_device, sequence_count
 from attnmux.cache import LatentCache
 from attnmux.cache.formats import Format, IndexerRows, V4Rows, V32Rows
-from attnmux.device_batch import DeviceBatch, is_from_device, sequence_count
+from attnmux.compile_op import traceable
 from attnmux.errors import InputError
 from attnmux.options import MAX_LENGTH
 from attnmux.plan import Mode
-from attnmux.plan.recipes import Indexing, Sparse
+from attnmux.plan.builders import Indexing, Sparse
 from attnmux.specs import IndexerSpec, SparseSpec
 from attnmux.tensors import check_integers, check_tensor
-from attnmux.tracing import traceable
 
 Compressed = tuple[LatentCache, Batch]
 
@@ -203,7 +202,7 @@ class SparseAttention(LatentAttention[SparseSpec]):
                 indices = indices.masked_fill(planned.is_padding[:, None], -1)
             self._refuse_unseen(indices.numpy(force=True), *allowed)
         elif allowed is not None and any(
-            backend not in self._lineup.on_device for backend, _ in planned.parts
+            backend not in self._dispatch.on_device for backend, _ in planned.parts
         ):
             if (key, "allowed") not in batch._plans:
                 batch._plans[key, "allowed"] = torch.from_numpy(np.stack(allowed)[..., None]).to(self._device)

@@ -10,7 +10,9 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from attnmux.cache.latent import LatentCache, store_rows_with_torch
+from attnmux.cache.latent import write_rows_skipping as write_rows_skipping
 from attnmux.cache.paged import PagedCache, store_with_torch
+from attnmux.cache.paged import write_skipping as write_skipping
 from attnmux.specs import Spec
 
 SpecT = TypeVar("SpecT", bound=Spec)

@@ -5,16 +5,15 @@ from dataclasses import replace
 
 import torch
 
-from attnmux.batch import IntegersLike
+from attnmux.batch import IntegersLike, debug_mode
 from attnmux.cache.codec import Codec, Scale, checked_scale, format_of
 from attnmux.cache.formats import Format, Fp8, IndexerRows, V4Rows, V32Rows
 from attnmux.cache.memory import zeros
 from attnmux.cache.paged import PagedCache, store_with_torch
 from attnmux.cache.pool import Pool, apart_from, put_skipping
-from attnmux.device_batch import debug_mode
+from attnmux.compile_op import traceable
 from attnmux.errors import InputError
 from attnmux.tensors import check_tensor, check_writable
-from attnmux.tracing import traceable
 
 # An engine's bytes say what they are only by their width.
 _ROWS_BY_WIDTH: dict[int, Format] = {
@@ -35,7 +34,7 @@ def store_rows_with_torch(cache: "LatentCache", kv: torch.Tensor, locations: tor
         stored[pages, places] = new
 
 
-def store_rows_skipping(cache: "LatentCache", kv: torch.Tensor, locations: torch.Tensor) -> None:
+def write_rows_skipping(cache: "LatentCache", kv: torch.Tensor, locations: torch.Tensor) -> None:
     """The same for unchecked locations."""
     tensors = cache._tensors()
     put_skipping(tensors, _encoded(cache, kv, tensors), locations)
@@ -96,6 +95,16 @@ class LatentCache(Pool):
         return self._kv.shape[1]
 
     @property
+    def format(self) -> Format:
+        """How a row is stored: its `name`, its `dim` in channels and its `width` in `kv`."""
+        return self._codec.format
+
+    @property
+    def scale(self) -> torch.Tensor | None:
+        """float32 [1], or None for 1. A row of plain fp8 is `stored * scale`."""
+        return self._codec.scale
+
+    @property
     def nbytes(self) -> int:
         return self._kv.nbytes
 
@@ -105,7 +114,7 @@ class LatentCache(Pool):
         if (places := self._unchecked(locations)) is None:
             (kept, places, count), store = self._kept(locations), self._store
         else:
-            kept, count, store = slice(None), len(places), self._store_unchecked or store_rows_skipping
+            kept, count, store = slice(None), len(places), self._store_unchecked or write_rows_skipping
         dtype, shape = self._input_dtype(self._kv, self._codec, kv), (count, self._codec.format.dim)
         check_tensor("kv", kv, shape, "locations, width", dtype, self._kv.device)
         self._write_checked(kv[kept], places, store)

@@ -5,16 +5,16 @@ from dataclasses import replace
 
 import torch
 
-from attnmux.batch import IntegersLike
+from attnmux.batch import IntegersLike, debug_mode
 from attnmux.cache import offsets
 from attnmux.cache.codec import Codec, Scale, checked_scale, format_of
+from attnmux.cache.formats import Format
 from attnmux.cache.memory import zeros
 from attnmux.cache.pool import Pool, apart_from, put_skipping
-from attnmux.device_batch import debug_mode
+from attnmux.compile_op import traceable
 from attnmux.errors import InputError
-from attnmux.layout import page_shape, parse_layout
+from attnmux.options import page_shape, parse_layout
 from attnmux.tensors import check_tensor, check_writable
-from attnmux.tracing import traceable
 
 
 def store_with_torch(cache: "PagedCache", k: torch.Tensor, v: torch.Tensor, locations: torch.Tensor) -> None:
@@ -23,7 +23,7 @@ def store_with_torch(cache: "PagedCache", k: torch.Tensor, v: torch.Tensor, loca
         stored[pages, places] = codec.encode(new)
 
 
-def store_skipping(cache: "PagedCache", k: torch.Tensor, v: torch.Tensor, locations: torch.Tensor) -> None:
+def write_skipping(cache: "PagedCache", k: torch.Tensor, v: torch.Tensor, locations: torch.Tensor) -> None:
     """The same for unchecked locations."""
     put_skipping(cache._as_nhd(), list(map(Codec.encode, cache._codecs, (k, v))), locations)
 
@@ -121,6 +121,31 @@ class PagedCache(Pool):
         return self._sizes()[0]
 
     @property
+    def k_format(self) -> Format:
+        """How one head of one key is stored: its `name`, its `dim` in channels and its `width` in `k`."""
+        return self._codecs[0].format
+
+    @property
+    def v_format(self) -> Format:
+        """How one head of one value is stored, as `k_format` says of keys."""
+        return self._codecs[1].format
+
+    @property
+    def k_scale(self) -> torch.Tensor | None:
+        """float32 [kv_heads], or None for 1. A key is `stored * k_scale + k_offset`."""
+        return self._codecs[0].scale
+
+    @property
+    def v_scale(self) -> torch.Tensor | None:
+        """float32 [kv_heads], or None for 1. A value is `stored * v_scale`."""
+        return self._codecs[1].scale
+
+    @property
+    def k_offset(self) -> torch.Tensor | None:
+        """float32 [kv_heads, head_dim], or None for 0: what `new_cache` learnt from `k_sample`."""
+        return self._codecs[0].offset
+
+    @property
     def nbytes(self) -> int:
         return self._k.nbytes + self._v.nbytes
 
@@ -130,7 +155,7 @@ class PagedCache(Pool):
         if (places := self._unchecked(locations)) is None:
             (kept, places, count), store = self._kept(locations), self._store
         else:
-            kept, count, store = slice(None), len(places), self._store_unchecked or store_skipping
+            kept, count, store = slice(None), len(places), self._store_unchecked or write_skipping
         _, heads, head_dim, value_dim = self._sizes()
         dtype, device = self._input_dtype(self._k, self._codecs[0], k), self._k.device
         check_tensor("k", k, (count, heads, head_dim), "locations, kv_heads, head_dim", dtype, device)

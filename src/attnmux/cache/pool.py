@@ -8,10 +8,10 @@ import torch
 
 from attnmux.batch import IntegersLike, integers
 from attnmux.cache.codec import Codec
+from attnmux.compile_op import Named
 from attnmux.errors import InputError
 from attnmux.plan import refuse_repeats
 from attnmux.tensors import check_integers, is_capturing
-from attnmux.tracing import Named
 
 
 class Pool(Named, abc.ABC):

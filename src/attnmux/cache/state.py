@@ -2,9 +2,9 @@
 
 import torch
 
+from attnmux.compile_op import Named
 from attnmux.errors import InputError
 from attnmux.tensors import check_tensor, check_writable
-from attnmux.tracing import Named
 
 
 class StateCache(Named):

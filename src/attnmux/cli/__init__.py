@@ -126,14 +126,14 @@ def _bench(
     as_json: _Json = False,
 ) -> None:
     """Race the backends against torch and other installed kernels, after checking their outputs."""
-    from attnmux.cli.bench import chart
+    from attnmux.bench import chart
 
     if plot is not None:
         chart.check_possible(plot)
     if model is not None:
         _need_transformers()
-    from attnmux.cli.bench.command import bench
-    from attnmux.cli.bench.display import show
+    from attnmux.bench.command import bench
+    from attnmux.bench.display import show
 
     _finish(bench(model, only or [], device, dtype, kv_dtype, plot), show, as_json)
 

@@ -4,12 +4,12 @@ from typing import Any
 
 from attnmux.cli.terminal import say
 from attnmux.errors import AttnmuxError
-from attnmux.selection import store
+from attnmux.selection import disk_cache
 
 
 def clear() -> dict[str, Any]:
     try:
-        return {"folder": str(store.folder()), "removed": store.clear()}
+        return {"folder": str(disk_cache.folder()), "removed": disk_cache.clear()}
     except OSError as error:
         raise AttnmuxError(f"cannot remove {error.filename}: {error.strerror}") from error
 

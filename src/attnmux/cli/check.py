@@ -5,16 +5,15 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from attnmux.backends import catalog
-from attnmux.backends.catalog import Entry
+from attnmux.backends import registry
+from attnmux.backends.registry import Entry
 from attnmux.cli.terminal import progress, say, table
 from attnmux.errors import InputError
-from attnmux.hardware import generation_of
-from attnmux.platform import device_with_values
+from attnmux.hardware import device_with_values, generation_of
 from attnmux.selection import plugins
 from attnmux.selection.loading import is_not_installed, unavailable
-from attnmux.selection.trials import Outcome, Trial, run_trials
-from attnmux.testing.suite import title_of, trials_for
+from attnmux.selection.probe_runner import ConformanceCase, Outcome, run_cases
+from attnmux.testing.suite import cases_for, title_of
 
 _MOST_SHOWN = 5
 _MOST_SETBACKS = 3
@@ -24,10 +23,10 @@ _GIVEN_UP = Outcome(f"not run, after {_MOST_SETBACKS} cases ran out of time or m
 def check(backend: str | None, device_name: str) -> dict[str, Any]:
     device, broken = device_with_values(device_name), plugins.broken()
     if backend is None:
-        entries = [entry for entry in catalog.every_entry() if entry.name != catalog.REFERENCE]
+        entries = [entry for entry in registry.every_entry() if entry.name != registry.REFERENCE]
     else:
         entries, broken = list(plugins.registrations(backend)), {}
-    suites = [(entry, trials_for(entry, device.type, generation_of(device))) for entry in entries]
+    suites = [(entry, cases_for(entry, device.type, generation_of(device))) for entry in entries]
     if backend is not None and not any(trials for _, trials in suites):
         raise InputError(f"backend {backend!r} declares nothing that the suite can run on {device}")
 
@@ -61,11 +60,11 @@ def check(backend: str | None, device_name: str) -> dict[str, Any]:
 
 
 def _failures(
-    entry: Entry, device: str, trials: list[Trial], begin: Callable[[str], None]
+    entry: Entry, device: str, trials: list[ConformanceCase], begin: Callable[[str], None]
 ) -> list[str | None]:
     """For each trial. A backend that hangs in all of them would otherwise take hours."""
     failures, setbacks = [], 0
-    with contextlib.closing(run_trials(entry.target, device, trials)) as outcomes:
+    with contextlib.closing(run_cases(entry.target, device, trials)) as outcomes:
         for trial in trials:
             begin(f"{entry.name}: {trial.spec.family}")
             outcome = next(outcomes) if setbacks < _MOST_SETBACKS else _GIVEN_UP

@@ -11,10 +11,10 @@ from importlib import metadata
 from typing import Any
 
 from attnmux import hardware, options
-from attnmux.backends import catalog
+from attnmux.backends import registry
 from attnmux.cli.terminal import say, table
 from attnmux.errors import InputError, describe
-from attnmux.selection import plugins, store
+from attnmux.selection import disk_cache, plugins
 from attnmux.selection.loading import switched_off
 from attnmux.selection.request import Options, read_request
 from attnmux.specs import FAMILIES
@@ -89,7 +89,7 @@ def _invalid_variables() -> list[Finding]:
 
 def _read_variables() -> None:
     options.probe_timeout()
-    for entry in catalog.every_entry():
+    for entry in registry.every_entry():
         switched_off(entry)
     for family in FAMILIES.values():
         for named in read_request(family, Options()).named.values():
@@ -100,14 +100,18 @@ def _read_variables() -> None:
 
 
 def _cache() -> dict[str, Any]:
-    folder, failure = store.folder(), None
+    folder, failure = disk_cache.folder(), None
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
             file.write(b"room?")
     except OSError as error:
         failure = error.strerror
-    return {"folder": str(folder), "failure": failure, **{kind: store.count(kind) for kind in store.FORMATS}}
+    return {
+        "folder": str(folder),
+        "failure": failure,
+        **{kind: disk_cache.count(kind) for kind in disk_cache.FORMATS},
+    }
 
 
 def _advice(report: dict[str, Any]) -> list[Finding]:
@@ -134,7 +138,9 @@ def show(report: dict[str, Any]) -> None:
         facts.append(("instruction set", _listed(report["instruction_set"])))
         facts.append(("threads", f"{threads['torch']}, with {threads['cores']} cores and {limit}"))
     cache = report["cache"]
-    facts.append(("cache", f"{cache['folder']} ({_listed({kind: cache[kind] for kind in store.FORMATS})})"))
+    facts.append(
+        ("cache", f"{cache['folder']} ({_listed({kind: cache[kind] for kind in disk_cache.FORMATS})})")
+    )
     facts.append(("variables", " ".join(map("=".join, report["variables"].items())) or "none"))
     table(["", ""], facts)
     say()

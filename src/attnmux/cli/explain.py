@@ -9,8 +9,8 @@ import torch
 
 from attnmux.cli.terminal import say, table
 from attnmux.errors import InputError, SelectionError, warn_fallback
-from attnmux.hf.layer_groups import LayerGroup, specs_of
-from attnmux.platform import local_platform, named_platform
+from attnmux.hardware import local_platform, named_platform
+from attnmux.model_specs.layer_groups import LayerGroup, specs_of
 from attnmux.selection import Options, resolve
 from attnmux.specs import IndexerSpec, SparseSpec
 from attnmux.testing.attentions import reference_for

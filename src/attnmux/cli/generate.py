@@ -11,9 +11,9 @@ from attnmux import hf
 from attnmux.cli.loading import encode, load_config, load_model, load_processor, tokenizer_of
 from attnmux.cli.timing import Run, timed_generate
 from attnmux.errors import InputError
-from attnmux.hf.report import selections
+from attnmux.hardware import local_platform
+from attnmux.hf.api import selections
 from attnmux.options import fold, one_of
-from attnmux.platform import local_platform
 from attnmux.specs import KV_DTYPES, parse_dtype
 
 

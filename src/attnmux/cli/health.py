@@ -8,17 +8,17 @@ from typing import Any
 
 import torch
 
-from attnmux.backends import catalog
-from attnmux.backends.catalog import Entry
-from attnmux.backends.gpu_rows import OFFLINE
+from attnmux.backends import registry
+from attnmux.backends.gpu_registry import OFFLINE
 from attnmux.backends.limits import wrong_device
+from attnmux.backends.registry import Entry
 from attnmux.cli.terminal import progress
 from attnmux.hardware import generation_of
+from attnmux.isolation.worker import is_shortage
 from attnmux.options import VARIABLES, probe_timeout
 from attnmux.selection import plugins
 from attnmux.selection.loading import LOAD_FAILURE, is_not_installed, switched_off, unavailable
-from attnmux.selection.trials import Outcome, run_trials
-from attnmux.selection.worker import is_shortage
+from attnmux.selection.probe_runner import Outcome, run_cases
 from attnmux.testing.suite import samples_for
 
 
@@ -33,7 +33,7 @@ def backend_states(devices: list[torch.device]) -> list[dict[str, Any]]:
     found = plugins.discover()
     owners = {name: plugin.distribution for plugin in found for name in plugin.backends}
     states, work = [], []
-    for entry in catalog.every_entry():
+    for entry in registry.every_entry():
         fitting = [device for device in devices if not wrong_device(entry.limits, device.type)]
         usable = [
             (entry, x, trials) for x in fitting if (trials := samples_for(entry, x.type, generation_of(x)))
@@ -53,7 +53,7 @@ def backend_states(devices: list[torch.device]) -> list[dict[str, Any]]:
         for entry, device, trials in work:
             begin(f"trying {entry.name}")
             absent = unavailable(entry)
-            outcomes = [Outcome(absent)] if absent else list(run_trials(entry.target, str(device), trials))
+            outcomes = [Outcome(absent)] if absent else list(run_cases(entry.target, str(device), trials))
             outcome = next((x for x in outcomes if x.failure), outcomes[0])
             state = "not installed" if is_not_installed(entry, outcome.failure) else "broken"
             mend = _mend(entry, device, outcome, owners.get(entry.name)) if outcome.failure else None

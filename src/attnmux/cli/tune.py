@@ -8,23 +8,21 @@ from typing import Any, NamedTuple
 
 import torch
 
-from attnmux.backends import catalog
-from attnmux.backends.catalog import Entry
+from attnmux.backends import registry
 from attnmux.backends.limits import PHASES, unmet
-from attnmux.cli.race import Result, race
+from attnmux.backends.registry import Entry
+from attnmux.bench.timer import Result, race
 from attnmux.cli.terminal import progress, say, table
 from attnmux.errors import AttnmuxError, InputError, SelectionError, describe
-from attnmux.hardware import generation_of
-from attnmux.hf.layer_groups import specs_of
-from attnmux.layout import LAYOUTS
-from attnmux.options import validate_mode
-from attnmux.platform import device_with_values
-from attnmux.selection import plugins, select, store, tuning
+from attnmux.hardware import device_with_values, generation_of
+from attnmux.isolation.worker import is_shortage
+from attnmux.model_specs.layer_groups import specs_of
+from attnmux.options import LAYOUTS, validate_mode
+from attnmux.selection import disk_cache, plugins, select, tuning
+from attnmux.selection.cache_layout import CacheLayout
 from attnmux.selection.loading import unavailable
-from attnmux.selection.proving import Proving
-from attnmux.selection.storage import Storage
+from attnmux.selection.probe import Prober
 from attnmux.selection.tuning import Setup, Timing
-from attnmux.selection.worker import is_shortage
 from attnmux.specs import Spec
 from attnmux.testing.attentions import attention_on, reference_for
 from attnmux.testing.problems import problem_for
@@ -65,7 +63,7 @@ def tune(model: str, device_name: str, dtype: str, kv_dtype: str, context: int, 
         "device": str(device),
         **conditions,
     }
-    return report | {"folder": str(store.folder()), "specs": rows, "notes": notes}
+    return report | {"folder": str(disk_cache.folder()), "specs": rows, "notes": notes}
 
 
 def _scenarios(spec: Spec, context: int, batch: int) -> dict[str, Scenario]:
@@ -83,12 +81,12 @@ def _contestants(spec: Spec, device: torch.device) -> Iterator[tuple[_Contestant
     gpu = generation_of(device)
     entries = {
         entry: phases
-        for entry in catalog.entries(spec.family)
-        if spec.family in entry.families and entry.name != catalog.REFERENCE
+        for entry in registry.entries(spec.family)
+        if spec.family in entry.families and entry.name != registry.REFERENCE
         if (phases := [phase for phase in PHASES if not unmet(entry.limits, spec, device.type, phase, gpu)])
         if not unavailable(entry)
     }
-    own = {entry: Storage().including(entry) for entry in entries}
+    own = {entry: CacheLayout().including(entry) for entry in entries}
     sizes = sorted({*_PAGE_SIZES, *(storage.settle_page_size()[0] for storage in own.values())})
     for entry, phases in entries.items():
         layouts = LAYOUTS if spec._has_layout else [own[entry].settle_layout()[0]]
@@ -106,7 +104,7 @@ def _measure(
     ready: dict[str, dict[_Contestant, Any]] = {phase: {} for phase in PHASES}
     for contestant, phases in _contestants(spec, device):
         entry, layout, size = contestant
-        proving = Proving(spec, device, validate_mode(None))
+        proving = Prober(spec, device, validate_mode(None))
         proving.probes(Setup(dict.fromkeys(phases, entry), layout, size))
         proving.loads(
             Setup({x: entry for x in phases if (entry.name, x) not in proving.failures}, layout, size)
@@ -167,7 +165,7 @@ def _store(
         tuning.save(spec, device, timings, conditions)
     except OSError as error:
         raise AttnmuxError(
-            f"cannot store the results in {store.folder()}: {error.strerror}; "
+            f"cannot store the results in {disk_cache.folder()}: {error.strerror}; "
             "set ATTNMUX_CACHE_DIR to another folder"
         ) from error
     report = {"spec": str(spec), "timings": rows}

@@ -9,9 +9,9 @@ from attnmux.attention.base import Result
 from attnmux.batch import Batch
 from attnmux.cache import LatentCache, PagedCache
 from attnmux.cache.codec import Scale
+from attnmux.compile_op import untraced
 from attnmux.distributed.context import Spread
 from attnmux.specs import DenseSpec, MLASpec
-from attnmux.tracing import untraced
 
 Pair = tuple[torch.Tensor, torch.Tensor]
 

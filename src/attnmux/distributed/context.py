@@ -8,12 +8,11 @@ import torch
 
 from attnmux.attention import DenseAttention, MLAAttention
 from attnmux.attention.base import Result, check_batch, check_pages, delivered
-from attnmux.batch import Batch
-from attnmux.device_batch import is_from_device
-from attnmux.distributed.agreement import Facts, abridged, agreement, facts_of
+from attnmux.batch import Batch, is_from_device
+from attnmux.distributed.consistency import Facts, abridged, agreement, facts_of
 from attnmux.distributed.merging import merged
-from attnmux.distributed.peers import Peers
 from attnmux.distributed.striping import Stripe, Striping
+from attnmux.distributed.transport import Peers
 from attnmux.errors import InputError, SelectionError
 from attnmux.plan import Mode, Queries
 from attnmux.selection import Selection

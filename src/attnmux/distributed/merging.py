@@ -2,7 +2,7 @@
 
 import torch
 
-from attnmux.distributed.peers import Peers, Tag
+from attnmux.distributed.transport import Peers, Tag
 
 # A larger part is merged in shares, one for each rank: a second round, but traffic and arithmetic
 # that do not grow with the number of ranks.

@@ -7,11 +7,11 @@ import torch.distributed as dist
 from attnmux import attention
 from attnmux.attention import _Device, _Options
 from attnmux.distributed import sending
-from attnmux.distributed.agreement import Facts, agreement, facts_of
 from attnmux.distributed.calls import SpreadDense, SpreadMLA
+from attnmux.distributed.consistency import Facts, agreement, facts_of
 from attnmux.distributed.context import local_spec
-from attnmux.distributed.peers import Peers
 from attnmux.distributed.shard import Shard
+from attnmux.distributed.transport import Peers
 from attnmux.errors import InputError
 from attnmux.handoff import Export
 from attnmux.options import positive_int

@@ -2,7 +2,7 @@
 
 import torch
 
-from attnmux.distributed.peers import Peers, RankError, Tag
+from attnmux.distributed.transport import Peers, RankError, Tag
 from attnmux.errors import InputError, describe
 from attnmux.handoff import Export, schema
 from attnmux.handoff.layers import index_of

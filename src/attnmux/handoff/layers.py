@@ -11,10 +11,9 @@ import torch
 from attnmux.attention import Attention, Convolution, DenseAttention, SparseAttention
 from attnmux.attention.base import check_batch
 from attnmux.attention.latent import LatentAttention
-from attnmux.batch import Batch, Integers
+from attnmux.batch import Batch, DeviceBatch, Integers, fetched, fetched_keys
 from attnmux.cache import LatentCache, PagedCache, StateCache
 from attnmux.cache.pool import Pool
-from attnmux.device_batch import DeviceBatch, fetched, fetched_keys
 from attnmux.errors import InputError
 from attnmux.handoff import schema
 from attnmux.handoff.regions import Region, Slot, Tokens

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from attnmux.errors import InputError, describe
-from attnmux.layout import LAYOUTS, MAX_PAGE_SIZE
-from attnmux.options import MAX_LENGTH, positive_int
+from attnmux.options import LAYOUTS, MAX_LENGTH, MAX_PAGE_SIZE, positive_int
 from attnmux.specs import ConvSpec, DenseSpec, IndexerSpec, LinearSpec, MLASpec, NeoSpec, SparseSpec, Spec
 
 FORMAT, VERSION = "attnmux-export", 1

@@ -12,11 +12,10 @@ except ModuleNotFoundError as error:
         "attnmux.hf needs transformers: install attnmux with its 'hf' extra", name="transformers"
     ) from None
 
+from attnmux.hf.api import disable, enable, explain
 from attnmux.hf.attention import attend
-from attnmux.hf.masks import describe_mask
-from attnmux.hf.report import explain
-from attnmux.hf.routing import NAME
-from attnmux.hf.switch import disable, enable
+from attnmux.hf.masks.description import describe_mask
+from attnmux.hf.state import NAME
 
 __all__ = ["disable", "enable", "explain"]
 

@@ -6,12 +6,12 @@ import torch
 
 from attnmux.hf.batching import serving
 from attnmux.hf.batching.step import StepMask, through_cache
-from attnmux.hf.cache import replace_layers
+from attnmux.hf.cache.layers import replace_layers
 from attnmux.hf.call import Call
+from attnmux.hf.fallback import run_stock
 from attnmux.hf.families import compressed, dense, latent, ragged, sparse
-from attnmux.hf.routing import Layer, Unserved, attach, layer_of, routing_for_config
-from attnmux.hf.screening import screen_keywords, screen_tensors
-from attnmux.hf.stock import run_stock
+from attnmux.hf.state import Layer, Unserved, attach, layer_of, routing_for_config
+from attnmux.hf.support import screen_keywords, screen_tensors
 
 
 @torch.compiler.disable

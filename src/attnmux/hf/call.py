@@ -7,10 +7,10 @@ import torch
 
 from attnmux.batch import Batch
 from attnmux.errors import SelectionError
-from attnmux.hf.pages import packed
-from attnmux.hf.routing import Layer, Unserved
-from attnmux.hf.screening import visibility_of
-from attnmux.hf.visibility import Visibility
+from attnmux.hf.cache.pages import packed
+from attnmux.hf.masks.key_ranges import Visibility
+from attnmux.hf.state import Layer, Unserved
+from attnmux.hf.support import visibility_of
 from attnmux.lse import merge
 
 

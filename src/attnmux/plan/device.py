@@ -5,7 +5,7 @@ Nothing can be refused without looking, so a sequence that breaks a bound become
 
 import torch
 
-from attnmux.device_batch import DeviceBatch, Metadata
+from attnmux.batch import DeviceBatch, Metadata
 from attnmux.errors import InputError
 from attnmux.plan.paged import NEEDS_TABLE, Mode, Plan
 from attnmux.plan.state import NEEDS_SLOTS, StatePlan

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from attnmux.batch import Batch, Integers
 from attnmux.errors import InputError
-from attnmux.masks import clipped, visible_range
+from attnmux.plan.masks import clipped, visible_range
 
 Ranges = tuple[Integers, Integers]
 

@@ -2,6 +2,6 @@
 
 from attnmux.selection.report import Selection
 from attnmux.selection.request import Options
-from attnmux.selection.resolver import check_options, resolve, select, stand_in
+from attnmux.selection.resolver import check_options, resolve, resolve_fallback, select
 
-__all__ = ["Options", "Selection", "check_options", "resolve", "select", "stand_in"]
+__all__ = ["Options", "Selection", "check_options", "resolve", "resolve_fallback", "select"]

@@ -3,9 +3,9 @@
 import pkgutil
 from typing import TYPE_CHECKING, Any
 
-from attnmux.backends.catalog import Entry
+from attnmux.backends.registry import Entry
+from attnmux.isolation.fingerprint import is_present
 from attnmux.options import _SWITCHES, one_of, variable
-from attnmux.selection.sources import is_present
 from attnmux.specs import Spec
 
 if TYPE_CHECKING:

@@ -14,13 +14,13 @@ from dataclasses import replace
 from importlib import metadata
 from typing import Any, NamedTuple
 
-from attnmux.backends import catalog
-from attnmux.backends.catalog import Entry
+from attnmux.backends import registry
 from attnmux.backends.limits import Limits
+from attnmux.backends.registry import Entry
 from attnmux.errors import InputError, describe
+from attnmux.isolation.fingerprint import Sources, locate
 from attnmux.options import fold, nearest, probe_timeout
-from attnmux.selection.sources import Sources, locate
-from attnmux.selection.store import Record
+from attnmux.selection.disk_cache import Record
 
 GROUP = "attnmux.backends"
 _MOST_SECONDS = 30.0  # A hang is not remembered, so every start would wait this long.
@@ -37,7 +37,7 @@ class Plugin(NamedTuple):
 
 @functools.cache
 def discover() -> tuple[Plugin, ...]:
-    """Adds the plugins' backends to the catalog, once in a process."""
+    """Adds the plugins' backends to the registry, once in a process."""
     plugins = tuple(map(_add, _entry_points()))
     for plugin in plugins:
         if plugin.failure:
@@ -48,7 +48,7 @@ def discover() -> tuple[Plugin, ...]:
 
 def broken() -> dict[str, str]:
     """The failure of each entry point that gave no backend of its name."""
-    return {x.name.lower(): x.failure for x in discover() if x.failure and not catalog.named(x.name)}
+    return {x.name.lower(): x.failure for x in discover() if x.failure and not registry.named(x.name)}
 
 
 def registrations(name: str) -> tuple[Entry, ...]:
@@ -56,9 +56,9 @@ def registrations(name: str) -> tuple[Entry, ...]:
     if not isinstance(name, str):
         raise InputError(f"a backend's name must be a string; got {name!r}")
     failure = failure_of(name)
-    if found := catalog.named(name):
+    if found := registry.named(name):
         return found
-    hint = f"the nearest valid name is {nearest(name, [entry.name for entry in catalog.every_entry()])!r}"
+    hint = f"the nearest valid name is {nearest(name, [entry.name for entry in registry.every_entry()])!r}"
     raise InputError(f"backend {name!r} is {f'unusable: {failure}' if failure else f'unknown; {hint}'}")
 
 
@@ -86,12 +86,12 @@ def _add(point: metadata.EntryPoint) -> Plugin:
     for entry in entries:
         # What the program has registered itself stays as it is.
         taken = {
-            family for x in catalog.named(entry.name) if x.target == entry.target for family in x.families
+            family for x in registry.named(entry.name) if x.target == entry.target for family in x.families
         }
         families = [family for family in entry.families if family not in taken]
         try:
             if families:
-                catalog.add(replace(entry, families=tuple(families)))
+                registry.add(replace(entry, families=tuple(families)))
         except InputError as error:
             failure = str(error)
     failure = failure and f"its entry point {point.value} failed: {failure}"
@@ -103,7 +103,7 @@ def _registrations(point: metadata.EntryPoint) -> tuple[list[Entry], str | None]
     record = Record("plugins", {"target": point.value, "origin": locate(module), "python": sys.prefix})
     if found := _recall(record):
         return found
-    from attnmux.selection.child import Child, Ended
+    from attnmux.isolation.process import Child, Ended
 
     seconds = min(probe_timeout(), _MOST_SECONDS)
     with record.turn(2 * seconds):
@@ -147,10 +147,10 @@ def _from_row(row: dict[str, Any]) -> Entry:
 
 def run_entry_point(target: str) -> Iterator[Any]:
     """In the child."""
-    from attnmux.selection.worker import is_shortage
+    from attnmux.isolation.worker import is_shortage
 
     yield "ready"
-    before = catalog.every_entry()
+    before = registry.every_entry()
     try:
         found = metadata.EntryPoint("", target, GROUP).load()
         if callable(found) and not isinstance(found, type):
@@ -158,5 +158,5 @@ def run_entry_point(target: str) -> Iterator[Any]:
     except BaseException as error:
         yield [], describe(error), not is_shortage(error)
         return
-    rows = [_as_row(entry) for entry in catalog.every_entry() if entry not in before]
+    rows = [_as_row(entry) for entry in registry.every_entry() if entry not in before]
     yield rows, None if rows else "it must name a function that calls attnmux.register", True

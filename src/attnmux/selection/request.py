@@ -5,8 +5,16 @@ from typing import NamedTuple
 
 from attnmux.backends.limits import PHASES
 from attnmux.errors import InputError
-from attnmux.layout import MAX_PAGE_SIZE, parse_layout
-from attnmux.options import fold, one_of, positive_int, strict_mode, validate_mode, variable
+from attnmux.options import (
+    MAX_PAGE_SIZE,
+    fold,
+    one_of,
+    parse_layout,
+    positive_int,
+    strict_mode,
+    validate_mode,
+    variable,
+)
 from attnmux.specs import FAMILIES
 
 _SCOPES = {**{phase: phase for phase in PHASES}, **FAMILIES}

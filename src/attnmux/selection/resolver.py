@@ -5,19 +5,18 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from attnmux.backends import catalog
-from attnmux.backends.catalog import Entry
-from attnmux.backends.limits import unmet, wrong_device
-from attnmux.backends.rules import facts_of
+from attnmux.backends import registry
+from attnmux.backends.limits import facts_of, unmet, wrong_device
+from attnmux.backends.registry import Entry
 from attnmux.errors import InputError, SelectionError, warn_caller, warn_fallback
+from attnmux.hardware import Platform, local_platform, named_platform
 from attnmux.options import nearest
-from attnmux.platform import Platform, local_platform, named_platform
 from attnmux.selection import plugins
+from attnmux.selection.cache_layout import CacheLayout
 from attnmux.selection.loading import is_not_installed, switched_off, unavailable
-from attnmux.selection.proving import Proving
+from attnmux.selection.probe import Prober
 from attnmux.selection.report import OTHER_FAMILY, Choice, Selection
 from attnmux.selection.request import Named, Options, Request, read_request
-from attnmux.selection.storage import Storage
 from attnmux.selection.tuning import Setup, Tuning
 from attnmux.specs import DenseSpec, Spec
 
@@ -61,13 +60,13 @@ def resolve(
     return selection, resolver.proving.loaded
 
 
-def stand_in(
+def resolve_fallback(
     selection: Selection, device: "torch.device", feature: str
 ) -> "tuple[Selection, dict[str, Backend[Any]]]":
     """As `resolve`, on the same cache, for the batches that need a feature which a chosen backend lacks."""
     spec = selection._spec
     for choice in (selection.prefill, selection.decode):
-        entry = catalog.find(choice.backend, spec.family)
+        entry = registry.find(choice.backend, spec.family)
         lacks_it = entry is not None and feature not in entry.limits.features
         if lacks_it and selection._strict and choice.source not in ("priority", "tuning"):
             raise SelectionError(f"backend {choice.backend} does not support {feature}")
@@ -82,7 +81,7 @@ def check_options(options: Options, warn: Callable[[str], None]) -> None:
     """Before any spec is known: refuses invalid options, and reports unknown names as `resolve` will."""
     any_spec = DenseSpec(heads=1, head_dim=1)
     resolver = _Resolver(any_spec, named_platform("cpu"), read_request(any_spec.family, options))
-    if not all(catalog.named(named.name) for named in resolver.request.named.values()):
+    if not all(registry.named(named.name) for named in resolver.request.named.values()):
         resolver.run(warn)
 
 
@@ -90,9 +89,9 @@ class _Resolver:
     def __init__(self, spec: Spec, platform: Platform, request: Request) -> None:
         self.spec, self.platform, self.request = spec, platform, request
         self.broken_plugins = plugins.broken()
-        self.entries = catalog.entries(spec.family)
+        self.entries = registry.entries(spec.family)
         self.ranked = {phase: self._ranked(phase) for phase in _ORDER}
-        self.proving = Proving(spec, platform.device, request.validate)
+        self.proving = Prober(spec, platform.device, request.validate)
         self.tuning = None if platform.device is None else Tuning.stored_for(spec, platform.device)
 
     def _ranked(self, phase: str) -> list[Entry]:
@@ -122,7 +121,7 @@ class _Resolver:
 
     def _choose(self) -> None:
         """By names, limits and priorities, without the backends that have failed so far."""
-        self.storage = Storage(self.request.layout, "argument", self.request.page_size)
+        self.storage = CacheLayout(self.request.layout, "argument", self.request.page_size)
         self.chosen: dict[str, Entry] = {}
         self.rejected: dict[str, dict[str, list[str]]] = {phase: {} for phase in _ORDER}
         # Named backends come first, because a layout that they require wins over the variable's.
@@ -144,7 +143,7 @@ class _Resolver:
         self.storage_sources = layout_source, page_size_source
 
     def _try_named(self, phase: str, named: Named) -> bool:
-        entry = catalog.find(named.name, self.spec.family)
+        entry = registry.find(named.name, self.spec.family)
         if entry is None:
             reason = plugins.failure_of(named.name) or "no backend has this name"
             self.rejected[phase][named.name.lower()] = [reason]
@@ -158,7 +157,7 @@ class _Resolver:
             self.chosen[phase], self.storage = entry, self.storage.including(entry)
         return not reasons
 
-    def _reasons(self, phase: str, entry: Entry, storage: Storage) -> list[str]:
+    def _reasons(self, phase: str, entry: Entry, storage: CacheLayout) -> list[str]:
         platform, feature = self.platform, self.request.feature
         if self.spec.family not in entry.families:
             return [
@@ -193,7 +192,7 @@ class _Resolver:
         candidates = {
             phase: [self.chosen[phase]]
             if phase in self.named
-            else [entry for entry in self.entries if not self._reasons(phase, entry, Storage())]
+            else [entry for entry in self.entries if not self._reasons(phase, entry, CacheLayout())]
             for phase in _ORDER
         }
         layouts = tuning.layouts if self.request.tunable_layout else []
@@ -221,9 +220,9 @@ class _Resolver:
         outranked = f"{source} names {winner.name}" if named else f"lower priority than {winner.name}"
         rejected, storage = dict(self.rejected[phase]), self.storage
         if best:  # The reasons that counted before tuning may have been about another cache.
-            rejected = {name: why for name, why in rejected.items() if not catalog.named(name)}
+            rejected = {name: why for name, why in rejected.items() if not registry.named(name)}
             layout_source, page_size_source = self.storage_sources
-            storage = Storage(self.setup.layout, layout_source, self.setup.page_size, page_size_source)
+            storage = CacheLayout(self.setup.layout, layout_source, self.setup.page_size, page_size_source)
         for entry in self.ranked[phase]:
             if best and (seconds := self._seconds(phase, entry)):
                 outranked = f"measured {seconds * 1e3:.3g} ms against {winner.name}'s {best * 1e3:.3g} ms"
@@ -244,7 +243,7 @@ class _Resolver:
         return {named: [phase for phase in refused if refused[phase] == named] for named in refused.values()}
 
     def _refusal(self, named: Named, phases: list[str]) -> str:
-        entry = catalog.find(named.name, self.spec.family)
+        entry = registry.find(named.name, self.spec.family)
         request = f"backend {named.name!r} (by {named.source})"
         valid = [
             other.name
@@ -269,7 +268,7 @@ class _Resolver:
             f"{self._refusal(named, phases)}. {self._instead(named.name, phases)}"
             for named, phases in self._by_request().items()
         ]
-        told = {entry.name for named in self.refused.values() for entry in catalog.named(named.name)}
+        told = {entry.name for named in self.refused.values() for entry in registry.named(named.name)}
         failures = self.proving.failures
         for entry in self.entries:
             causes = {
@@ -284,7 +283,7 @@ class _Resolver:
 
     def _instead(self, name: str, phases: list[str]) -> str:
         uses = (f"{self.setup.backends[phase].name} for {phase}" for phase in reversed(phases))
-        is_old = any(entry.name in self.proving.remembered for entry in catalog.named(name))
+        is_old = any(entry.name in self.proving.remembered for entry in registry.named(name))
         hint = " This verdict is a remembered one; `attnmux cache clear` forgets it." if is_old else ""
         return f"Using {' and '.join(uses)} instead.{hint}"
 

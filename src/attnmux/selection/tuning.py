@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from attnmux import hardware
-from attnmux.backends.catalog import Entry
-from attnmux.selection.store import Record
+from attnmux.backends.registry import Entry
+from attnmux.selection.disk_cache import Record
 from attnmux.specs import Spec
 
 if TYPE_CHECKING:

@@ -1,11 +1,13 @@
 """What all specs share, and the parsing of their fields."""
 
 import numbers
-from typing import Any, ClassVar
+from collections.abc import Mapping
+from typing import Any, ClassVar, TypeVar
 
 from attnmux.errors import InputError
 from attnmux.options import one_of, positive_int
 
+T = TypeVar("T")
 DTYPES = ("float32", "bfloat16", "float16")
 FAMILIES = {
     **{name: name for name in ("dense", "neo", "vision", "mla", "sparse", "linear")},
@@ -66,3 +68,12 @@ class Spec:
         parts += [f"{self.kv_dtype} cache"] if self.kv_dtype != "auto" else []
         parts += [name if value is True else f"{name} {value}" for name, value in self._features().items()]
         return ", ".join(parts)
+
+
+def by_kind(table: Mapping[type[Spec], T], spec: Spec) -> T:
+    """The table's entry for the spec's class, or for the nearest class that it derives from."""
+    for kind in type(spec).__mro__:
+        if kind in table:
+            return table[kind]
+    kinds = ", ".join(kind.__name__ for kind in table)
+    raise InputError(f"spec must be one of {kinds}; got {type(spec).__name__}")

@@ -10,12 +10,11 @@ from dataclasses import dataclass
 import torch
 
 from attnmux.errors import InputError
-from attnmux.hardware import generation_of
-from attnmux.platform import device_with_values
+from attnmux.hardware import device_with_values, generation_of
 from attnmux.selection.plugins import registrations
-from attnmux.selection.trials import Trial
-from attnmux.testing.examiner import Examination
-from attnmux.testing.suite import title_of, trials_for
+from attnmux.selection.probe_runner import ConformanceCase
+from attnmux.testing.runner import CaseRunner
+from attnmux.testing.suite import cases_for, title_of
 
 __all__ = ["cases"]
 
@@ -24,11 +23,11 @@ __all__ = ["cases"]
 class Case:
     _target: str
     _device: torch.device
-    _trial: Trial
+    _trial: ConformanceCase
 
     def run(self) -> None:
         """In this process, so that a debugger works. A wrong result is an AssertionError."""
-        Examination(self._target, self._device, self._trial).run()
+        CaseRunner(self._target, self._device, self._trial).run()
 
     def __str__(self) -> str:
         return title_of(self._trial)
@@ -41,7 +40,7 @@ def cases(backend: str, device: str | torch.device = "cpu") -> list[Case]:
     made = [
         Case(x.target, found, trial)
         for x in registrations(backend)
-        for trial in trials_for(x, found.type, gpu)
+        for trial in cases_for(x, found.type, gpu)
     ]
     if not made:  # An empty parameter list would pass as a skipped test.
         raise InputError(f"backend {backend!r} declares nothing that the suite can run on {found}")

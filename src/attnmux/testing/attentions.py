@@ -28,7 +28,7 @@ def attention_on(
     prefill, decode = (Choice(name, "argument") for name in loaded)
     selection = Selection(prefill, decode, layout, page_size, spec, str(device), "argument", "argument")
     attn = assemble(spec, device, selection, loaded)
-    attn._lineup.on_device = list(backends.values()) if on_device else []
+    attn._dispatch.on_device = list(backends.values()) if on_device else []
     return attn
 
 

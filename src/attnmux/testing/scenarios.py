@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from attnmux.selection.trials import MIXED, Trial
+from attnmux.selection.probe_runner import MIXED, ConformanceCase
 from attnmux.specs import ConvSpec, DenseSpec, IndexerSpec, LinearSpec, SparseSpec, Spec, VisionSpec
 
 Lens = tuple[tuple[int, int], ...]
@@ -29,7 +29,7 @@ class Scenario:
     )
 
 
-def scenarios_for(trial: Trial) -> Iterator[tuple[Spec, Scenario]]:
+def scenarios_for(trial: ConformanceCase) -> Iterator[tuple[Spec, Scenario]]:
     yield from ((trial.spec, scenario) for scenario in _scenarios(trial))
     # One key too few among thousands drowns in rounding, and a vast window is never reached.
     shorter: dict[str, Any] = {
@@ -48,7 +48,7 @@ def _reaches(spec: Spec) -> dict[str, int]:
     return {name: value for name in names if (value := getattr(spec, name, None))}
 
 
-def _scenarios(trial: Trial) -> Iterator[Scenario]:
+def _scenarios(trial: ConformanceCase) -> Iterator[Scenario]:
     spec, page = trial.spec, min(trial.page_size, 256)
     decode = ((1, 1), (1, 2), (1, 37), (1, page), (1, 2 * page + 1), (1, 300))
     prefill = ((2, 2), (19, 19), (3, page + 4), (70, 103))

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from attnmux.backends.catalog import Entry
 from attnmux.backends.limits import PHASES, Limits, unmet
+from attnmux.backends.registry import Entry
 from attnmux.errors import InputError
-from attnmux.layout import LAYOUTS
-from attnmux.selection.storage import Storage
-from attnmux.selection.trials import MIXED, Trial, stages_for
+from attnmux.options import LAYOUTS
+from attnmux.selection.cache_layout import CacheLayout
+from attnmux.selection.probe_runner import MIXED, ConformanceCase, stages_for
 from attnmux.specs import (
     ConvSpec,
     DenseSpec,
@@ -102,7 +102,7 @@ def _typed(spec: Any, limits: Limits, every_type: bool) -> Iterator[Spec]:
 
 def _storages(entry: Entry, spec: Spec) -> list[tuple[str, int]]:
     """The one that the backend would get, then its other layout and page sizes."""
-    limits, storage = entry.limits, Storage().including(entry)
+    limits, storage = entry.limits, CacheLayout().including(entry)
     layout, size = storage.settle_layout()[0], storage.settle_page_size()[0]
     sizes = [
         other for other in (limits.page_sizes[0], 5, 256) if other in limits.page_sizes and spec._has_pages
@@ -112,7 +112,7 @@ def _storages(entry: Entry, spec: Spec) -> list[tuple[str, int]]:
     return list(dict.fromkeys(pairs))
 
 
-def trials_for(entry: Entry, device_type: str, gpu: str | None = None) -> list[Trial]:
+def cases_for(entry: Entry, device_type: str, gpu: str | None = None) -> list[ConformanceCase]:
     """Each spec once; and the first of each kind in every type, layout and several page sizes."""
     limits, trials, kinds = entry.limits, [], set()
     for shape in dict.fromkeys(spec for family in entry.families for spec in _specs(family, limits)):
@@ -125,22 +125,20 @@ def trials_for(entry: Entry, device_type: str, gpu: str | None = None) -> list[T
                 thorough = is_first and not (i or number)
                 declared = ("key_ranges" in limits.features, thorough, "on_device" in limits.features)
                 trials += [
-                    Trial(spec, layout, size, stage, *declared, entry.crowd * thorough)
+                    ConformanceCase(spec, layout, size, stage, *declared, entry.crowd * thorough)
                     for stage in stages_for(phases)
                 ]
     return trials
 
 
-def title_of(trial: Trial) -> str:
+def title_of(trial: ConformanceCase) -> str:
     layout = f", {trial.layout}" * trial.spec._has_layout
     pages = f", pages of {trial.page_size}" * trial.spec._has_pages
     return f"{trial.spec}{layout}{pages}: {trial.stage}"
 
 
-def samples_for(entry: Entry, device_type: str, gpu: str | None = None) -> list[Trial]:
+def samples_for(entry: Entry, device_type: str, gpu: str | None = None) -> list[ConformanceCase]:
     """One quick trial of each kind of spec: on the smallest heads, and of both phases where it can."""
-    trials = sorted(
-        trials_for(entry, device_type, gpu), key=lambda x: (x.spec._head_size(), x.stage != MIXED)
-    )
+    trials = sorted(cases_for(entry, device_type, gpu), key=lambda x: (x.spec._head_size(), x.stage != MIXED))
     first = {type(trial.spec): replace(trial, thorough=False) for trial in reversed(trials)}
     return list(first.values())

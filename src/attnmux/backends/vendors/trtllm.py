@@ -7,7 +7,7 @@ import flashinfer.mla
 import flashinfer.prefill
 import torch
 
-from attnmux.backends.gpu_rows import TRTLLM_MOST_DECODED
+from attnmux.backends.gpu_registry import TRTLLM_MOST_DECODED
 from attnmux.backends.protocol import Backend
 from attnmux.backends.vendors.base import LATENT_DIM, Adapter, Inputs, Result, from_base_2
 from attnmux.backends.vendors.flashinfer import FlashInfer

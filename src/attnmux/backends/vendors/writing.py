@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from attnmux.backends.protocol import Backend, SpecT
-from attnmux.cache.latent import LatentCache, store_rows_skipping
-from attnmux.cache.paged import PagedCache, store_skipping
+from attnmux.cache.latent import LatentCache, write_rows_skipping
+from attnmux.cache.paged import PagedCache, write_skipping
 
 
 def triton_runs_on(device: torch.device) -> bool:
@@ -37,7 +37,7 @@ class Writing(Backend[SpecT]):
         return triton.load(self.spec, self.device)
 
     def write(self, cache: PagedCache, k: torch.Tensor, v: torch.Tensor, locations: torch.Tensor) -> None:
-        (self._triton.write if self._has_triton else store_skipping)(cache, k, v, locations)
+        (self._triton.write if self._has_triton else write_skipping)(cache, k, v, locations)
 
     def write_rows(self, cache: LatentCache, kv: torch.Tensor, locations: torch.Tensor) -> None:
-        (self._triton.write_rows if self._has_triton else store_rows_skipping)(cache, kv, locations)
+        (self._triton.write_rows if self._has_triton else write_rows_skipping)(cache, kv, locations)

@@ -11,7 +11,7 @@ from transformers.generation.continuous_batching import ContinuousBatchingManage
 
 from attnmux.errors import InputError, SelectionError
 from attnmux.hf.batching.step import Pools, Step
-from attnmux.hf.routing import NAME, Routing, layer_of
+from attnmux.hf.state import NAME, Routing, layer_of
 
 # Each of these replays or pads a step, where attnmux plans every step anew on the host.
 _REPLAYING = {

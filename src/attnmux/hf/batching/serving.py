@@ -6,12 +6,12 @@ import torch
 
 from attnmux.cache import LatentCache, PagedCache
 from attnmux.hf.batching.step import StepMask, Stored, Update
+from attnmux.hf.cache.pages import packed
 from attnmux.hf.call import Call
-from attnmux.hf.deferred import concrete
 from attnmux.hf.families import dense, latent
-from attnmux.hf.pages import packed
-from attnmux.hf.routing import Unserved
-from attnmux.hf.screening import screen_keywords
+from attnmux.hf.lazy import concrete
+from attnmux.hf.state import Unserved
+from attnmux.hf.support import screen_keywords
 from attnmux.specs import MLASpec
 
 

@@ -14,8 +14,8 @@ from transformers.generation.continuous_batching.utils import build_attention_ma
 from attnmux.batch import Batch
 from attnmux.cache import LatentCache, PagedCache
 from attnmux.errors import SelectionError
-from attnmux.hf.deferred import Deferred, concrete
-from attnmux.hf.routing import Routing
+from attnmux.hf.lazy import Deferred, concrete
+from attnmux.hf.state import Routing
 from attnmux.specs.base import DTYPES
 
 
@@ -173,14 +173,14 @@ class Step:
         k, v = (concrete(states)[0].transpose(0, 1) for states in (key_states, value_states))
         update = Update(group, layer_idx, k, v)
 
-        def stand_in(which: int, new: torch.Tensor) -> Stored:
+        def lazy_states(which: int, new: torch.Tensor) -> Stored:
             stored = Stored._shell(
                 (1, new.shape[1], sum(group.key_lens), new.shape[2]), new.dtype, new.device
             )
             stored.update, stored.which = update, which
             return stored
 
-        return stand_in(0, k), stand_in(1, v)
+        return lazy_states(0, k), lazy_states(1, v)
 
 
 def through_cache(

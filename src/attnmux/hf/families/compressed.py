@@ -11,16 +11,16 @@ import numpy as np
 import torch
 
 from attnmux.batch import Batch, Integers, with_key_ranges
+from attnmux.hf.cache.entries import Entries, paged
+from attnmux.hf.cache.page_table import PageTable
+from attnmux.hf.cache.pages import Pages
+from attnmux.hf.cache.placement import place
 from attnmux.hf.call import Call, over_parts, sinks_once
-from attnmux.hf.deferred import Deferred, concrete, follows, peek
-from attnmux.hf.entries import Entries, paged
-from attnmux.hf.masks import Mask, shown_by
-from attnmux.hf.page_table import PageTable
-from attnmux.hf.pages import Pages
-from attnmux.hf.placement import place
-from attnmux.hf.routing import Unserved
-from attnmux.hf.screening import visibility_of
-from attnmux.hf.visibility import Flags
+from attnmux.hf.lazy import Deferred, concrete, follows, peek
+from attnmux.hf.masks.description import Mask, shown_by
+from attnmux.hf.masks.key_ranges import Flags
+from attnmux.hf.state import Unserved
+from attnmux.hf.support import visibility_of
 from attnmux.specs import SparseSpec
 
 _aten = torch.ops.aten

@@ -4,13 +4,13 @@ from typing import Any
 
 import torch
 
-from attnmux.hf.cache import PagedStates, snapshot_behind
+from attnmux.hf.cache.layers import PagedStates, snapshot_behind
+from attnmux.hf.cache.pages import packed
+from attnmux.hf.cache.placement import place
 from attnmux.hf.call import Call, over_parts, sinks_once
-from attnmux.hf.deferred import peek
-from attnmux.hf.pages import packed
-from attnmux.hf.placement import place
-from attnmux.hf.repeat import DecodeStep
-from attnmux.hf.visibility import Visibility
+from attnmux.hf.decode_fast_path import DecodeStep
+from attnmux.hf.lazy import peek
+from attnmux.hf.masks.key_ranges import Visibility
 from attnmux.specs import DenseSpec, NeoSpec, Spec, VisionSpec
 
 

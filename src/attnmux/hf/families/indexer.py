@@ -14,11 +14,11 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from attnmux.errors import InputError
-from attnmux.hf.deferred import Deferred, concrete
-from attnmux.hf.entries import Entries
+from attnmux.hf.cache.entries import Entries
 from attnmux.hf.families.top_keys import Scoring, top_keys
-from attnmux.hf.masks import shown_by
-from attnmux.hf.routing import Layer, Unserved, layer_of
+from attnmux.hf.lazy import Deferred, concrete
+from attnmux.hf.masks.description import shown_by
+from attnmux.hf.state import Layer, Unserved, layer_of
 from attnmux.specs import SparseSpec
 
 

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch.nn.modules import module as torch_modules
 
+from attnmux.hf.cache.placement import place
 from attnmux.hf.call import Call, over_parts
-from attnmux.hf.deferred import Deferred, concrete, peek
-from attnmux.hf.placement import place
-from attnmux.hf.routing import layer_of
+from attnmux.hf.lazy import Deferred, concrete, peek
+from attnmux.hf.state import layer_of
 from attnmux.specs import MLASpec
 
 _SIZES = ("qk_nope_head_dim", "v_head_dim")

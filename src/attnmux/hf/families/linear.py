@@ -14,9 +14,9 @@ from transformers import Cache
 
 from attnmux.batch import Batch
 from attnmux.cache import StateCache
-from attnmux.hf.rebinding import Function, rebound, underlying
-from attnmux.hf.routing import Layer, Unserved, layer_of
-from attnmux.hf.screening import screen_plain
+from attnmux.hf.patching import Function, rebound, underlying
+from attnmux.hf.state import Layer, Unserved, layer_of
+from attnmux.hf.support import screen_plain
 from attnmux.specs import ConvSpec, LinearSpec
 
 _PACKING = {"cu_seqlens", "cu_seq_lens_q", "seq_idx"}

@@ -14,10 +14,10 @@ import torch
 
 from attnmux.batch import Batch
 from attnmux.hf.call import Call
-from attnmux.hf.deferred import concrete
 from attnmux.hf.families.dense import spec_for
-from attnmux.hf.rebinding import Function, global_names, rebound
-from attnmux.hf.routing import NAME, Unserved, layer_of
+from attnmux.hf.lazy import concrete
+from attnmux.hf.patching import Function, global_names, rebound
+from attnmux.hf.state import NAME, Unserved, layer_of
 
 _ASKS_FOR_FLASH = "is_flash_attention_requested"
 _running: ContextVar[object] = ContextVar("ragged_module", default=None)

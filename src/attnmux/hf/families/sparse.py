@@ -6,13 +6,13 @@ import numpy as np
 import torch
 
 from attnmux.batch import Batch
+from attnmux.hf.cache.page_table import PageTable
+from attnmux.hf.cache.placement import place
 from attnmux.hf.call import Call
-from attnmux.hf.deferred import concrete
 from attnmux.hf.families.latent import Expansion
-from attnmux.hf.masks import shown_by
-from attnmux.hf.page_table import PageTable
-from attnmux.hf.placement import place
-from attnmux.hf.routing import Unserved
+from attnmux.hf.lazy import concrete
+from attnmux.hf.masks.description import shown_by
+from attnmux.hf.state import Unserved
 from attnmux.specs import SparseSpec
 
 

@@ -8,11 +8,11 @@ import torch
 
 from attnmux.batch import Batch, with_key_ranges
 from attnmux.errors import SelectionError
-from attnmux.hf.deferred import peek
-from attnmux.hf.entries import Entries
-from attnmux.hf.page_table import PageTable
-from attnmux.hf.routing import Layer, Unserved
-from attnmux.hf.visibility import Flags, Ranges, as_ranges
+from attnmux.hf.cache.entries import Entries
+from attnmux.hf.cache.page_table import PageTable
+from attnmux.hf.lazy import peek
+from attnmux.hf.masks.key_ranges import Flags, Ranges, as_ranges
+from attnmux.hf.state import Layer, Unserved
 from attnmux.specs import IndexerSpec
 
 

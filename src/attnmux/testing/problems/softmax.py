@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from attnmux.batch import Batch, with_key_ranges
-from attnmux.masks import visible_range
+from attnmux.plan.masks import visible_range
 from attnmux.specs import MLASpec
 from attnmux.specs.softmax import GroupedSpec
 from attnmux.testing.problems.paged import SoftmaxProblem

@@ -1,0 +1,221 @@
+"""The catalog's rows for GPUs. A backend has one for each family whose limits differ.
+
+The priorities follow vLLM's and LightLLM's orders, not measurements: `attnmux tune` overrules them.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from attnmux.backends.limits import FEATURES, Entry, Limits, parse_condition
+from attnmux.options import MAX_PAGE_SIZE
+from attnmux.specs import FAMILIES, KV_DTYPES
+
+# Probes run with these set, so that a library does not download the kernels that it lacks.
+OFFLINE = {"FLASHINFER_NO_DOWNLOAD": "1"}
+TRTLLM_MOST_DECODED = 256  # Tokens. vLLM gives larger steps to FlashInfer's own kernel.
+
+_AMPERE = ["sm80", "sm86", "sm87", "sm89"]
+_HOPPER = ["sm90"]
+_BLACKWELL = ["sm100", "sm103"]
+_SMALL_BLACKWELL = ["sm120", "sm121"]
+_NVIDIA = [*_AMPERE, *_HOPPER, *_BLACKWELL, *_SMALL_BLACKWELL]
+
+_PREFILL, _DECODE, _FP8 = {"phase": ["prefill"]}, {"phase": ["decode"]}, {"kv_dtype": ["fp8"]}
+_STEPS_OF_8 = {"head_dim": range(8, 257, 8)}
+_USUAL_HEADS = {"head_dim": [64, 128, 256]}
+_ABSORBED = {"latent_dim": [512], "rope_dim": [64]}
+_EXPANDED = {"when": _PREFILL, "nope_dim": [128], "value_dim": [128]}
+_ONLY_PAST_WINDOWS = {"when": {"causal": [False]}, "window": [None]}
+_FLASH = ["non_causal", "window", "softcap", "sinks", "on_device"]
+
+_LIBRARIES = {  # The command that installs each, and the modules that show it is there.
+    "fa2": ("pip install flash-attn --no-build-isolation", "flash_attn_2_cuda"),
+    "fa3": ("pip install --no-build-isolation .  # in flash-attention's folder hopper", "flash_attn_3"),
+    # flash-attn 2 has an early flash_attn.cute too, without this module.
+    "fa4": ("pip install --pre flash-attn-4", "flash_attn.cute.cute_dsl_utils"),
+    "flashinfer": ("pip install flashinfer-python", "flashinfer"),
+    "trtllm": ("pip install flashinfer-python && flashinfer download-cubin", "flashinfer"),
+    "flashmla": ("pip install --no-build-isolation .  # in a clone of FlashMLA", "flash_mla"),
+    "fla": ("pip install fla-core", "fla.ops"),
+    "flashqla": ("pip install flash-qla", "flash_qla"),
+    "xformers": ("pip install xformers", "xformers"),
+}
+
+
+def _vendor(
+    name: str,
+    families: Sequence[str],
+    priority: int,
+    *exceptions: tuple[Mapping[str, Any], int],
+    switch: str | None = None,
+    crowd: int = 0,
+    **limits: Any,
+) -> Entry:
+    install, *modules = _LIBRARIES[name]
+    return Entry(
+        name,
+        f"attnmux.backends.vendors.{name}:load",
+        tuple(families),
+        priority,
+        Limits(**{"devices": ["cuda"], "dtypes": ["float16", "bfloat16"], **limits}),
+        install,
+        priorities=tuple((parse_condition(when), number) for when, number in exceptions),
+        modules=tuple(modules),
+        switch=switch,
+        crowd=crowd,
+    )
+
+
+ROWS = (
+    _vendor(
+        "trtllm",
+        ["dense"],
+        480,
+        switch="ATTNMUX_USE_TRTLLM",
+        crowd=TRTLLM_MOST_DECODED + 1,
+        kv_dtypes=["auto", "fp8"],
+        features=["window", "sinks", "on_device"],
+        page_sizes=[16, 32, 64],
+        preferred_layout="HND",
+        # Its other fp8 kernels need the query in fp8 too.
+        requires=[{"gpu": _BLACKWELL, **_USUAL_HEADS}, {"when": _FP8, **_DECODE, "dtype": ["bfloat16"]}],
+    ),
+    _vendor(
+        "trtllm",
+        ["mla"],
+        480,
+        switch="ATTNMUX_USE_TRTLLM",
+        phases=["decode"],
+        dtypes=["bfloat16"],
+        features=["on_device"],
+        page_sizes=[32, 64],
+        preferred_page_size=64,
+        requires=[{"gpu": _BLACKWELL, **_ABSORBED, "heads": [8, 16, 32, 64, 128]}],
+    ),
+    _vendor(
+        "fa3",
+        ["dense", "vision"],
+        460,
+        ({"gpu": _AMPERE, "family": ["dense"]}, 420),
+        features=[*_FLASH, "chunk"],
+        preferred_layout="NHD",
+        requires=[{"gpu": [*_AMPERE, *_HOPPER], **_STEPS_OF_8}],
+    ),
+    _vendor("fa3", ["mla"], 460, features=["on_device"], requires=[{"gpu": _HOPPER, **_ABSORBED}, _EXPANDED]),
+    _vendor(
+        "flashmla",
+        ["mla"],
+        450,
+        phases=["decode"],
+        features=["on_device"],
+        page_sizes=[64],
+        requires=[{"gpu": _HOPPER, **_ABSORBED}],
+    ),
+    _vendor(
+        "flashmla",
+        ["sparse"],
+        450,
+        dtypes=["bfloat16"],
+        kv_dtypes=["auto", "fp8"],
+        features=["window", "ratio", "sinks", "key_ranges", "on_device"],
+        preferred_page_size=64,
+        requires=[
+            {"gpu": [*_HOPPER, *_BLACKWELL], "heads": range(1, 129)},
+            {"head_dim": [512, 576], "value_dim": [512]},
+        ],
+    ),
+    _vendor(
+        "fa4",
+        ["dense", "vision"],
+        440,
+        (_DECODE, 390),  # On Hopper it cannot split a long context.
+        features=_FLASH,
+        preferred_layout="NHD",
+        preferred_page_size=128,
+        requires=[
+            {"gpu": [*_HOPPER, *_BLACKWELL], **_STEPS_OF_8},
+            {"when": {"gpu": _BLACKWELL}, "head_dim": [*range(8, 129, 8), 256]},
+        ],
+    ),
+    _vendor(
+        "fa4",
+        ["mla"],
+        440,
+        (_DECODE, 390),
+        features=["on_device"],
+        preferred_page_size=128,
+        requires=[{"gpu": _BLACKWELL, **_ABSORBED, "heads": [4, 8, 16, 32, 64, 128]}, _EXPANDED],
+    ),
+    _vendor(
+        "fa2",
+        ["dense"],
+        380,
+        ({"gpu": [*_AMPERE, *_SMALL_BLACKWELL]}, 430),
+        features=[*_FLASH, "alibi"],
+        page_sizes=range(256, MAX_PAGE_SIZE + 1, 256),
+        preferred_layout="NHD",
+        requires=[{"gpu": _NVIDIA, **_STEPS_OF_8}],
+    ),
+    _vendor("fa2", ["vision"], 380, features=["on_device"], requires=[{"gpu": _NVIDIA, **_STEPS_OF_8}]),
+    _vendor(
+        "flashinfer",
+        ["dense"],
+        400,
+        kv_dtypes=["auto", "fp8"],
+        features=["non_causal", "window", "softcap", "sinks"],
+        # A cache's key offset comes off the scores afterwards, which a softcap would not allow.
+        requires=[{"gpu": _NVIDIA, **_USUAL_HEADS}, _ONLY_PAST_WINDOWS, {"when": _FP8, "softcap": [None]}],
+    ),
+    _vendor(
+        "flashinfer",
+        ["mla"],
+        400,
+        ({"gpu": _SMALL_BLACKWELL}, 290),
+        kv_dtypes=["auto", "fp8"],
+        requires=[
+            {"gpu": _NVIDIA, **_ABSORBED},
+            # With other numbers of heads it refuses some batches.
+            _EXPANDED | {"heads": [4, 8, 16, 32, 64, 128]},
+            {"when": _FP8, "gpu": _HOPPER, "dtype": ["bfloat16"]},
+        ],
+    ),
+    _vendor("xformers", ["vision"], 350, requires=[{"gpu": _NVIDIA, **_STEPS_OF_8}]),
+    _vendor(
+        "flashqla",
+        ["linear"],
+        450,
+        phases=["prefill"],
+        requires=[
+            {"gpu": [*_HOPPER, *_BLACKWELL, *_SMALL_BLACKWELL], "key_dim": [128], "value_dim": [128]},
+            {"when": {"gpu": _SMALL_BLACKWELL}, "dtype": ["bfloat16"]},
+        ],
+    ),
+    _vendor(
+        "fla",
+        ["linear"],
+        400,
+        (_DECODE, 250),  # It knows no slots, so each state is copied out and back.
+        dtypes=["float16", "bfloat16", "float32"],
+        # Its chunks would multiply float32 as TF32.
+        requires=[{"when": _PREFILL, "dtype": ["float16", "bfloat16"], "key_dim": range(1, 257)}],
+    ),
+    Entry(
+        "triton",
+        "attnmux.backends.triton:load",
+        tuple(dict.fromkeys(FAMILIES.values())),
+        300,
+        Limits(
+            devices=["cuda"],
+            kv_dtypes=list(dict.fromkeys(KV_DTYPES.values())),
+            features=FEATURES,
+            max_head_dim=576,
+            preferred_layout="HND",
+            preferred_page_size=64,
+            # The interpreter's matrix product is wrong in bfloat16.
+            requires=[{"when": {"device": ["cpu"]}, "dtype": ["float32", "float16"]}],
+        ),
+        install="pip install triton",
+        modules=("triton",),
+        interpreter="TRITON_INTERPRET",
+    ),
+)

@@ -1,0 +1,46 @@
+"""AMD PACE's pool of slabs, which holds bfloat16. Storing the new tokens is not timed."""
+
+import functools
+import os
+from typing import Any
+
+import torch
+
+from attnmux.bench.baselines.base import LibraryPeer
+from attnmux.bench.candidate import Step, Ways
+from attnmux.testing.problems import Problem
+from attnmux.testing.problems.softmax import GroupedProblem
+
+_BLOCK_SIZES = (64, 256)
+
+
+class Pace(LibraryPeer):
+    name = "pace"
+    distributions = ("amd-pace",)
+
+    def libraries(self) -> list[str]:
+        return ["lib/libpace_cpp.so"]
+
+    def load(self) -> None:
+        os.environ.setdefault("PACE_LOG_LEVEL", "error")  # Logging would be timed.
+        super().load()
+
+    def ways(self, problem: Problem[Any]) -> Ways:
+        spec = problem.spec
+        if not isinstance(problem, GroupedProblem) or (spec.family, spec.dtype) != ("dense", "bfloat16"):
+            return {}
+        if not spec._features().keys() <= {"window", "sinks"}:
+            return {}
+        return {f"blocks of {size}": functools.partial(_attention, problem, size) for size in _BLOCK_SIZES}
+
+
+def _attention(problem: GroupedProblem, block_size: int) -> Step:
+    spec, sequences = problem.spec, list(range(len(problem.kv_lens)))
+    blocks = sum(keys // block_size + 1 for keys in problem.kv_lens)
+    pool = torch.classes.pace.SlabPool(blocks, spec.kv_heads, spec.head_dim, block_size)
+    for sequence, keys in enumerate(problem.kv_lens):
+        pool.create_sequence(sequence, keys)
+    pool.cache_update(sequences, *problem.rows, problem.kv_lens)
+    sinks = problem.sinks if spec.sinks else torch.empty(0)
+    call = functools.partial(pool.attention, sequences, problem.q, problem.query_lens, [])
+    return Step(functools.partial(call, spec.scale, spec.window or 0, sinks, 0))

@@ -1,0 +1,1 @@
+"""transformers' masks, as ranges of keys."""

@@ -1,0 +1,1 @@
+"""The attention specs of a model, read from its config."""

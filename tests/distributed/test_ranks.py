@@ -1,0 +1,83 @@
+"""Shards in one process, and everything in real ones: torchrun starts on_ranks.py, on loopback only."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from layers import EVERY_KIND
+
+import attnmux as am
+from attnmux.distributed import Ranks, Shard
+
+HERE = Path(__file__).parent
+ROOT = HERE.parents[1]
+GROUPED = am.DenseSpec(heads=12, kv_heads=3, head_dim=8, kv_dtype="fp8")
+
+
+def torchrun(ranks, *program):
+    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command = [sys.executable, "-m", "torch.distributed.run", *rendezvous, f"--nproc-per-node={ranks}"]
+    path = os.pathsep.join(filter(None, [str(ROOT / "tests/support"), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1", "PYTHONPATH": path}
+    with subprocess.Popen(
+        [*command, *program], env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ) as launcher:
+        try:
+            output, _ = launcher.communicate(timeout=900)
+        finally:
+            launcher.send_signal(signal.SIGTERM)  # It then ends its ranks.
+    assert launcher.returncode == 0, output
+    return output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.extended)])
+def test_on_real_ranks(ranks, tmp_path):
+    assert torchrun(ranks, HERE / "on_ranks.py", tmp_path).count("every check passed") == ranks
+
+
+@pytest.mark.slow
+@pytest.mark.extended
+def test_the_example():
+    output = torchrun(2, ROOT / "examples/context_parallel.py", "--prompt=300", "--chunk=128")
+    assert output.count("holds 196,608 of 393,216 bytes; same as one process") == 2
+
+
+@pytest.mark.parametrize(
+    ("ranks", "expected"),
+    [(1, [(0, 3)]), (3, [(0, 1), (1, 2), (2, 3)]), (6, [(i // 2, i // 2 + 1) for i in range(6)])],
+)
+def test_kv_heads_and_their_scales_follow_the_heads(ranks, expected):
+    for rank, (first, end) in enumerate(expected):
+        shard = Shard(GROUPED, rank, ranks)
+        assert shard.heads == slice(12 * rank // ranks, 12 * (rank + 1) // ranks)
+        assert shard.kv_heads == slice(first, end) and shard.spec.kv_heads == end - first
+        scales = shard.take(k_scale=[1, 2, 3], v_scale=0.5, k_sample=None)
+        assert scales == {"k_scale": [1, 2, 3][first:end], "v_scale": 0.5, "k_sample": None}
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda: Shard(GROUPED, 0, 5), r"heads \(12\) cannot be shared evenly by 5"),
+        (lambda: Shard(GROUPED, 0, 2), r"kv_heads \(3\) must be a multiple or a divisor"),
+        (lambda: Shard(GROUPED, 3, 3), "no rank 3"),
+        (lambda: Shard(EVERY_KIND[-2], 0, 8), r"value_heads \(4\)"),
+        (lambda: Shard(EVERY_KIND[-3], 0, 2), "an indexer cannot be sharded"),
+        (lambda: Shard(EVERY_KIND[-1], 0, 2), "a convolution has no heads"),
+        (lambda: Shard("dense", 0, 2), "must be one of attnmux's specs"),
+        (lambda: Shard(GROUPED, 0, 3).take(sinks=torch.ones(4)), "sinks must hold all 12 heads"),
+        (lambda: Shard(GROUPED, 0, 3).take(k_scale=[1, 2]), "one for each of 3 KV heads"),
+        (lambda: Shard(GROUPED, 0, 3).take(up_proj=torch.ones(12, 1)), "takes q, k, v.*got up_proj"),
+        (Ranks, "init_process_group first"),
+    ],
+)
+def test_refusals(mistake, message):
+    with pytest.raises(am.InputError, match=message):
+        mistake()

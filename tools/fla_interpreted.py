@@ -1,0 +1,62 @@
+"""`make vendor-check`: the conformance suite on fla's own kernels, in Triton's interpreter.
+
+    python tests/gpu/fla_interpreted.py FOLDER
+
+Unlike the other libraries' sources in FOLDER, these are imported and run.
+"""
+
+import importlib
+import os
+import sys
+from dataclasses import replace
+from pathlib import Path
+from unittest import mock
+
+import torch
+import vendor_sources
+
+from attnmux.backends import registry
+from attnmux.testing.runner import CaseRunner
+from attnmux.testing.suite import cases_for, title_of
+
+NEEDED = {"fla": vendor_sources.SOURCES["fla"], "einops": "einops==0.8.2"}
+
+
+class Counter(int):
+    """The interpreter counts a loop in plain integers, and fla converts one as if it were a tensor."""
+
+    def to(self, dtype):
+        import triton.language as tl
+
+        return tl.full([], int(self), dtype)
+
+
+def main(folder):
+    folder = Path(folder).resolve()
+    folder.mkdir(parents=True, exist_ok=True)
+    with mock.patch.dict(vendor_sources.SOURCES, NEEDED):
+        sys.path[:0] = [str(vendor_sources.download(module, folder, {})) for module in NEEDED]
+    os.environ |= {"TRITON_INTERPRET": "1", "FLA_CACHE_RESULTS": "0"}
+    from triton.runtime.autotuner import Autotuner
+
+    # There is nothing to time, so each kernel takes its first settings.
+    pruned = Autotuner.prune_configs
+    Autotuner.prune_configs = lambda self, arguments: pruned(self, arguments)[:1]
+    Autotuner._bench = lambda *_, **__: [0.0]
+    importlib.import_module("fla.ops.common.chunk_delta_h").range = lambda *x: map(Counter, range(*x))
+
+    entry, failures = registry.find("fla", "linear"), 0
+    for trial in cases_for(entry, "cuda", "sm90"):
+        if trial.spec.dtype != "bfloat16":  # The interpreter's matrix product is wrong in it.
+            examination = CaseRunner(entry.target, torch.device("cpu"), replace(trial, thorough=False))
+            try:
+                examination.run()
+                print(f"fla, {title_of(trial)}: passed", flush=True)
+            except Exception as error:
+                failures += 1
+                print(f"fla, {title_of(trial)}: {examination.failure(error)}", flush=True)
+    sys.exit(failures and f"{failures} cases failed on fla's own kernels")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,81 @@
+"""`make gpu-check`: conformance, graph replay and `attnmux bench` for every installed backend, in one report.
+
+It installs nothing, and needs neither the C++ module nor a network. Where a machine lacks attnmux's
+pure-Python dependencies, run it with --stage on another first, and bring build/gpu-check along.
+"""
+
+import argparse
+import importlib.util
+import os
+import re
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+STAGED = ROOT / "build/gpu-check"
+STEPS = ("conformance", "replay", "bench")
+COMPILED = ("torch", "numpy", "safetensors")  # The last is for exports only.
+
+
+def pure_dependencies():
+    needed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    return {name: x for x in needed if (name := re.match(r"[\w-]+", x)[0]) not in COMPILED}
+
+
+def stage():
+    portable = ["--only-binary=:all:", "--platform=any", "--python-version=3.11", "--no-compile"]
+    install = [sys.executable, "-m", "pip", "install", "--quiet", "--upgrade", "--target", STAGED]
+    return subprocess.run([*install, *portable, *pure_dependencies().values()]).returncode
+
+
+def find_packages():
+    """What is installed comes first. Child processes get the same path."""
+    sys.path += [str(ROOT / "src"), str(STAGED)]
+    if missing := [x for x in ("torch", "numpy", *pure_dependencies()) if not importlib.util.find_spec(x)]:
+        hint = "`make gpu-check-stage` on a machine with a network puts all but torch and numpy in"
+        sys.exit(f"error: {sys.executable} lacks {', '.join(missing)}; {hint} {STAGED}")
+
+
+def options_of(arguments):
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    add = parser.add_argument
+    add("--device", default="cuda", help="with cpu, eager calls take the place of graphs")
+    add("--report", type=Path, default=ROOT / "build/gpu-check.md", help="written again after each result")
+    add(
+        "--step", action="append", choices=STEPS, help="only this one; may be repeated, as the next three may"
+    )
+    add("--backend", action="append", help="only this one, for conformance and replay")
+    add("--family", action="append", help="only this one, for conformance and replay")
+    add("--only", action="append", default=[], help="only the workloads whose names start so")
+    add("--jobs", type=int, help="processes at once, except for bench; by default half the cores, up to 8")
+    add("--stage", action="store_true", help="only download the pure-Python dependencies")
+    options = parser.parse_args(arguments)
+    if options.jobs is not None and options.jobs < 1:
+        parser.error("--jobs must be at least 1")
+    options.step = [step for step in STEPS if step in (options.step or STEPS)]
+    return options
+
+
+def main(arguments=None):
+    options = options_of(arguments)
+    if options.stage:
+        return stage()
+    find_packages()
+    # A case may compile many kernels, while others do too.
+    os.environ.setdefault("ATTNMUX_PROBE_TIMEOUT", "300")
+    from gpu_check_steps import run
+
+    from attnmux import AttnmuxError
+    from attnmux.backends.gpu_registry import OFFLINE
+
+    os.environ |= OFFLINE
+    try:
+        return 0 if run(options) else 1
+    except (AttnmuxError, OSError) as error:
+        return f"error: {error}"
+
+
+if __name__ == "__main__":
+    sys.exit(main())
