@@ -1,0 +1,73 @@
+"""A mock of FlashAttention 2."""
+
+import torch
+from mock_support import HALF, attend, check_vectors, integers, one_each, packed, paged, recorded, runs
+
+
+def _forward(q, k, v, queries, keys, most_keys, scale, causal, window, softcap, slopes, most=None):
+    assert q.dtype in HALF and q.dtype == k.dtype == v.dtype and k.shape == v.shape and q.shape[-1] <= 256
+    assert k.dim() == 3 or k.shape[1] % 256 == 0, "pages must be multiples of 256"
+    check_vectors(q, k, v)
+    left, right = (None if not 0 <= reach < most_keys else reach for reach in window)
+    right = 0 if causal else right
+    is_causal = left is None and right == 0
+    right = most_keys if left is not None and right is None else right
+
+    def alibi(p, j):
+        assert slopes.dtype is torch.float32
+        return slopes[:, None] * (j if is_causal else -(p - j).abs())
+
+    bias = None if slopes is None else alibi
+    out, lse = attend(q, queries, keys, scale or q.shape[-1] ** -0.5, left, right, 0, softcap, bias, most)
+    return out, lse.masked_fill(lse.isneginf(), torch.inf)
+
+
+@recorded
+def flash_attn_varlen_func(
+    q,
+    k,
+    v,
+    cu_seqlens_q,
+    cu_seqlens_k,
+    max_seqlen_q,
+    max_seqlen_k,
+    softmax_scale=None,
+    causal=False,
+    window_size=(-1, -1),
+    softcap=0.0,
+    alibi_slopes=None,
+    return_attn_probs=False,
+    block_table=None,
+):
+    if block_table is None:
+        keys = packed(k, v, cu_seqlens_k)
+    else:
+        keys = paged(k, v, integers(block_table), cu_seqlens_k.diff().tolist())
+    options = softmax_scale, causal, window_size, softcap, alibi_slopes, max_seqlen_q
+    out, lse = _forward(q, k, v, runs(cu_seqlens_q, len(q)), keys, max_seqlen_k, *options)
+    lse = lse.T
+    if max_seqlen_q == 1 and alibi_slopes is None and max(window_size) < 0:  # Heads became queries.
+        lse = lse.unflatten(0, (k.shape[-2], -1)).transpose(1, 2).reshape(lse.shape)
+    return (out, lse, torch.empty(0)) if return_attn_probs else out
+
+
+@recorded
+def flash_attn_with_kvcache(
+    q,
+    k_cache,
+    v_cache,
+    cache_seqlens=None,
+    block_table=None,
+    softmax_scale=None,
+    causal=False,
+    window_size=(-1, -1),
+    softcap=0.0,
+    alibi_slopes=None,
+    return_softmax_lse=False,
+):
+    assert q.dim() == 4 and q.shape[1] == 1
+    keys = paged(k_cache, v_cache, integers(block_table, len(q)), integers(cache_seqlens))
+    options = softmax_scale, causal, window_size, softcap, alibi_slopes
+    most_keys = block_table.shape[1] * k_cache.shape[1]
+    out, lse = _forward(q[:, 0], k_cache, v_cache, one_each(q), keys, most_keys, *options)
+    return (out[:, None], lse[..., None]) if return_softmax_lse else out[:, None]

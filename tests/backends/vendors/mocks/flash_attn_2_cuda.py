@@ -1,0 +1,1 @@
+"""A mock of the extension of flash-attn 2."""

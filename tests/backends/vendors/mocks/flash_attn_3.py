@@ -1,0 +1,1 @@
+"""A mock of the package with the extension of FlashAttention 3."""

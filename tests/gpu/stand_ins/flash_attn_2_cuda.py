@@ -1,1 +1,0 @@
-"""Stands for the extension of flash-attn 2."""

@@ -1,1 +1,0 @@
-"""Stands for the package with the extension of FlashAttention 3."""
