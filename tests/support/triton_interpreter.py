@@ -1,7 +1,7 @@
 """Fixtures that run Triton's kernels in its interpreter, on CPU tensors.
 
-Triton reads TRITON_INTERPRET when a kernel is defined, and importing Triton defines the kernels of its own
-library. So a conftest.py must import this module before any test module imports Triton.
+Triton reads TRITON_INTERPRET when a kernel is defined. So a conftest.py must import this module before any
+test module imports the kernels of the triton backend.
 """
 
 import importlib
@@ -21,6 +21,9 @@ with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
     import triton.language as tl
     from triton.runtime import interpreter
 
+    # Triton's own library is made of kernels too, and torch._dynamo may have imported it already.
+    importlib.reload(tl.standard)
+    importlib.reload(tl)
     for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
         importlib.import_module(module.name)
 
@@ -49,7 +52,6 @@ def _speed_up_interpreter(monkeypatch):
 @pytest.fixture(autouse=True)
 def interpreted(isolated, monkeypatch):
     """Lets the triton backend serve CPU tensors, in every test under the conftest.py that imports this."""
-    assert isinstance(tl.zeros, interpreter.InterpretedFunction), f"Triton was imported before {__name__}"
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     _speed_up_interpreter(monkeypatch)
     # The interpreter computes with numpy, which warns of what a GPU does in silence.
