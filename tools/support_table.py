@@ -52,7 +52,7 @@ def updated():
     tested = [[", ".join(f"`{name}`" for name in names), how] for how, names in BEEN_THROUGH.items()]
     tables = f"{table(['Backends', 'Have been through'], tested)}\n{table(headers, map(row, entries))}"
     text, count = re.subn(
-        r"(?s)(<!-- From the registry.*?-->\n).*?(<!-- End)", rf"\1\n{tables}\n\2", PAGE.read_text()
+        r"(?s)(<!-- From the .*?-->\n).*?(<!-- End)", rf"\1\n{tables}\n\2", PAGE.read_text()
     )
     assert count == 1
     return text
