@@ -1,13 +1,13 @@
 """A model's speed on attnmux as a ratio to stock transformers, in interleaved rounds."""
 
 import argparse
-import statistics
+from statistics import median
 
 import torch
 import transformers
 
 from attnmux import hf
-from attnmux.cli.timing import Run, timed_generate
+from attnmux.generation.timing import TimedAnswer, timed_generate
 
 
 def main() -> None:
@@ -23,9 +23,9 @@ def main() -> None:
     torch.manual_seed(0)
     prompt = torch.randint(model.config.vocab_size, (1, args.prompt_tokens))
 
-    def run(on_attnmux: bool) -> Run:
+    def run(on_attnmux: bool) -> TimedAnswer:
         hf.enable(model, strict=True) if on_attnmux else hf.disable(model)
-        timed_generate(model, prompt[:, :2], max_new_tokens=2, do_sample=False)
+        timed_generate(model, prompt[:, :2], max_new_tokens=2, do_sample=False)  # This only warms up.
         lengths = {"min_new_tokens": args.new_tokens, "max_new_tokens": args.new_tokens}
         return timed_generate(model, prompt, do_sample=False, **lengths)
 
@@ -35,9 +35,7 @@ def main() -> None:
         print(f"attnmux:      {runs[True]}\ntransformers: {runs[False]}", flush=True)
         prefill.append(runs[False].prefill_seconds / runs[True].prefill_seconds)
         decode.append(runs[False].decode_seconds / runs[True].decode_seconds)
-    print(
-        f"median speed-up: prefill {statistics.median(prefill):.2f}x, decode {statistics.median(decode):.2f}x"
-    )
+    print(f"median speed-up: prefill {median(prefill):.2f}x, decode {median(decode):.2f}x")
 
 
 if __name__ == "__main__":

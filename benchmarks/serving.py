@@ -37,7 +37,7 @@ class Transformers:
             hf.enable(self.model, strict=True)
         self.vocabulary = self.model.config.vocab_size
         self.generation = transformers.GenerationConfig(do_sample=False, eos_token_id=-1)
-        # Room for all requests. By default the cache would take most of the machine's memory.
+        # This is room for all requests. By default the cache would take most of the machine's memory.
         blocks = 2 * args.requests * -(-(args.prompt_tokens + args.new_tokens) // 256)
         self.batching = transformers.ContinuousBatchingConfig(num_blocks=blocks, auto_switch_to_flash=False)
 
@@ -92,7 +92,7 @@ class Vllm:
 
 
 ENGINES = {"transformers": Transformers, "vllm": Vllm}
-engine: Any = None  # Each of the two has a process of its own.
+engine: Any = None  # Each of the two engines lives in a process of its own.
 
 
 def start(args: argparse.Namespace, on_attnmux: bool) -> None:
@@ -102,7 +102,7 @@ def start(args: argparse.Namespace, on_attnmux: bool) -> None:
 
 
 def run(args: argparse.Namespace, seed: int) -> tuple[float, float | None]:
-    """Seconds in all, and in attention. The prompts are new in each round, so no prefix is cached."""
+    """Return the seconds in all, and those in attention. Each seed gives new prompts, so none is cached."""
     tokens = random.Random(seed)
     prompts = [tokens.choices(range(engine.vocabulary), k=args.prompt_tokens) for _ in range(args.requests)]
     begin = time.perf_counter()
@@ -114,7 +114,7 @@ def run(args: argparse.Namespace, seed: int) -> tuple[float, float | None]:
 
 
 def preload_allocator() -> None:
-    """vLLM does this for the workers that it starts itself."""
+    """Preload vLLM's tcmalloc, as vLLM does for the workers that it starts itself."""
     spec = importlib.util.find_spec("vllm")
     if spec is None or spec.origin is None:
         raise SystemExit("vLLM is not installed; run make bench-vllm")

@@ -9,7 +9,8 @@ from gpu_check_report import Finding, Report
 
 from attnmux import hardware
 from attnmux.backends import registry
-from attnmux.bench import command, workloads
+from attnmux.bench import workloads
+from attnmux.bench.benchmark import benchmark
 from attnmux.errors import InputError, describe
 from attnmux.hardware import device_with_values
 from attnmux.isolation.process import Child, Ended
@@ -92,7 +93,7 @@ def bench_one(name, device):
     yield "ready"
     os.environ.pop("ATTNMUX_VALIDATE")  # As for a user, probes keep a broken library out of this process.
     try:
-        yield command.bench(None, [name], device, "auto", "auto", None)["workloads"][0]
+        yield benchmark(None, [name], device, "auto", "auto")["workloads"][0]
     except Exception as error:
         yield {"name": name, "failure": describe(error)}
 

@@ -17,8 +17,8 @@ from attnmux import hardware
 from attnmux.attention import assemble
 from attnmux.backends import registry
 from attnmux.batch import with_key_ranges
-from attnmux.cli import health
-from attnmux.cli.explain import explain
+from attnmux.diagnostics import health
+from attnmux.diagnostics.explain import explain
 from attnmux.hardware import Platform
 from attnmux.selection import Options, plugins, resolve
 

@@ -1,23 +1,23 @@
-"""Peers with one fault each. But for it they are torch."""
+"""Baselines that are torch but for one fault each."""
 
 import os
 import signal
 
 import torch
 
-from attnmux.bench.baselines.base import LibraryPeer
+from attnmux.bench.baselines.base import LibraryBaseline
 from attnmux.bench.baselines.pytorch import Torch
-from attnmux.bench.candidate import Step
+from attnmux.bench.candidate import PreparedCall
 
 
 class Changed(Torch):
     def change(self, output):
         raise NotImplementedError
 
-    def ways(self, problem):
-        (make,) = super().ways(problem).values()
-        step = make()
-        return {"changed": lambda: Step(lambda: self.change(step.read(step.call())))}
+    def variants(self, problem):
+        (prepare,) = super().variants(problem).values()
+        prepared = prepare()
+        return {"changed": lambda: PreparedCall(lambda: self.change(prepared.to_output(prepared.call())))}
 
 
 class WrongInOneRow(Changed):
@@ -41,19 +41,19 @@ class CrashesOnOneShape(Changed):
         return output if len(output) > 2 else os.abort()
 
 
-class RightInOneWay(Torch):
+class RightInOneVariant(Torch):
     name = "twofold"
 
-    def ways(self, problem):
-        return {"flat": lambda: Step(lambda: torch.zeros(1)), **super().ways(problem)}
+    def variants(self, problem):
+        return {"flat": lambda: PreparedCall(lambda: torch.zeros(1)), **super().variants(problem)}
 
 
-class BrokenLibrary(LibraryPeer):
+class BrokenLibrary(LibraryBaseline):
     name = "broken_kernels"
     distributions = ("broken-kernels",)
 
     def libraries(self):
         return ["absent.so", "kernels.so"]
 
-    def ways(self, problem):
+    def variants(self, problem):
         raise AssertionError("it cannot have loaded")

@@ -9,28 +9,26 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import faulty
-import mock_baselines as stand_ins
+import mock_baselines
 import pytest
 import torch
 from PIL import Image
 
 import attnmux as am
-from attnmux.bench import baselines as peers
-from attnmux.bench import chart, copies, display, workloads
-from attnmux.bench import command as bench
-from attnmux.bench import roofline as limits
-from attnmux.bench import runner as supervisor
-from attnmux.bench import worker as heat
-from attnmux.bench.backends import field_for
-from attnmux.bench.baselines import varlen
-from attnmux.bench.baselines.pytorch import Torch
+from attnmux.bench import baselines, benchmark, chart, cold_cache, roofline, runner, worker, workloads
+from attnmux.bench.backends import case_for
+from attnmux.bench.baselines.pytorch import Torch, varlen_call
+from attnmux.bench.candidate import BenchmarkCase
 from attnmux.bench.cost import Cost, cost_of
-from attnmux.bench.reference_output import expected_of
+from attnmux.bench.reference_output import reference_output
+from attnmux.bench.report import BACKENDS, BASELINES
+from attnmux.bench.worker import HARNESS, CallId
 from attnmux.bench.workloads import Workload
+from attnmux.cli import reports
 from attnmux.testing.problems import problem_for
 
 CPU = torch.device("cpu")
-QUICK = heat.Conditions(CPU, torch.get_num_threads(), rounds=1, sample_seconds=1e-6, cold_bytes=1 << 14)
+QUICK = worker.Settings(CPU, torch.get_num_threads(), rounds=1, sample_seconds=1e-6, cold_bytes=1 << 14)
 HEADS = {"heads": 4, "kv_heads": 2, "head_dim": 32}
 DENSE = am.DenseSpec(**HEADS)
 MLA = am.MLASpec(heads=2, latent_dim=32, rope_dim=8, nope_dim=16, value_dim=16, scale=0.2)
@@ -41,21 +39,21 @@ DECODE, PREFILL = ((1, 40), (1, 40)), ((20, 20),)
 
 @pytest.fixture
 def tiny(monkeypatch):
-    """Two small workloads in place of the standard ones, and torch as the only peer."""
+    """Two small workloads in place of the standard ones, and torch as the only baseline."""
     small = [Workload("decode-tiny", DENSE, DECODE), Workload("prefill-tiny", DENSE, PREFILL)]
     monkeypatch.setattr(workloads, "standard", lambda *_: small)
-    monkeypatch.setattr(peers, "KNOWN", (Torch(),))
-    monkeypatch.setattr(copies, "cold_bytes", lambda: 1 << 16)
-    monkeypatch.setattr(bench, "_SAMPLE_SECONDS", 1e-6)
+    monkeypatch.setattr(baselines, "KNOWN", (Torch(),))
+    monkeypatch.setattr(cold_cache, "cold_bytes", lambda _: 1 << 16)
+    monkeypatch.setattr(benchmark, "_SAMPLE_SECONDS", 1e-6)
 
 
 @pytest.fixture
 def without_child(tiny, monkeypatch):
-    """Where nothing crashes, the race can run in this process."""
+    """Where nothing crashes, the worker can run in this process."""
 
     class Here:
         def __init__(self, function, arguments, *_):
-            self.messages = heat.run(*arguments)
+            self.messages = worker.run(*arguments)
 
         def __enter__(self):
             next(self.messages)
@@ -66,19 +64,19 @@ def without_child(tiny, monkeypatch):
         def receive(self):
             return json.loads(json.dumps(next(self.messages)))
 
-    monkeypatch.setattr(supervisor, "Child", Here)
+    monkeypatch.setattr(runner, "Child", Here)
 
 
 @pytest.fixture
 def report(without_child):
-    return json.loads(json.dumps(bench.bench(None, [], "cpu", "auto", "auto", None)))
+    return json.loads(json.dumps(benchmark.benchmark(None, [], "cpu", "auto", "auto")))
 
 
 def texts_of(svg):
     return [x.text for x in ElementTree.parse(svg).iter("{http://www.w3.org/2000/svg}text")]
 
 
-def test_faulty_peers_are_reported_and_the_race_goes_on(
+def test_faulty_baselines_are_reported_and_the_others_are_timed(
     command, tiny, tmp_path, monkeypatch, capsys, children
 ):
     package = tmp_path / "broken_kernels"
@@ -86,8 +84,8 @@ def test_faulty_peers_are_reported_and_the_race_goes_on(
     (package / "__init__.py").write_text("raise SystemExit('imported')")
     (package / "kernels.so").write_text("no library")
     monkeypatch.syspath_prepend(tmp_path)
-    kinds = ["WrongInOneRow", "CrashesInItsCall", "CrashesOnOneShape", "RightInOneWay", "BrokenLibrary"]
-    monkeypatch.setattr(peers, "KNOWN", (Torch(), *(getattr(stand_ins, kind)() for kind in kinds)))
+    kinds = ["WrongInOneRow", "CrashesInItsCall", "CrashesOnOneShape", "RightInOneVariant", "BrokenLibrary"]
+    monkeypatch.setattr(baselines, "KNOWN", (Torch(), *(getattr(mock_baselines, kind)() for kind in kinds)))
     monkeypatch.delenv("GLIBC_TUNABLES", raising=False)
 
     code, out, err = command("bench", "--json")
@@ -96,15 +94,15 @@ def test_faulty_peers_are_reported_and_the_race_goes_on(
     timed = [{name for name, x in row["peers"].items() if x["seconds"]} for row in report["workloads"]]
     assert timed == [{"torch", "twofold"}, {"torch", "twofold", "picky"}]
     assert sum("worker" in child.args[-1] for child in children) == 3  # SIGILL is not tried twice.
-    display.show(report)
+    reports.show_bench(report)
     text = capsys.readouterr().out
     for pattern in [
         r"decode-tiny +[\d.]+ +[\d.]+ +failed +failed +failed +[\d.]+ +[\d.]+ +failed",
-        r"Peer wrong is not timed: wrong output: row 19 .* \(prefill-tiny\)",
-        r"Peer twofold \(flat\) is not timed: wrong output: its shape is \[1\], not \[2, 4, 32\]",
-        r"Peer illegal did not run: crashed with SIGILL, as when the CPU lacks .* \(all workloads\)",
-        r"Peer picky did not run: crashed with SIGABRT \(decode-tiny\)",
-        r"Peer broken_kernels did not run: OSError: .*kernels.so.* \(all workloads\)",
+        r"Baseline wrong is not timed: wrong output: row 19 .* \(prefill-tiny\)",
+        r"Baseline twofold \(flat\) is not timed: wrong output: its shape is \[1\], not \[2, 4, 32\]",
+        r"Baseline illegal did not run: crashed with SIGILL, as when the CPU lacks .* \(all workloads\)",
+        r"Baseline picky did not run: crashed with SIGABRT \(decode-tiny\)",
+        r"Baseline broken_kernels did not run: OSError: .*kernels.so.* \(all workloads\)",
     ]:
         assert re.search(pattern, text), text
 
@@ -119,7 +117,7 @@ def test_the_figures_follow_from_the_times(report):
         assert row["share_of_limit"] == max(least["arithmetic"], least["memory"]) / ours
 
 
-def test_another_default_backend_and_no_limits(command, without_child, monkeypatch):
+def test_another_default_backend_and_no_roofline(command, without_child, monkeypatch):
     monkeypatch.setenv("ATTNMUX_BACKEND", "sdpa")
     monkeypatch.setitem(sys.modules, "attnmux.backends.cpu.roofline", None)
     code, out, _ = command("bench", "--only", "Pre")
@@ -143,12 +141,12 @@ def test_a_wrong_backend_is_a_finding_and_a_rejected_one_stays_out(command, with
 
 def test_a_backend_that_fails_its_probe_takes_no_part():
     faulty.add("TopLeft", phases=["prefill"])
-    field = field_for(Workload("any", DENSE, PREFILL), CPU)
-    assert [x.name for x in field.entrants] == ["cpu", "sdpa"] and "top-left" in field.rejected["topleft"]
+    case = case_for(Workload("any", DENSE, PREFILL), CPU)
+    assert [x.name for x in case.candidates] == ["cpu", "sdpa"] and "top-left" in case.rejected["topleft"]
 
 
 @pytest.mark.parametrize(
-    ("spec", "lens", "has_peer"),
+    ("spec", "lens", "has_baseline"),
     [
         (am.DenseSpec(**HEADS, dtype="bfloat16"), ((1, 9), (1, 70)), True),
         (am.DenseSpec(**HEADS, window=16), DECODE, True),
@@ -168,53 +166,52 @@ def test_a_backend_that_fails_its_probe_takes_no_part():
     ],
     ids=str,
 )
-def test_backends_and_torch_agree_with_the_yardstick(spec, lens, has_peer):
-    workload = Workload("any", spec, lens)
-    entrants = [*field_for(workload, CPU).entrants, Torch()]
-    *_, outcome = heat.run([heat.Heat(workload, dict(enumerate(entrants)))], QUICK)
-    failures = {entrants[number].name: failure for number, _, _, failure in outcome["results"]}
-    assert "cpu" in failures and ("torch" in failures) == has_peer and not any(failures.values()), failures
+def test_backends_and_torch_agree_with_the_reference_output(spec, lens, has_baseline):
+    *_, outcome = worker.run([case_for(Workload("any", spec, lens), CPU, [Torch()])], QUICK)
+    failures = {name: failure for _, name, _, _, failure in outcome["results"]}
+    assert "cpu" in failures and ("torch" in failures) == has_baseline
+    assert not any(failures.values()), failures
 
 
 def test_decode_goes_through_copies_of_its_cache():
     called = []
 
     class Noting(Torch):
-        def ways(self, problem):
-            (make,) = super().ways(problem).values()
+        def variants(self, problem):
+            (prepare,) = super().variants(problem).values()
 
             def noting():
-                step = make()
-                return step._replace(call=lambda: called.append(step) or step.call())
+                prepared = prepare()
+                return prepared._replace(call=lambda: called.append(prepared) or prepared.call())
 
             return {"": noting}
 
-    conditions = QUICK._replace(rounds=6, cold_bytes=3 * 80 * 512)
-    list(heat.run([heat.Heat(Workload("any", DENSE, DECODE), {0: Noting()})], conditions))
+    settings = QUICK._replace(rounds=6, cold_bytes=3 * 80 * 512)
+    list(worker.run([BenchmarkCase(Workload("any", DENSE, DECODE), [Noting()])], settings))
     assert len(set(called)) == 3 and called[-3:] == called[-6:-3]
 
 
 def test_only_slow_calls_that_bear_on_no_figure_stop_early():
-    backends = field_for(Workload("any", DENSE, DECODE), CPU).entrants
-    race = heat.Heat(None, dict(enumerate([*backends, Torch(), stand_ins.RightInOneWay()])), "cpu")
-    times = {heat.Turn(number): x for number, x in {heat.NOBODY: 9, 0: 9, 1: 9, 2: 1, 3: 2}.items()}
+    times = {CallId(HARNESS, "memory"): 9, CallId(BACKENDS, "cpu"): 9, CallId(BACKENDS, "sdpa"): 9}
+    times |= {CallId(BASELINES, "torch"): 1, CallId(BASELINES, "slow"): 2}
 
-    def going_on(conditions, number):
-        return [turn.entrant for turn in heat._contenders(race, conditions, number, times)]
+    def going_on(sample_seconds, rounds_done):
+        return [key.name for key in worker._worth_more_rounds("cpu", sample_seconds, rounds_done, times)]
 
-    assert going_on(QUICK, 2) == [heat.NOBODY, 0, 1, 2, 3] and going_on(QUICK, 3) == [heat.NOBODY, 0, 2]
-    assert going_on(QUICK._replace(sample_seconds=5), 3) == [heat.NOBODY, 0, 2, 3]
+    assert going_on(1e-6, 2) == ["memory", "cpu", "sdpa", "torch", "slow"]
+    assert going_on(1e-6, 3) == ["memory", "cpu", "torch"]
+    assert going_on(5, 3) == ["memory", "cpu", "torch", "slow"]
 
 
 def test_how_much_is_cold(tmp_path):
-    assert copies.cold_bytes(tmp_path) == 256 << 20
+    assert cold_cache.cold_bytes(CPU, tmp_path) == 256 << 20
     for core, sharers in enumerate(["0-1", "0-1", "2-3", "2-3"]):
         cache = tmp_path / f"cpu{core}/cache/index3"
         cache.mkdir(parents=True)
         (cache / "size").write_text("98304K\n")
         (cache / "shared_cpu_list").write_text(sharers)
-    assert copies.cold_bytes(tmp_path) == 384 << 20
-    counts = [copies.copies_for(Cost(0, *sizes), 1000) for sizes in [(300, 300), (5000, 5000), (1, 400)]]
+    assert cold_cache.cold_bytes(CPU, tmp_path) == 384 << 20
+    counts = [cold_cache.copies_for(Cost(0, *sizes), 1000) for sizes in [(300, 300), (5000, 5000), (1, 400)]]
     assert counts == [4, 1, 10]
 
 
@@ -235,26 +232,26 @@ def test_unavoidable_work(spec, lens, flops, nbytes):
     assert cost_of(problem_for(spec, CPU, Workload("any", spec, lens).scenario))[:2] == (flops, nbytes)
 
 
-def test_a_gpus_limits_are_shares_of_a_large_product_and_copy(monkeypatch):
-    monkeypatch.setattr(limits, "_MATRIX_SIZE", 10)
-    monkeypatch.setattr(limits, "_COPIED_BYTES", 400)
-    read, rewritten = (limits.gpu_limits(Cost(500, 100, 100, x), torch.bfloat16, CPU) for x in (False, True))
+def test_a_gpus_roofline_is_shares_of_a_large_product_and_copy(monkeypatch):
+    monkeypatch.setattr(roofline, "_MATRIX_SIZE", 10)
+    monkeypatch.setattr(roofline, "_COPIED_BYTES", 400)
+    read, rewritten = (roofline.gpu_calls(Cost(500, 100, 100, x), torch.bfloat16, CPU) for x in (False, True))
     assert read["arithmetic"].call().shape == (10, 10) and read["arithmetic"].share == 1 / 4
     assert read["memory"].call().nbytes == 400
     assert (read["memory"].share, rewritten["memory"].share) == (1 / 8, 1 / 4)
 
 
-def test_a_gpu_that_a_kernel_has_broken_ends_the_child_in_that_turn(monkeypatch):
+def test_a_gpu_that_a_kernel_has_broken_ends_the_child_before_the_next_call(monkeypatch):
     def synchronize(device):
-        if turns[-1:] == [heat.Turn(1)]:
+        if messages[-1:] == [CallId(BACKENDS, "b")]:
             raise RuntimeError("CUDA error: an illegal memory access was encountered\nmore")
 
     monkeypatch.setattr(torch.accelerator, "synchronize", synchronize)
-    monkeypatch.setattr(heat, "_race", lambda *_: (heat.Turn(number) for number in range(3)))
-    turns = []
+    monkeypatch.setattr(worker, "_measure", lambda *_: (CallId(BACKENDS, name) for name in "abc"))
+    messages = []
     with pytest.raises(SystemExit, match=r"illegal memory access was encountered$"):
-        turns.extend(heat.run([None], QUICK._replace(device=torch.device("cuda"))))
-    assert turns == [None, heat.Turn(0), heat.Turn(1)]
+        messages.extend(worker.run([None], QUICK._replace(device=torch.device("cuda"))))
+    assert messages == [None, CallId(BACKENDS, "a"), CallId(BACKENDS, "b")]
 
 
 @pytest.mark.parametrize(
@@ -271,7 +268,7 @@ def test_torchs_kernel_for_packed_sequences_gets_the_problem(monkeypatch, spec, 
     importlib.import_module("torch.nn.attention.varlen")
     monkeypatch.setattr(torch.ops.torch_attn, "_varlen_attn", kernel)
     problem = problem_for(spec, CPU, Workload("any", spec, lens).scenario)
-    problem.compare(varlen.packed(problem).call(), expected_of(problem))
+    problem.compare(varlen_call(problem).call(), reference_output(problem))
 
 
 @pytest.mark.parametrize(("for_gpu", "heading"), [(False, "### Workloads"), (True, "### On a GPU")])
@@ -316,7 +313,7 @@ def test_a_models_own_shapes(command, without_child, tmp_path):
         (["--plot", "folder.svg"], "cannot write 'folder.svg': Is a directory"),
     ],
 )
-def test_bad_options_end_before_the_race(command, children, tmp_path, monkeypatch, options, message):
+def test_bad_options_end_before_anything_is_timed(command, children, tmp_path, monkeypatch, options, message):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "folder.svg").mkdir()
     code, out, err = command("bench", *options)
@@ -335,7 +332,7 @@ def test_a_chart_of_a_saved_report(report, tmp_path):
     prefill |= {"peers": {}, "fastest_peer": None, "ratio": None}
     report["model"] = "$\\oops$ <b>\x1b"
     chart.plot(report, tmp_path / "chart.svg")
-    wanted = {"$\\oops$ <b>\\x1b", "attnmux cpu", "attnmux sdpa", "torch", "decode-tiny", "no peer"}
+    wanted = {"$\\oops$ <b>\\x1b", "attnmux cpu", "attnmux sdpa", "torch", "decode-tiny", "no baseline"}
     assert {*wanted, f"{decode['ratio']:.2f}\N{MULTIPLICATION SIGN}"} <= {*texts_of(tmp_path / "chart.svg")}
     chart.plot(report, str(tmp_path / "chart.PNG"))
     with Image.open(tmp_path / "chart.PNG") as image:
@@ -343,6 +340,23 @@ def test_a_chart_of_a_saved_report(report, tmp_path):
     with pytest.raises(am.InputError, match="format is 2"):
         chart.plot(report | {"format": 2}, tmp_path / "other.svg")
     assert sorted(x.name for x in tmp_path.iterdir()) == ["chart.PNG", "chart.svg"]
+
+
+def test_a_chart_of_a_report_of_the_first_release(tmp_path, capsys):
+    report = json.loads(Path(__file__).with_name("report-format-1.json").read_text())
+    chart.plot(report, tmp_path / "chart.svg")
+    assert {"attnmux cpu", "attnmux sdpa", "torch", "decode-small"} <= {*texts_of(tmp_path / "chart.svg")}
+    reports.show_bench(report)
+    assert re.search(r"decode-small( +[\d.]+){3} +[\d.]+x +\d+% memory", capsys.readouterr().out)
+
+
+def test_a_report_has_the_keys_of_the_first_release(report):
+    def keys(report):
+        row = report["workloads"][0]
+        parts = report, row, row["backends"]["cpu"], row["peers"]["torch"], row["limit_seconds"]
+        return [list(part) for part in parts]
+
+    assert keys(report) == keys(json.loads(Path(__file__).with_name("report-format-1.json").read_text()))
 
 
 def test_a_full_disk_costs_neither_the_times_nor_the_old_chart(command, without_child, tmp_path, monkeypatch):

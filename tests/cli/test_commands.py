@@ -3,6 +3,8 @@
 import json
 import pwd
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import faulty
@@ -11,13 +13,14 @@ import pytest
 import attnmux as am
 from attnmux import hardware, options
 from attnmux.backends import registry
-from attnmux.cli import check, doctor
+from attnmux.cli import reports
+from attnmux.diagnostics import check
 from attnmux.selection import disk_cache
 from attnmux.selection.probe_runner import Outcome
 
 
 def keep_only(*names):
-    """Each backend costs the commands a child process."""
+    """Remove the other backends, each of which would cost a command a child process."""
     for name in [name for name in registry._entries if name not in names]:
         del registry._entries[name]
 
@@ -49,7 +52,7 @@ def test_doctor_names_each_cause_and_its_mend(command, install_plugin, monkeypat
         "base2": "broken",
         "odd": "broken",
     }
-    doctor.show(report)
+    reports.show_doctor(report)
     text = capsys.readouterr().out
     for pattern in [
         r"ATTNMUX_BAKEND .* nearest is ATTNMUX_BACKEND\n  unset ATTNMUX_BAKEND",
@@ -171,3 +174,10 @@ def test_a_user_without_a_home(monkeypatch, command):
     assert am.select(am.DenseSpec(heads=1, head_dim=8)).decode.backend == "cpu"
     keep_only()
     assert "ATTNMUX_CACHE_DIR" in command("doctor")[1]
+
+
+def test_help_imports_neither_torch_nor_transformers():
+    blocked = "import sys; sys.modules['torch'] = sys.modules['transformers'] = None"
+    program = f"{blocked}; from attnmux.cli import main; main()"
+    done = subprocess.run([sys.executable, "-c", program, "--help"], capture_output=True, text=True)
+    assert done.returncode == 0 and "doctor" in done.stdout, done.stderr

@@ -1,12 +1,12 @@
 """`attnmux generate`, on a small model in a folder and on the real one."""
 
+import functools
 import io
 import os
 import re
 import shutil
 import subprocess
 import sys
-import warnings
 
 import pytest
 import tokenizers
@@ -14,8 +14,7 @@ import transformers
 from PIL import ExifTags, Image
 from small_models import make
 
-from attnmux import cli
-from attnmux.cli import images, prompts
+from attnmux.generation import images, prompts
 
 
 @pytest.fixture(scope="module")
@@ -39,15 +38,8 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture
-def run(monkeypatch, capsys):
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["attnmux", "generate", *map(str, arguments)])
-        capsys.readouterr()
-        with warnings.catch_warnings(action="default"), pytest.raises(SystemExit) as ended:
-            cli.main()
-        return ended.value.code, *capsys.readouterr()
-
-    return run
+def run(command):
+    return functools.partial(command, "generate")
 
 
 def stock_answer(folder, text, tokens=8):

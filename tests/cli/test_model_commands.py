@@ -183,7 +183,7 @@ def tune(command, saved, monkeypatch):
     return lambda config, *options: command("tune", saved(config), "--context", 64, "--batch", 2, *options)
 
 
-def test_a_tuned_model_runs_on_the_winners(tune, explained):
+def test_a_tuned_model_runs_on_the_fastest_combination(tune, explained):
     code, out, err = tune(TINY)
     assert code == 0 and "timing decode" in err and "decode: sdpa (by tuning)" in out
     assert re.search(r"cpu +HND +256 +4000.000 +4000.000", out)

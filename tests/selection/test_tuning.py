@@ -1,4 +1,4 @@
-"""How selection follows stored timings, and the race that makes them."""
+"""How selection follows stored timings."""
 
 import itertools
 
@@ -8,10 +8,8 @@ import torch
 
 import attnmux as am
 from attnmux import hardware
-from attnmux.bench import timer
 from attnmux.selection import disk_cache, tuning
 from attnmux.selection.tuning import Timing
-from attnmux.testing.comparing import Mismatch
 
 SPEC = am.DenseSpec(heads=4, kv_heads=2, head_dim=16)
 AUTO = {"layout": "auto", "page_size": "auto"}
@@ -126,28 +124,3 @@ def test_a_winner_that_has_since_broken_or_gone():
     faulty.add("mine", "not_installed:Backend", priority=0)
     with pytest.warns(am.FallbackWarning, match="'mine' failed to load.*Using sdpa for decode instead"):
         assert chosen() == ("cpu", "sdpa", "HND", 64)
-
-
-def test_a_race_checks_first_and_then_takes_turns(monkeypatch):
-    clock, order = [0.0], []
-    monkeypatch.setattr(timer.time, "perf_counter", lambda: clock[0])
-
-    def entrant(name, seconds):
-        def call():
-            order.append(name)
-            clock[0] += seconds
-            return name
-
-        return call
-
-    def check(result):
-        if result == "wrong":
-            raise Mismatch("it is wrong")
-
-    calls = {
-        name: entrant(name, seconds) for name, seconds in {"a": 1, "wrong": 0.5, "b": 2, "z": 64}.items()
-    }
-    results = timer.race(calls | {"raises": lambda: 1 / 0}, check, torch.device("cpu"), rounds=4)
-    assert " ".join(order) == "a a wrong b b z z z b a a b z b a a b"
-    assert [result.seconds for result in results.values()] == [1, None, 2, 64, None]
-    assert results["wrong"].failure == "it is wrong" and "ZeroDivisionError" in results["raises"].failure

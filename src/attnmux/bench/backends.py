@@ -1,44 +1,52 @@
-"""attnmux's backends as entrants."""
+"""attnmux's own backends as candidates of a benchmark."""
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from attnmux import hardware
+from attnmux.attention import Attention
 from attnmux.backends import registry
 from attnmux.backends.limits import PHASES, unmet
 from attnmux.batch import Batch
-from attnmux.bench.candidate import Entrant, Step, Ways
+from attnmux.bench.candidate import BenchmarkCase, Candidate, PreparedCall, Variants
+from attnmux.bench.report import BACKENDS
 from attnmux.bench.workloads import Workload
-from attnmux.hardware import local_platform
+from attnmux.hardware import generation_of, local_platform
 from attnmux.selection import Options, Selection, plugins, resolve
 from attnmux.selection.loading import is_not_installed, load
+from attnmux.specs import Spec
 from attnmux.testing.attentions import attention_on
 from attnmux.testing.problems import Problem
 from attnmux.testing.problems.sparse import SparseProblem
 
 
 @dataclass
-class BackendEntrant(Entrant):
+class BackendCandidate(Candidate):
+    """`targets` has each phase's import string, since decode's backend also writes a prefill's tokens."""
+
+    section = BACKENDS
     name: str
-    detail: str
-    targets: dict[str, str]  # By phase. Decode's also writes a prefill's tokens.
+    variant: str
+    targets: dict[str, str]
     layout: str
     page_size: int
 
-    def ways(self, problem: Problem[Any]) -> Ways:
+    def variants(self, problem: Problem[Any]) -> Variants:
         loaded = {target: load(target, problem.spec, problem.device) for target in {*self.targets.values()}}
         backends = {phase: loaded[target] for phase, target in self.targets.items()}
         attn = attention_on(backends, problem.spec, problem.device, self.layout, self.page_size)
-        return {self.detail: functools.partial(step_of, attn, problem, problem.batch(self.page_size))}
+        return {self.variant: functools.partial(prepare_call, attn, problem, problem.batch(self.page_size))}
 
 
 class _Binder:
-    """Stands in for an attention, so that putting the arguments together is not timed."""
+    """Looks like an attention to a problem, but returns the call with its arguments bound, and not yet made.
+
+    That keeps the problem's work of gathering the arguments out of the time.
+    """
 
     def __init__(self, attn: Any) -> None:
         self._attn, self.spec, self.page_size = attn, attn.spec, attn.page_size
@@ -47,44 +55,48 @@ class _Binder:
         return functools.partial(self._attn, *arguments, **options)
 
 
-def step_of(attn: Any, problem: Problem[Any], batch: Batch) -> Step:
-    if isinstance(problem, SparseProblem):  # It keeps its second cache itself.
+def prepare_call(attn: Attention[Any], problem: Problem[Any], batch: Batch) -> PreparedCall:
+    if isinstance(problem, SparseProblem):  # It holds the compressed cache, of which each call needs its own.
         problem = copy.copy(problem)
         problem.compressed = {}
-    return Step(problem.call(_Binder(attn), batch, problem.cache(attn)))
+    return PreparedCall(problem.call(_Binder(attn), batch, problem.cache(attn)))
 
 
-class Field(NamedTuple):
-    default: str  # What `build` would use.
-    entrants: list[BackendEntrant]
-    rejected: dict[str, str]  # Backends that declare the workload and fail selection, with the reasons.
+def backends_declaring(spec: Spec, device: torch.device) -> dict[registry.Entry, list[str]]:
+    """The backends whose declared limits allow the spec, each with its phases. The reference is left out."""
+    gpu = generation_of(device)
+    return {
+        entry: phases
+        for entry in registry.entries(spec.family)
+        if spec.family in entry.families and entry.name != registry.REFERENCE
+        if (phases := [phase for phase in PHASES if not unmet(entry.limits, spec, device.type, phase, gpu)])
+    }
 
 
-def field_for(workload: Workload, device: torch.device) -> Field:
+def case_for(workload: Workload, device: torch.device, baselines: Sequence[Candidate] = ()) -> BenchmarkCase:
+    """The candidates are each backend that selection accepts when it is named, and then the baselines."""
     spec, phase = workload.spec, workload.phase
 
-    def selected(name: str | None) -> Selection:
-        # A backend that is passed over is reported with its reasons, so it needs no warning.
+    def select(name: str | None) -> Selection:
+        # The report gives the reasons of a backend that is passed over, so it needs no warning.
         return resolve(spec, local_platform(device), Options(name, strict=False), warn=lambda _: None)[0]
 
     plugins.discover()
-    usual, gpu = selected(None), hardware.generation_of(device)
-    field = Field(getattr(usual, phase).backend, [], {})
-    for entry in registry.entries(spec.family):
-        declares = spec.family in entry.families and not unmet(entry.limits, spec, device.type, phase, gpu)
-        if not declares or entry.name == registry.REFERENCE:
-            continue
-        selection = usual if entry.name == field.default else selected(entry.name)
-        if (choice := getattr(selection, phase)).backend == entry.name:
-            field.entrants.append(_entrant(selection, phase))
-        elif not is_not_installed(entry, reasons := "; ".join(choice.rejected[entry.name])):
-            field.rejected[entry.name] = reasons
-    return field
+    usual, candidates, rejected = select(None), [], {}
+    default = getattr(usual, phase).backend
+    for entry, phases in backends_declaring(spec, device).items():
+        if phase in phases:
+            selection = usual if entry.name == default else select(entry.name)
+            if (choice := getattr(selection, phase)).backend == entry.name:
+                candidates.append(_candidate(spec, selection, phase))
+            elif not is_not_installed(entry, reasons := "; ".join(choice.rejected[entry.name])):
+                rejected[entry.name] = reasons
+    return BenchmarkCase(workload, [*candidates, *baselines], default, rejected)
 
 
-def _entrant(selection: Selection, phase: str) -> BackendEntrant:
-    entries = {entry.name: entry for entry in registry.entries(selection._spec.family)}
+def _candidate(spec: Spec, selection: Selection, phase: str) -> BackendCandidate:
+    entries = {entry.name: entry for entry in registry.entries(spec.family)}
     targets = {x: entries[getattr(selection, x).backend].target for x in PHASES}
-    choice, storage = getattr(selection, phase), (f"{what} {x}" for what, x, _ in selection._storage())
-    detail = ", ".join(filter(None, [choice._detail, *storage]))
-    return BackendEntrant(choice.backend, detail, targets, selection.layout, selection.page_size)
+    choice, cache = getattr(selection, phase), (f"{what} {value}" for what, value, _ in selection._storage())
+    variant = ", ".join(filter(None, [choice._detail, *cache]))
+    return BackendCandidate(choice.backend, variant, targets, selection.layout, selection.page_size)

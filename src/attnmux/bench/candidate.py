@@ -1,33 +1,53 @@
-"""What takes part in a race: one of attnmux's backends, or a peer."""
+"""The interface of what a benchmark times, which attnmux's backends and the baselines both implement."""
 
 import abc
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
+from attnmux.bench.workloads import Workload
 from attnmux.testing.problems import Problem
 
 
-class Step(NamedTuple):
-    """A call on a cache of its own."""
+class PreparedCall(NamedTuple):
+    """A call that is ready to be timed, with a cache of its own.
+
+    `to_output` turns the call's result into the shape of attnmux's output. It is not timed.
+    """
 
     call: Callable[[], Any]
-    # Not timed. From the call's result to the rows of attnmux's output.
-    read: Callable[[Any], torch.Tensor] = lambda result: result
+    to_output: Callable[[Any], torch.Tensor] = lambda result: result
 
 
-Ways = Mapping[str, Callable[[], Step]]
+Variants = Mapping[str, Callable[[], PreparedCall]]
 
 
-class Entrant(abc.ABC):
-    """It is made in the command's process, and used only in a child, where it may crash."""
+class Candidate(abc.ABC):
+    """It is made in the command's process, but its kernels run only in the worker, where they may crash.
 
+    `section` is where the report lists it. With `name`, that identifies it.
+    """
+
+    section: ClassVar[str]
     name: str
 
     def load(self) -> None:  # noqa: B027
-        """Before each workload."""
+        """Load the candidate's library. It is called before each workload."""
 
     @abc.abstractmethod
-    def ways(self, problem: Problem[Any]) -> Ways:
-        """By their descriptions; the fastest counts. Empty where it has no kernel for the problem."""
+    def variants(self, problem: Problem[Any]) -> Variants:
+        """For each variant's description, a function that prepares a call. Empty if it has no such kernel."""
+
+
+class BenchmarkCase(NamedTuple):
+    """A workload with its candidates.
+
+    `default` is the backend that `build` would use, for which the report gives its ratios. `rejected` has the
+    backends that declare the workload but fail selection, with the reasons.
+    """
+
+    workload: Workload
+    candidates: list[Candidate]
+    default: str = ""
+    rejected: Mapping[str, str] = {}

@@ -1,4 +1,4 @@
-"""The work that no kernel can avoid."""
+"""Counts the work of a workload that no kernel can avoid, from which the roofline follows."""
 
 from typing import Any, NamedTuple
 
@@ -16,14 +16,19 @@ _PAGE_SIZE = 64
 
 
 class Cost(NamedTuple):
+    """`nbytes` counts once each key, value or state that is read, and `held_bytes` all that the cache holds.
+
+    `writes_back` says that what is read is written again, as a recurrent state is.
+    """
+
     flops: int
-    nbytes: int  # Of keys, values or states, each read once.
-    held_bytes: int  # With those that no query reads.
+    nbytes: int
+    held_bytes: int
     writes_back: bool = False
 
 
 def visible_keys(problem: GroupedProblem) -> tuple[Integers, Integers]:
-    """[lo, hi) for each query."""
+    """For each query token, the range [lo, hi) of the keys that it sees."""
     spec, queries = problem.spec, Queries(problem.batch(_PAGE_SIZE))
     lo, hi = queries.keys_seen(spec.causal, spec.window, spec.chunk, spans=spec.family == "neo")
     return lo, hi
@@ -35,11 +40,10 @@ def cost_of(problem: Problem[Any]) -> Cost:
     if isinstance(problem, LinearProblem | ConvProblem):
         nbytes = len(problem.kv_lens) * reference.new_cache(1).nbytes
         if isinstance(problem, ConvProblem):
-            return Cost(2 * problem.tokens * spec.channels * spec.width, nbytes, nbytes, True)
-        # Three products with the state: the recalled value, the update and the output.
-        return Cost(
-            6 * problem.tokens * spec.value_heads * spec.key_dim * spec.value_dim, nbytes, nbytes, True
-        )
+            per_token = spec.channels * spec.width
+        else:  # There are three products with the state: the recalled value, the update and the output.
+            per_token = 3 * spec.value_heads * spec.key_dim * spec.value_dim
+        return Cost(2 * problem.tokens * per_token, nbytes, nbytes, writes_back=True)
     assert isinstance(problem, GroupedProblem | MLAProblem | SparseProblem | IndexerProblem)
     if problem.scenario.cached:
         key_bytes = reference.new_cache(1).nbytes // _PAGE_SIZE
@@ -51,7 +55,7 @@ def cost_of(problem: Problem[Any]) -> Cost:
 
 
 def _softmax_work(problem: GroupedProblem | MLAProblem | SparseProblem | IndexerProblem) -> tuple[int, int]:
-    """One head's multiply-adds, and how many keys are read."""
+    """The multiply-adds of one head, and the number of keys that are read. MLA counts as its cheaper form."""
     spec: Any = problem.spec
     keys, starts = sum(problem.counts), np.cumsum(problem.query_lens)[:-1]
 

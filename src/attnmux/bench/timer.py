@@ -1,9 +1,9 @@
-"""Timing calls against each other, fairly on a machine whose speed drifts."""
+"""Times calls in interleaved rounds, so that a machine whose speed drifts treats them all alike."""
 
 import math
 import statistics
 import time
-from collections.abc import Callable, Generator, Hashable, Iterable, Mapping
+from collections.abc import Callable, Generator, Hashable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -12,23 +12,29 @@ from attnmux.errors import describe
 from attnmux.testing.comparing import Mismatch
 
 KeyT = TypeVar("KeyT", bound=Hashable)
-_SAMPLE_SECONDS = 0.01  # A quick call is repeated for about this long.
-_HOPELESS = 4  # Times the best. After two rounds, such a call is not timed again.
+_SAMPLE_SECONDS = 0.01
+_HOPELESS = 4
 
 
 class Result(NamedTuple):
-    seconds: float | None  # Of one call: the median over the rounds.
+    """Either the seconds of one call, as the median over the rounds, or why the call was not timed."""
+
+    seconds: float | None
     failure: str | None = None
 
 
-def race(
+def time_calls(
     calls: Mapping[KeyT, Callable[[], Any]],
-    check: Callable[[Any], None],
     device: torch.device,
     rounds: int = 7,
+    check: Callable[[Any], None] | None = None,
 ) -> dict[KeyT, Result]:
-    """`check` gets each call's first result and raises Mismatch for a wrong one, which is then not timed."""
-    running = turns(calls, check, device, rounds, _SAMPLE_SECONDS, _contenders)
+    """Run `interleave` to its end. A call that takes `_HOPELESS` times the best time gets two rounds only."""
+
+    def keep(rounds_done: int, times: Mapping[KeyT, float]) -> list[KeyT]:
+        return [key for key in times if rounds_done != 2 or times[key] <= _HOPELESS * min(times.values())]
+
+    running = interleave(calls, device, rounds, _SAMPLE_SECONDS, keep, check)
     try:
         while True:
             next(running)
@@ -37,21 +43,23 @@ def race(
         return results
 
 
-def _contenders(number: int, times: Mapping[KeyT, float]) -> list[KeyT]:
-    return [key for key in times if number != 2 or times[key] <= _HOPELESS * min(times.values())]
-
-
-def turns(
+def interleave(
     calls: Mapping[KeyT, Callable[[], Any]],
-    check: Callable[[Any], None] | None,
     device: torch.device,
     rounds: int,
     sample_seconds: float,
-    contenders: Callable[[int, Mapping[KeyT, float]], Iterable[KeyT]],
+    keep: Callable[[int, Mapping[KeyT, float]], list[KeyT]],
+    check: Callable[[Any], None] | None = None,
 ) -> Generator[KeyT, None, dict[KeyT, Result]]:
-    """A race that names each call before its turn, so that a crash can be traced to it.
+    """Time the calls and return their results. Each key is yielded before its call runs, to trace a crash.
 
-    After each timed round, `contenders` gets its number and each call's best time, and says which go on.
+    Args:
+        calls: What to time. One that raises gets a failure as its result.
+        device: The device to synchronise before the clock is read.
+        rounds: The timed rounds. One round before them checks each call, and finds how often to repeat it.
+        sample_seconds: A quick call is repeated for about this long in each round.
+        keep: Gets the number of rounds done and each call's best time, and returns the calls that go on.
+        check: Gets each call's first result, and raises Mismatch if it is wrong. That call is not timed.
     """
     failures: dict[KeyT, str] = {}
     repeats: dict[KeyT, int] = {}
@@ -71,13 +79,13 @@ def turns(
 
     running = list(calls)
     for number in range(rounds + 1):
-        # Each goes first and last in turn, so that none always meets the same state of the caches.
+        # Every other round goes backward, so that no call always meets the same state of the CPU's caches.
         for key in running[:: -1 if number % 2 else 1]:
             yield key
             attempt(key)
         running = [key for key in running if key not in failures]
         if number > 0 and running:
-            running = list(contenders(number, {key: min(samples[key]) for key in running}))
+            running = keep(number, {key: min(samples[key]) for key in running})
     return {
         key: Result(None, failures[key]) if key in failures else Result(statistics.median(samples[key]))
         for key in calls

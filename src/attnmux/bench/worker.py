@@ -1,36 +1,32 @@
-"""The child's side: checks and times the entrants of each workload.
-
-Before any of an entrant's code runs, it says whose turn it is, so that a crash has a culprit.
-"""
+"""What a benchmark's child process runs: it checks the candidates of each case, and then times them."""
 
 import functools
-import itertools
 import sys
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from attnmux.bench import WRONG
-from attnmux.bench.baselines.base import Peer
-from attnmux.bench.candidate import Entrant
-from attnmux.bench.copies import copies_for
-from attnmux.bench.cost import Cost, cost_of
-from attnmux.bench.reference_output import expected_of, unquantised
-from attnmux.bench.roofline import Limit, gpu_limits
-from attnmux.bench.timer import Result, turns
-from attnmux.bench.workloads import Workload
+from attnmux.bench.candidate import BenchmarkCase
+from attnmux.bench.cold_cache import copies_for, rotating
+from attnmux.bench.cost import cost_of
+from attnmux.bench.reference_output import check_output, reference_output, unquantised
+from attnmux.bench.report import BACKENDS, BASELINES, WRONG_OUTPUT
+from attnmux.bench.roofline import roofline_calls
+from attnmux.bench.timer import Result, interleave
 from attnmux.errors import describe
 from attnmux.testing.comparing import Mismatch
-from attnmux.testing.problems import Problem, problem_for
+from attnmux.testing.problems import problem_for
 
-LOADING = "loading"  # In place of a way, while an entrant's library loads.
-NOBODY = -1  # In place of an entrant's number, for the inputs, the yardstick and the limits.
+HARNESS = "harness"
+LOADING = "loading"
 _FEWEST_ROUNDS = 3
-_FAR_BEHIND = 1.5  # Times the fastest peer's time.
+_FAR_BEHIND = 1.5  # As a multiple of the fastest baseline's time.
 
 
-class Conditions(NamedTuple):
+class Settings(NamedTuple):
+    """A call is repeated for `sample_seconds` in each round. `cold_cache` explains `cold_bytes`."""
+
     device: torch.device
     threads: int
     rounds: int
@@ -38,40 +34,42 @@ class Conditions(NamedTuple):
     cold_bytes: int
 
 
-class Heat(NamedTuple):
-    workload: Workload
-    entrants: Mapping[int, Entrant]  # By number.
-    default: str = ""  # The backend whose ratio is wanted.
+class CallId(NamedTuple):
+    """Names a variant of a candidate.
+
+    The variant is LOADING while the candidate's library loads. The section is HARNESS for the benchmark's own
+    code, which makes the inputs and the reference output and measures the roofline.
+    """
+
+    section: str
+    name: str = ""
+    variant: str = ""
 
 
-class Turn(NamedTuple):
-    entrant: int
-    way: str = ""
+def run(cases: Sequence[BenchmarkCase], settings: Settings) -> Iterator[CallId | dict[str, Any] | None]:
+    """Yield the messages for the parent process, of which the first only says that the worker is ready.
 
-
-def run(heats: Sequence[Heat], conditions: Conditions) -> Iterator[Any]:
-    """For each heat, turns and then a dict of results."""
-    torch.set_num_threads(conditions.threads)
+    A CallId comes before its code runs, so that the parent knows whom to blame for a crash. A dict is the
+    outcome of a case. It has either "failure", or "flops", "bytes", "roofline" and "results". Each result is
+    a CallId and a timer's Result, as one flat tuple.
+    """
+    torch.set_num_threads(settings.threads)
     torch.set_grad_enabled(False)
-    if conditions.device.index:
-        torch.accelerator.set_device_index(conditions.device.index)
+    if settings.device.index:
+        torch.accelerator.set_device_index(settings.device.index)
     yield None
-    for heat in heats:
-        for message in _heat(heat, conditions):
-            _end_if_spent(conditions.device)
-            yield message
+    for case in cases:
+        try:
+            for message in _measure(case, settings):
+                _exit_if_faulted(settings.device)
+                yield message
+        except Exception as error:
+            _exit_if_faulted(settings.device)
+            yield {"failure": describe(error)}
 
 
-def _heat(heat: Heat, conditions: Conditions) -> Iterator[Any]:
-    try:
-        outcome = yield from _race(heat, conditions)
-    except Exception as error:
-        outcome = {"failure": describe(error)}
-    yield outcome
-
-
-def _end_if_spent(device: torch.device) -> None:
-    """After a kernel's fault a GPU fails every later call, so that must end the child within its turn."""
+def _exit_if_faulted(device: torch.device) -> None:
+    """After a kernel's fault a GPU fails every later call, so the child ends before it names the next one."""
     try:
         if device.type != "cpu":
             torch.accelerator.synchronize(device)
@@ -79,91 +77,60 @@ def _end_if_spent(device: torch.device) -> None:
         sys.exit(str(error).partition("\n")[0])
 
 
-def _race(heat: Heat, conditions: Conditions) -> Generator[Turn, None, dict[str, Any]]:
-    workload = heat.workload
-    ours = problem_for(workload.spec, conditions.device, workload.scenario)
-    theirs = unquantised(ours)
-    expected = functools.cache(expected_of)
-    cold_bytes = conditions.cold_bytes if workload.phase == "decode" and not workload.stays_cached else 0
-    calls: dict[Turn, Callable[[], Any]] = {}
-    checked = []  # Kept, or a call that leaves rows unwritten could find the right ones in reused memory.
-    results: dict[Turn, Result] = {}
-    for number, entrant in heat.entrants.items():
-        yield Turn(NOBODY)
-        problem = theirs if isinstance(entrant, Peer) else ours
-        wanted, copies = expected(problem), copies_for(cost_of(problem), cold_bytes)
+def _measure(case: BenchmarkCase, settings: Settings) -> Iterator[CallId | dict[str, Any]]:
+    workload, device = case.workload, settings.device
+    ours = problem_for(workload.spec, device, workload.scenario)
+    problems = {BACKENDS: ours, BASELINES: unquantised(ours)}
+    expected_for = functools.cache(reference_output)
+    cold_bytes = settings.cold_bytes if workload.phase == "decode" and not workload.stays_cached else 0
+    calls: dict[CallId, Callable[[], Any]] = {}
+    results: dict[CallId, Result] = {}
+    outputs = []  # If they were freed, a call that leaves rows unwritten could find right ones in its memory.
+    for candidate in case.candidates:
+        yield CallId(HARNESS)
+        problem = problems[candidate.section]
+        named = functools.partial(CallId, candidate.section, candidate.name)
+        expected, copies = expected_for(problem), copies_for(cost_of(problem), cold_bytes)
         try:
-            yield Turn(number, LOADING)
-            entrant.load()
-            yield Turn(number)
-            ways = entrant.ways(problem)
+            yield named(LOADING)
+            candidate.load()
+            yield named()
+            variants = candidate.variants(problem)
         except Exception as error:
-            results[Turn(number)] = Result(None, describe(error))
+            results[named()] = Result(None, describe(error))
             continue
-        for way, make in ways.items():
-            turn = Turn(number, way)
+        for variant, prepare in variants.items():
             try:
-                first = make()
-                checked.append(first.call())
-                _check(problem, first.read(checked[-1]), wanted)
-                calls[turn] = _in_turn([first.call, *(make().call for _ in range(copies - 1))])
+                first = prepare()
+                outputs.append(first.call())
+                check_output(problem, first.to_output(outputs[-1]), expected)
+                calls[named(variant)] = rotating([first.call, *(prepare().call for _ in range(copies - 1))])
             except Mismatch as mismatch:
-                results[turn] = Result(None, f"{WRONG}: {mismatch}")
+                results[named(variant)] = Result(None, f"{WRONG_OUTPUT}: {mismatch}")
             except Exception as error:
-                results[turn] = Result(None, describe(error))
-    checked.clear()
-    yield Turn(NOBODY)
+                results[named(variant)] = Result(None, describe(error))
+    outputs.clear()
+    yield CallId(HARNESS)
     cost = cost_of(ours)
-    limits = _limits(cost, ours, copies_for(cost, cold_bytes))
-    pace = (conditions.rounds, conditions.sample_seconds, functools.partial(_contenders, heat, conditions))
-    calls |= {turn: limit.call for turn, limit in limits.items()}
-    results |= yield from turns(calls, None, conditions.device, *pace)
-    times = {turn.way: limit.share * (results.pop(turn).seconds or 0) for turn, limit in limits.items()}
-    return {
+    roofline = roofline_calls(cost, ours.dtype, device, copies_for(cost, cold_bytes))
+    calls |= {CallId(HARNESS, name): x.call for name, x in roofline.items()}
+    keep = functools.partial(_worth_more_rounds, case.default, settings.sample_seconds)
+    results |= yield from interleave(calls, device, settings.rounds, settings.sample_seconds, keep)
+    least = {x: roofline[x].share * (results.pop(CallId(HARNESS, x)).seconds or 0) for x in roofline}
+    yield {
         "flops": cost.flops,
         "bytes": cost.nbytes,
-        "limits": times if times and all(times.values()) else None,
-        "results": [(*turn, *result) for turn, result in results.items()],
+        "roofline": least if least and all(least.values()) else None,
+        "results": [(*key, *result) for key, result in results.items()],
     }
 
 
-def _contenders(heat: Heat, conditions: Conditions, number: int, times: Mapping[Turn, float]) -> list[Turn]:
-    """Slow calls that bear on neither the ratio nor the share would take most of the race's time."""
-    of_peers = [x for turn, x in times.items() if isinstance(heat.entrants.get(turn.entrant), Peer)]
-    bound = max(_FAR_BEHIND * min(of_peers or times.values()), conditions.sample_seconds)
-    return [
-        turn
-        for turn, seconds in times.items()
-        if number != _FEWEST_ROUNDS
-        or seconds <= bound
-        or turn.entrant == NOBODY
-        or heat.entrants[turn.entrant].name == heat.default
-    ]
-
-
-def _in_turn(calls: list[Callable[[], Any]]) -> Callable[[], Any]:
-    following = itertools.cycle(calls).__next__
-    return lambda: following()()
-
-
-def _check(problem: Problem[Any], output: torch.Tensor, expected: torch.Tensor) -> None:
-    if output.shape != expected.shape:
-        raise Mismatch(f"its shape is {list(output.shape)}, not {list(expected.shape)}")
-    problem.compare(output, expected)
-
-
-def _limits(cost: Cost, problem: Problem[Any], copies: int) -> dict[Turn, Limit]:
-    if problem.device.type == "cuda":
-        found = gpu_limits(cost, problem.dtype, problem.device)
-        return {Turn(NOBODY, name): limit for name, limit in found.items()}
-    if problem.device.type != "cpu":
-        return {}
-    try:
-        from attnmux.backends.cpu.roofline import multiply_add_step, read_step
-    except ImportError:
-        return {}
-    reads = [read_step(cost.nbytes, cost.writes_back) for _ in range(copies)]
-    return {
-        Turn(NOBODY, "arithmetic"): Limit(multiply_add_step(problem.dtype, cost.flops)),
-        Turn(NOBODY, "memory"): Limit(_in_turn(reads)),
-    }
+def _worth_more_rounds(
+    default: str, sample_seconds: float, rounds_done: int, times: Mapping[CallId, float]
+) -> list[CallId]:
+    """Drop slow calls that bear on neither of the report's ratios, since they would take most of the time."""
+    if rounds_done != _FEWEST_ROUNDS:
+        return list(times)
+    of_baselines = [seconds for key, seconds in times.items() if key.section == BASELINES]
+    bound = max(_FAR_BEHIND * min(of_baselines or times.values()), sample_seconds)
+    return [key for key in times if times[key] <= bound or key.section == HARNESS or key.name == default]

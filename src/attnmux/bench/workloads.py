@@ -1,4 +1,4 @@
-"""What is raced: the standard workloads, or a model's own shapes."""
+"""What a benchmark factor: the standard workloads, or workloads with a model's own shapes."""
 
 import random
 from collections import Counter
@@ -7,25 +7,21 @@ from dataclasses import dataclass, replace
 
 from attnmux.errors import InputError
 from attnmux.options import fold, one_of
-from attnmux.specs import (
-    KV_DTYPES,
-    ConvSpec,
-    DenseSpec,
-    LinearSpec,
-    MLASpec,
-    Spec,
-    VisionSpec,
-    parse_dtype,
-)
+from attnmux.specs import KV_DTYPES, ConvSpec, DenseSpec, LinearSpec, MLASpec, Spec, VisionSpec, parse_dtype
 from attnmux.testing.scenarios import Lens, Scenario
 
 
 @dataclass(frozen=True)
 class Workload:
+    """One layer's call on one batch. `lens` has each sequence's new tokens, and its keys with those included.
+
+    A workload that `stays_cached` measures the cost of a call itself, so it may read from the CPU's caches.
+    """
+
     name: str
     spec: Spec
     lens: Lens
-    stays_cached: bool = False  # It measures a call's own cost, so it may read from the CPU's caches.
+    stays_cached: bool = False
 
     @property
     def phase(self) -> str:
@@ -40,45 +36,37 @@ def _decode(*keys: int) -> Lens:
     return tuple((1, count) for count in keys)
 
 
-def _whole(*tokens: int) -> Lens:
+def _prefill(*tokens: int) -> Lens:
     return tuple((count, count) for count in tokens)
 
 
 def _ragged(shortest: int, longest: int, count: int) -> list[int]:
-    """Evenly spaced on a logarithmic scale, in no order."""
+    """Lengths that are evenly spaced on a logarithmic scale, shuffled."""
     step = (longest / shortest) ** (1 / (count - 1))
     return random.Random(0).sample([round(shortest * step**i) for i in range(count)], count)
 
 
 def standard(dtype: str, kv_dtype: str, for_gpu: bool = False) -> list[Workload]:
-    """A family that has no such quantised cache keeps an unquantised one."""
+    """The workloads of a benchmark without a model. A family that lacks `kv_dtype` stays unquantised."""
     dtype = "bfloat16" if fold(dtype) == "auto" else parse_dtype(dtype)
     kv_dtype = one_of("kv_dtype", kv_dtype, KV_DTYPES)
     dense = DenseSpec(heads=32, kv_heads=8, head_dim=128, dtype=dtype, kv_dtype=kv_dtype)
     small = DenseSpec(heads=9, kv_heads=3, head_dim=64, dtype=dtype, kv_dtype=kv_dtype)
-    mla = MLASpec(
-        heads=16,
-        latent_dim=512,
-        rope_dim=64,
-        nope_dim=128,
-        value_dim=128,
-        scale=192**-0.5,
-        dtype=dtype,
-        kv_dtype=kv_dtype if kv_dtype == "fp8" else "auto",
-    )
+    mla = MLASpec(heads=16, latent_dim=512, rope_dim=64, nope_dim=128, value_dim=128, scale=192**-0.5)
+    mla = replace(mla, dtype=dtype, kv_dtype=kv_dtype if kv_dtype == "fp8" else "auto")
     vision = VisionSpec(heads=16, head_dim=80, dtype=dtype)
     linear = LinearSpec(key_heads=16, value_heads=32, key_dim=128, value_dim=128, dtype=dtype)
-    if for_gpu:  # Each but decode-small keeps it busy for longer than Python takes to make the call.
+    if for_gpu:  # All but decode-small keep a GPU busy for longer than Python takes to make the call.
         return [
             Workload("decode-1x262144", dense, _decode(262144)),
             Workload("decode-256x1024", dense, _decode(1024) * 256),
             Workload("decode-ragged", dense, _decode(*_ragged(256, 16384, 64))),
             Workload("decode-small", small, _decode(256), stays_cached=True),
-            Workload("prefill-8192", dense, _whole(8192)),
+            Workload("prefill-8192", dense, _prefill(8192)),
             Workload("prefill-chunked", dense, ((2048, 18432),)),
-            Workload("prefill-ragged", dense, _whole(*_ragged(128, 4096, 16))),
-            Workload("prefill-window", replace(dense, window=2048), _whole(16384)),
-            Workload("vision-ragged", vision, _whole(4096, 1024, 2304, 256) * 2),
+            Workload("prefill-ragged", dense, _prefill(*_ragged(128, 4096, 16))),
+            Workload("prefill-window", replace(dense, window=2048), _prefill(16384)),
+            Workload("vision-ragged", vision, _prefill(4096, 1024, 2304, 256) * 2),
             Workload("mla-decode", mla, _decode(8192) * 128),
             Workload("linear-prefill", linear, ((8192, 8256),) * 2),
             Workload("linear-decode", linear, _decode(65) * 256),
@@ -88,12 +76,12 @@ def standard(dtype: str, kv_dtype: str, for_gpu: bool = False) -> list[Workload]
         Workload("decode-32x1024", dense, _decode(1024) * 32),
         Workload("decode-ragged", dense, _decode(*_ragged(64, 4096, 32))),
         Workload("decode-small", small, _decode(256), stays_cached=True),
-        Workload("prefill-2048", dense, _whole(2048)),
+        Workload("prefill-2048", dense, _prefill(2048)),
         Workload("prefill-chunked", dense, ((512, 4608),)),
-        Workload("prefill-ragged", dense, _whole(*_ragged(32, 1024, 16))),
-        Workload("prefill-window", replace(dense, window=512), _whole(4096)),
-        Workload("vision-8x197", VisionSpec(heads=12, head_dim=64, dtype=dtype), _whole(197) * 8),
-        Workload("vision-ragged", vision, _whole(1024, 256, 576, 64)),
+        Workload("prefill-ragged", dense, _prefill(*_ragged(32, 1024, 16))),
+        Workload("prefill-window", replace(dense, window=512), _prefill(4096)),
+        Workload("vision-8x197", VisionSpec(heads=12, head_dim=64, dtype=dtype), _prefill(197) * 8),
+        Workload("vision-ragged", vision, _prefill(1024, 256, 576, 64)),
         Workload("mla-decode", mla, _decode(2048) * 8),
         Workload("linear-prefill", linear, ((2048, 2112),)),
         Workload("linear-decode", linear, _decode(65) * 16),
@@ -101,42 +89,45 @@ def standard(dtype: str, kv_dtype: str, for_gpu: bool = False) -> list[Workload]
 
 
 def of_model(specs: Sequence[Spec], for_gpu: bool = False) -> list[Workload]:
-    """Where several specs give one name, the later ones are numbered."""
+    """A few workloads for each spec. Where several would have one name, the later ones are numbered."""
     workloads, seen = [], Counter[str]()
     for spec in dict.fromkeys(specs):
-        for name, lens in _steps_of(spec, 8 if for_gpu else 1).items():
+        for name, lens in _batches_for(spec, 8 if for_gpu else 1).items():
             seen[name] += 1
             workloads.append(Workload(name if seen[name] == 1 else f"{name} ({seen[name]})", spec, lens))
     return workloads
 
 
-def _steps_of(spec: Spec, times: int) -> dict[str, Lens]:
-    tokens, few, many = 1024 * times, 4 * times, 16 * times
+def _batches_for(spec: Spec, factor: int) -> dict[str, Lens]:
+    """The batches that suit the spec's family, by name. `factor` makes them larger."""
+    tokens, few, many = 1024 * factor, 4 * factor, 16 * factor
     if not getattr(spec, "causal", True):
-        return {f"{spec.family}-{tokens}": _whole(tokens)}
+        return {f"{spec.family}-{tokens}": _prefill(tokens)}
     if spec.family == "neo":  # Its decode is the dense family's.
-        return {f"neo-prefill-{tokens}": _whole(tokens)}
+        return {f"neo-prefill-{tokens}": _prefill(tokens)}
     if spec.family == "linear":
         kind = "convolution" if isinstance(spec, ConvSpec) else "linear"
-        return {f"{kind}-decode-{many}": _decode(65) * many, f"{kind}-prefill-{tokens}": _whole(tokens)}
-    if spec.family == "sparse":  # Only a long context has more keys than it chooses.
+        return {f"{kind}-decode-{many}": _decode(65) * many, f"{kind}-prefill-{tokens}": _prefill(tokens)}
+    if spec.family == "sparse":  # The context must be long, to have more keys than the top-k.
         kind = "indexer" if "indexer" in spec._features() else "sparse"
         return {
             f"{kind}-decode-{few}x4096": _decode(4096) * few,
-            f"{kind}-prefill-chunked": ((128 * times, 4096),),
+            f"{kind}-prefill-chunked": ((128 * factor, 4096),),
         }
     # A cache need not keep what lies beyond a window.
-    reach = getattr(spec, "window", None) or getattr(spec, "chunk", None) or 4096 * times
-    long, short = min(reach, 4096 * times), min(reach, 1024)
+    reach = getattr(spec, "window", None) or getattr(spec, "chunk", None) or 4096 * factor
+    long, short = min(reach, 4096 * factor), min(reach, 1024)
     prefix = "" if spec.family == "dense" else f"{spec.family}-"
     return {
         f"{prefix}decode-1x{long}": _decode(long),
         f"{prefix}decode-{many}x{short}": _decode(short) * many,
-        f"{prefix}prefill-{tokens}": _whole(tokens),
+        f"{prefix}prefill-{tokens}": _prefill(tokens),
     }
 
 
 def starting_with(prefixes: Sequence[str], workloads: list[Workload]) -> list[Workload]:
+    """The workloads whose names start with one of the prefixes, or all of them if there is no prefix."""
+
     def matches(workload: Workload, prefix: str) -> bool:
         return fold(workload.name).startswith(fold(prefix))
 

@@ -1,4 +1,4 @@
-"""Tables and progress. Any text may come from a user or a backend, so none is read as markup."""
+"""Lines, tables and a progress bar. Any text may come from a user or a backend, so none is read as markup."""
 
 import contextlib
 import itertools
@@ -13,51 +13,58 @@ from rich.text import Text
 
 
 def _console(stderr: bool = False) -> Console:
-    is_terminal = (sys.stderr if stderr else sys.stdout).isatty()
-    return Console(
-        stderr=stderr, markup=False, emoji=False, highlight=False, width=None if is_terminal else 120
-    )
+    width = None if (sys.stderr if stderr else sys.stdout).isatty() else 120
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, width=width)
 
 
-def _plain(value: object, style: str = "") -> Text:
+def _escaped(value: object, style: str = "") -> Text:
+    """Control characters become escapes, so that the terminal does not act on them."""
     return Text("".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in str(value)), style)
 
 
 def say(text: str = "", style: str = "") -> None:
-    """Never wrapped, so that a command in it can be copied."""
-    _console().print(_plain(text, style), soft_wrap=True)
+    """Print to standard output. The text is never wrapped, so that a command in it can be copied."""
+    _console().print(_escaped(text, style), soft_wrap=True)
+
+
+def tell(text: str) -> None:
+    """Print to standard error."""
+    print(text, file=sys.stderr, flush=True)
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Print a table. If all the headers are empty, it has no heading."""
     columns = (Column(header, overflow="fold") for header in headers)
-    grid = Table(
-        *columns, box=box.SIMPLE_HEAD if any(headers) else None, show_header=any(headers), show_edge=False
-    )
+    rule = box.SIMPLE_HEAD if any(headers) else None
+    grid = Table(*columns, box=rule, show_header=any(headers), show_edge=False)
     for row in rows:
-        grid.add_row(*map(_plain, row))
+        grid.add_row(*map(_escaped, row))
     _console().print(grid)
 
 
 @contextlib.contextmanager
-def progress(total: int) -> Iterator[Callable[[str], None]]:
-    """On standard error. Call the result as each step begins. In a log, each new title is a line."""
+def progress_bar() -> Iterator[Callable[[str, int], None]]:
+    """Give a function to call as each step begins, with the step's title and the number of steps in all.
+
+    It draws a bar on standard error. Where that is not a terminal, it prints a line for each new title.
+    """
     console, steps, titles = _console(stderr=True), itertools.count(), set()
-    columns = (
-        BarColumn(),
-        MofNCompleteColumn(),
-        TimeElapsedColumn(),
-        TextColumn("{task.description}", markup=False),
-    )
-    # Few refreshes, since they would take the processor from what is being timed.
+    title_column = TextColumn("{task.description}", markup=False)
+    columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), title_column
+    # Frequent refreshes would take the processor from what is being timed.
     bar = Progress(*columns, console=console, transient=True, refresh_per_second=1, redirect_stdout=False)
-    task = bar.add_task("", total=total)
+    task = bar.add_task("")
 
-    def begin(title: str) -> None:
+    def begin_step(title: str, total: int) -> None:
         done = next(steps)
-        bar.update(task, completed=done, description=title, refresh=console.is_terminal)
-        if not console.is_terminal and title not in titles:
+        if console.is_terminal:
+            bar.update(task, completed=done, total=total, description=title, refresh=True)
+            bar.start()
+        elif title not in titles:
             titles.add(title)
-            console.print(_plain(f"[{done + 1}/{total}] {title}"), soft_wrap=True)
+            console.print(_escaped(f"[{done + 1}/{total}] {title}"), soft_wrap=True)
 
-    with bar if console.is_terminal else contextlib.nullcontext():
-        yield begin
+    try:
+        yield begin_step
+    finally:
+        bar.live.stop()

@@ -1,12 +1,13 @@
-"""Reading a model's config.json, without its weights and without any code from its repository."""
+"""Reads a model's config.json, without its weights and without any code from its repository."""
 
 import copy
 import json
-from collections.abc import Container, Iterator
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
 import transformers
+from transformers import PreTrainedConfig
 
 from attnmux.errors import InputError, describe, first_line
 
@@ -14,10 +15,10 @@ _MAX_BYTES = 32 << 20
 _MAX_LAYERS = 10_000
 
 
-def read_config(model: str, known: Container[str]) -> tuple[Any, list[str]]:
-    """transformers' config, which has the defaults that a file leaves out; and notes for the user.
+def read_config(model: str, known: Container[str]) -> tuple[PreTrainedConfig, list[str]]:
+    """Return transformers' config, which has the defaults that a file leaves out, and notes for the user.
 
-    `model` is a file, a folder or a name on the hub, and its type must be `known`.
+    `model` is a file, a folder or a name on the hub. Its `model_type` must be one of the `known` ones.
     """
     file = _file_of(model)
     fields = _parse(file)
@@ -29,11 +30,9 @@ def read_config(model: str, known: Container[str]) -> tuple[Any, list[str]]:
     if kind not in transformers.CONFIG_MAPPING:
         raise InputError(f"the architecture {kind!r} is unknown to transformers {transformers.__version__}")
     _check_layer_counts(file, fields)
-    notes = (
-        [f"the model's own code is not run, so this is transformers' {kind}"]
-        if fields.get("auto_map")
-        else []
-    )
+    notes = []
+    if fields.get("auto_map"):
+        notes.append(f"the model's own code is not run, so this is transformers' {kind}")
     while True:
         try:
             return transformers.CONFIG_MAPPING[kind].from_dict(copy.deepcopy(fields)), notes
@@ -67,7 +66,7 @@ def _parse(file: Path) -> dict[str, Any]:
     if len(data) > _MAX_BYTES:
         raise InputError(f"{file} is larger than {_MAX_BYTES >> 20} MiB, so it is not a config.json")
     try:
-        fields = json.loads(data)  # From bytes, it knows byte order marks and UTF-16.
+        fields = json.loads(data)  # Given bytes, json understands byte order marks and UTF-16.
     except (ValueError, RecursionError) as error:
         raise InputError(f"{file} is not valid JSON: {error}") from error
     if not isinstance(fields, dict):
@@ -75,15 +74,13 @@ def _parse(file: Path) -> dict[str, Any]:
     return fields
 
 
-def _sections(fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    yield fields
-    yield from (
-        value for name, value in fields.items() if name.endswith("_config") and isinstance(value, dict)
-    )
+def _sections(fields: dict[str, Any]) -> list[dict[str, Any]]:
+    """The top level of a config, and then those of its parts, such as "text_config"."""
+    return [fields, *(x for name, x in fields.items() if name.endswith("_config") and isinstance(x, dict))]
 
 
 def _check_layer_counts(file: Path, fields: dict[str, Any]) -> None:
-    """Config classes make lists of that length."""
+    """Config classes make a list with an item for each layer, so an absurd count would exhaust memory."""
     for section in _sections(fields):
         for name in ("num_hidden_layers", "n_layer", "n_layers", "depth"):
             if isinstance(count := section.get(name), int) and not 0 < count <= _MAX_LAYERS:
@@ -91,6 +88,7 @@ def _check_layer_counts(file: Path, fields: dict[str, Any]) -> None:
 
 
 def _refusal(file: Path, fields: dict[str, Any], error: Exception) -> str:
+    """The message for a config that transformers has refused with this error."""
     for section in _sections(fields):
         kind = section.get("model_type")
         if isinstance(kind, str) and kind not in transformers.CONFIG_MAPPING and kind in str(error):
@@ -99,7 +97,10 @@ def _refusal(file: Path, fields: dict[str, Any], error: Exception) -> str:
 
 
 def _drop_refused_null(fields: dict[str, Any], error: Exception) -> str | None:
-    """Where null has a meaning, such as no window, the class accepts it and it stays."""
+    """Delete the null field that the error complains of, if there is one, and return its name.
+
+    Other nulls stay, since a class accepts null where it has a meaning, such as no window.
+    """
     for section in _sections(fields):
         for name, value in section.items():
             if value is None and f"field '{name}'" in str(error):

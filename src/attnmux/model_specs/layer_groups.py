@@ -1,23 +1,33 @@
-"""The specs that a model needs, and the layers that share each, from its config alone."""
+"""Groups a model's layers by the spec that they need."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from transformers import PreTrainedConfig as Config
+
 from attnmux.errors import InputError, describe
-from attnmux.model_specs.architectures import COMPOSITES, READERS, Use
+from attnmux.model_specs.architectures import COMPOSITES, READERS, LayerSpec
 from attnmux.model_specs.config_file import read_config
 from attnmux.options import fold, one_of
 from attnmux.specs import KV_DTYPES, DenseSpec, NeoSpec, Spec, parse_dtype
 
 
 class LayerGroup(NamedTuple):
-    part: str  # "model"; or "text", "text with images" and "vision".
+    """The layers of one part of a model that have the same spec.
+
+    `part` is "model", or in a composite "text", "text with images" or "vision". `caches` counts the layers
+    that keep a cache of their own.
+    """
+
+    part: str
     layers: tuple[int, ...]
     spec: Spec
-    caches: int  # How many of the layers keep a cache of their own.
+    caches: int
 
 
 class ModelSpecs(NamedTuple):
+    """`notes` tell the user what was assumed or left out."""
+
     model_type: str
     groups: list[LayerGroup]
     notes: list[str]
@@ -32,7 +42,8 @@ def specs_of(model: str, dtype: str = "auto", kv_dtype: str = "auto") -> ModelSp
     return found._replace(notes=notes + found.notes)
 
 
-def specs_from(config: Any, dtype: str | None = None, kv_dtype: str = "auto") -> ModelSpecs:
+def specs_from(config: Config, dtype: str | None = None, kv_dtype: str = "auto") -> ModelSpecs:
+    """As `specs_of`, from a config that is already loaded. A dtype of None is the model's own."""
     is_composite = config.model_type in COMPOSITES
     main = config.text_config if is_composite else config
     # PaliGemma sets this for its prefix, which the neo family covers.
@@ -59,12 +70,12 @@ def specs_from(config: Any, dtype: str | None = None, kv_dtype: str = "auto") ->
     return ModelSpecs(config.model_type, groups, list(dict.fromkeys(notes)))
 
 
-def _type_of(config: Any) -> str:
-    """Its class's, which decides the code. Files give some parts the type of the whole model."""
+def _type_of(config: Config) -> str:
+    """The model type of the config's class, since files give some parts the type of the whole model."""
     return str(type(config).model_type)
 
 
-def _groups(part: str, config: Any, dtype: str, kv_dtype: str, notes: list[str]) -> list[LayerGroup]:
+def _groups(part: str, config: Config, dtype: str, kv_dtype: str, notes: list[str]) -> list[LayerGroup]:
     if (kind := _type_of(config)) not in READERS:
         raise InputError(f"the architecture {kind!r} of the {part} part is unknown to attnmux")
     try:
@@ -74,15 +85,15 @@ def _groups(part: str, config: Any, dtype: str, kv_dtype: str, notes: list[str])
         cause = error if isinstance(error, InputError) else describe(error)
         raise InputError(f"cannot read the attention of this {kind} config: {cause}") from error
     by_spec: dict[Spec, dict[int, bool]] = {}
-    for index, uses in enumerate(layers):
-        for use, spec in zip(uses, _typed(uses, dtype, kv_dtype, notes)):
-            by_spec.setdefault(spec, {})[index] = use.has_cache
+    for index, layer in enumerate(layers):
+        for item, spec in zip(layer, _with_dtypes(layer, dtype, kv_dtype, notes)):
+            by_spec.setdefault(spec, {})[index] = item.has_cache
     return [LayerGroup(part, tuple(found), spec, sum(found.values())) for spec, found in by_spec.items()]
 
 
-def _typed(uses: list[Use], dtype: str, kv_dtype: str, notes: list[str]) -> list[Spec]:
-    """As in `enable`, a layer's attention and indexer are quantised together or not at all."""
-    specs: list[Any] = [replace(use.spec, dtype=dtype) for use in uses]  # type: ignore[type-var]
+def _with_dtypes(layer: list[LayerSpec], dtype: str, kv_dtype: str, notes: list[str]) -> list[Spec]:
+    """Give one layer's specs their dtypes. As in `enable`, all of them are quantised or none is."""
+    specs: list[Any] = [replace(item.spec, dtype=dtype) for item in layer]  # type: ignore[type-var]
     first = specs[0]
     if kv_dtype == "auto" or not first._has_pages or not getattr(first, "causal", True):
         return specs

@@ -1,15 +1,18 @@
-"""Others' kernels. Each gets its best case, in the layout that it prefers."""
+"""The baselines: other projects' kernels, each given its best case in the layout that it prefers.
+
+To add one, subclass `Baseline` in a file of this folder, and list it in KNOWN.
+"""
 
 import torch
 
-from attnmux.bench.baselines.base import Peer
+from attnmux.bench.baselines.base import Baseline
 from attnmux.bench.baselines.pace import Pace
 from attnmux.bench.baselines.pytorch import Torch
 from attnmux.bench.baselines.vllm import Vllm
 from attnmux.bench.baselines.zentorch import Zentorch
 
-KNOWN: tuple[Peer, ...] = (Torch(), Pace(), Vllm(), Zentorch())
+KNOWN: tuple[Baseline, ...] = (Torch(), Pace(), Vllm(), Zentorch())
 
 
-def installed(device: torch.device) -> list[Peer]:
-    return [peer for peer in KNOWN if peer.runs_on(device)]
+def installed(device: torch.device) -> list[Baseline]:
+    return [baseline for baseline in KNOWN if baseline.runs_on(device)]

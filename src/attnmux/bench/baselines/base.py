@@ -1,4 +1,4 @@
-"""What peers share."""
+"""The base classes of the baselines, and helpers for their inputs."""
 
 import abc
 import itertools
@@ -8,10 +8,13 @@ from pathlib import Path
 
 import torch
 
-from attnmux.bench.candidate import Entrant
+from attnmux.bench.candidate import Candidate
+from attnmux.bench.report import BASELINES
 
 
-class Peer(Entrant):
+class Baseline(Candidate):
+    section = BASELINES
+
     @abc.abstractmethod
     def runs_on(self, device: torch.device) -> bool: ...
 
@@ -19,8 +22,8 @@ class Peer(Entrant):
     def version(self) -> str | None: ...
 
 
-class LibraryPeer(Peer):
-    """CPU kernels in a shared library of the package `name`.
+class LibraryBaseline(Baseline):
+    """CPU kernels in a shared library of the package `name`, which pip knows as one of `distributions`.
 
     The package itself is never imported: it may lack its dependencies, patch torch or start an engine.
     """
@@ -29,7 +32,7 @@ class LibraryPeer(Peer):
 
     @abc.abstractmethod
     def libraries(self) -> list[str]:
-        """Paths inside the package, the best first."""
+        """The paths that the library may have inside the package. The first that exists is loaded."""
 
     def _library(self) -> Path | None:
         package = machinery.PathFinder.find_spec(self.name)
@@ -53,4 +56,5 @@ def int32(values: Iterable[int]) -> torch.Tensor:
 
 
 def starts_of(lens: Iterable[int]) -> torch.Tensor:
+    """The running sums from 0, which other libraries call cu_seqlens."""
     return int32(itertools.accumulate(lens, initial=0))

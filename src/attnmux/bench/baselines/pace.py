@@ -1,4 +1,4 @@
-"""AMD PACE's pool of slabs, which holds bfloat16. Storing the new tokens is not timed."""
+"""AMD's PACE as a baseline. Its KV cache, a pool of slabs, holds bfloat16. The write is not timed."""
 
 import functools
 import os
@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 
-from attnmux.bench.baselines.base import LibraryPeer
-from attnmux.bench.candidate import Step, Ways
+from attnmux.bench.baselines.base import LibraryBaseline
+from attnmux.bench.candidate import PreparedCall, Variants
 from attnmux.testing.problems import Problem
 from attnmux.testing.problems.softmax import GroupedProblem
 
 _BLOCK_SIZES = (64, 256)
 
 
-class Pace(LibraryPeer):
+class Pace(LibraryBaseline):
     name = "pace"
     distributions = ("amd-pace",)
 
@@ -25,7 +25,7 @@ class Pace(LibraryPeer):
         os.environ.setdefault("PACE_LOG_LEVEL", "error")  # Logging would be timed.
         super().load()
 
-    def ways(self, problem: Problem[Any]) -> Ways:
+    def variants(self, problem: Problem[Any]) -> Variants:
         spec = problem.spec
         if not isinstance(problem, GroupedProblem) or (spec.family, spec.dtype) != ("dense", "bfloat16"):
             return {}
@@ -34,7 +34,7 @@ class Pace(LibraryPeer):
         return {f"blocks of {size}": functools.partial(_attention, problem, size) for size in _BLOCK_SIZES}
 
 
-def _attention(problem: GroupedProblem, block_size: int) -> Step:
+def _attention(problem: GroupedProblem, block_size: int) -> PreparedCall:
     spec, sequences = problem.spec, list(range(len(problem.kv_lens)))
     blocks = sum(keys // block_size + 1 for keys in problem.kv_lens)
     pool = torch.classes.pace.SlabPool(blocks, spec.kv_heads, spec.head_dim, block_size)
@@ -43,4 +43,4 @@ def _attention(problem: GroupedProblem, block_size: int) -> Step:
     pool.cache_update(sequences, *problem.rows, problem.kv_lens)
     sinks = problem.sinks if spec.sinks else torch.empty(0)
     call = functools.partial(pool.attention, sequences, problem.q, problem.query_lens, [])
-    return Step(functools.partial(call, spec.scale, spec.window or 0, sinks, 0))
+    return PreparedCall(functools.partial(call, spec.scale, spec.window or 0, sinks, 0))

@@ -1,25 +1,22 @@
-"""torch itself: scaled_dot_product_attention, and the gated delta rule in plain operations."""
+"""torch as a baseline: its attention kernels, and the gated delta rule in plain operations."""
 
 import functools
+import inspect
 from typing import Any
 
 import torch
-from torch.nn.functional import normalize, scaled_dot_product_attention
+from torch.nn.functional import scaled_dot_product_attention
 
-from attnmux.bench.baselines.base import Peer
-from attnmux.bench.baselines.delta import states_of
-from attnmux.bench.baselines.sdpa import sdpa_ways
-from attnmux.bench.baselines.varlen import varlen_ways
-from attnmux.bench.candidate import Step, Ways
+from attnmux.bench.baselines.base import Baseline, starts_of
+from attnmux.bench.baselines.delta import plain_delta_rule
+from attnmux.bench.baselines.sdpa import sdpa_variants
+from attnmux.bench.candidate import PreparedCall, Variants
 from attnmux.testing.problems import Problem
 from attnmux.testing.problems.linear import LinearProblem
-
-_CHUNK = 64
-# A decay below exp(this) is lost in rounding, and its products would be denormal, which is slow.
-_LEAST_EXPONENT = -30
+from attnmux.testing.problems.softmax import GroupedProblem
 
 
-class Torch(Peer):
+class Torch(Baseline):
     name = "torch"
 
     def runs_on(self, device: torch.device) -> bool:
@@ -28,10 +25,13 @@ class Torch(Peer):
     def version(self) -> str:
         return str(torch.__version__)
 
-    def ways(self, problem: Problem[Any]) -> Ways:
+    def variants(self, problem: Problem[Any]) -> Variants:
         if isinstance(problem, LinearProblem) and len(set(problem.query_lens)) == 1:
-            return {"plain operations": functools.partial(_delta_rule, problem)}
-        return {**sdpa_ways(_kernel, problem), **varlen_ways(problem)}
+            return {"plain operations": functools.partial(plain_delta_rule, problem)}
+        found = dict(sdpa_variants(_kernel, problem))
+        if isinstance(problem, GroupedProblem) and _suits_varlen(problem):
+            found["packed keys"] = functools.partial(varlen_call, problem)
+        return found
 
 
 def _kernel(
@@ -41,44 +41,26 @@ def _kernel(
     return scaled_dot_product_attention(q, k, v, bias, is_causal=causal, scale=scale, enable_gqa=is_grouped)
 
 
-def _delta_rule(problem: LinearProblem) -> Step:
-    spec, (states, slots) = problem.spec, states_of(problem)
-    state, group = states[slots.long()].flatten(0, 1), spec.value_heads // spec.key_heads
-    inputs = [
-        x.unflatten(0, (len(slots), -1)).transpose(1, 2).contiguous()
-        for x in (problem.q, problem.k, problem.v, problem.g[..., None], problem.beta[..., None])
-    ]
-
-    def call() -> list[torch.Tensor]:
-        outputs = []
-        for chunk in zip(*(x.split(_CHUNK, 2) for x in inputs)):
-            q, k, v, g, beta = (x.float() for x in chunk)
-            q, k = ((normalize(x, dim=3) if spec.l2norm else x).repeat_interleave(group, 1) for x in (q, k))
-            outputs.append(_advance(state, *(x.flatten(0, 1) for x in (spec.scale * q, k, v, g, beta))))
-        return outputs
-
-    return Step(call, lambda x: torch.cat(x, 1).unflatten(0, (len(slots), -1)).transpose(1, 2).flatten(0, 1))
+def _suits_varlen(problem: GroupedProblem) -> bool:
+    spec = problem.spec
+    is_plain = not (spec.softcap or spec.sinks or spec.alibi or spec.chunk or spec.family == "neo")
+    has_kernel = problem.device.type == "cuda" and spec.dtype != "float32"
+    return has_kernel and is_plain and spec.value_dim == spec.head_dim
 
 
-def _advance(
-    state: torch.Tensor,
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    g: torch.Tensor,
-    beta: torch.Tensor,
-) -> torch.Tensor:
-    """By a chunk of tokens, each as [heads, tokens, channels]."""
-    if q.shape[1] == 1:
-        state.mul_(g.exp())
-        return q @ state.addcmul_(k.mT, beta * (v - k @ state))
-    total = g.cumsum(1)
-    since_start = total.clamp(min=_LEAST_EXPONENT).exp()
-    between = (total - total.mT).clamp(_LEAST_EXPONENT, 0).exp().tril()
-    errors = beta * (v - since_start * (k @ state))
-    updates: torch.Tensor = torch.linalg.solve_triangular(
-        beta * between * (k @ k.mT), errors, upper=False, unitriangular=True
-    )
-    output = since_start * (q @ state) + (between * (q @ k.mT)) @ updates
-    state.mul_(since_start[:, -1:]).baddbmm_(k.mT * between[:, -1:], updates)
-    return output
+def varlen_call(problem: GroupedProblem) -> PreparedCall:
+    """torch's own FlashAttention for packed sequences, which only GPUs have.
+
+    Unlike scaled_dot_product_attention, it takes any lengths in one call, and a window without a mask.
+    """
+    from torch.nn.attention.varlen import varlen_attn
+
+    spec = problem.spec
+    reach = spec.window - 1 if spec.window else -1
+    options: dict[str, Any] = {"scale": spec.scale, "window_size": (reach, 0 if spec.causal else reach)}
+    if "enable_gqa" in inspect.signature(varlen_attn).parameters:
+        options["enable_gqa"] = spec.heads != spec.kv_heads
+    k, v = (x.clone() for x in problem.rows)
+    queries, keys = (starts_of(lens).to(problem.device) for lens in (problem.query_lens, problem.kv_lens))
+    options |= {"max_q": max(problem.query_lens), "max_k": max(problem.kv_lens)}
+    return PreparedCall(functools.partial(varlen_attn, problem.q, k, v, queries, keys, **options))

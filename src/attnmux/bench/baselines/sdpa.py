@@ -1,4 +1,7 @@
-"""The best case of a kernel like torch's scaled_dot_product_attention: contiguous keys and no write."""
+"""Prepares calls of a kernel like torch's scaled_dot_product_attention, for the baselines that have one.
+
+Such a kernel gets its best case: the keys are contiguous, and it writes no cache.
+"""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -6,19 +9,21 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from attnmux.bench.candidate import Step, Ways
+from attnmux.batch import Integers
+from attnmux.bench.candidate import PreparedCall, Variants
 from attnmux.bench.cost import visible_keys
 from attnmux.testing.problems import Problem
 from attnmux.testing.problems.softmax import GroupedProblem, MLAProblem
 
-# It takes q, k and v as [batch, heads, tokens, dim], a bias or None, whether it is causal, and the scale.
-Kernel = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None, bool, float], torch.Tensor]
-_Call = tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None, bool]
+# A kernel takes q, k and v as [batch, heads, tokens, dim], then a bias or None, is_causal and the scale.
+Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None, bool, float], Tensor]
+_Call = tuple[Tensor, Tensor, Tensor, Tensor | None, bool]
 _WINDOW_TILE = 128
 
 
-def sdpa_ways(kernel: Kernel, problem: Problem[Any]) -> Ways:
+def sdpa_variants(kernel: Kernel, problem: Problem[Any]) -> Variants:
     spec, lens = problem.spec, set(problem.scenario.lens)
     if isinstance(problem, GroupedProblem) and not (spec.softcap or spec.sinks or spec.alibi):
         return {"contiguous keys": functools.partial(_grouped, kernel, problem)}
@@ -31,16 +36,16 @@ def sdpa_ways(kernel: Kernel, problem: Problem[Any]) -> Ways:
     return {}
 
 
-def _by_head(x: torch.Tensor, sequences: int) -> torch.Tensor:
+def _by_head(x: Tensor, sequences: int) -> Tensor:
     """A copy of [tokens, heads, dim] as [sequences, heads, tokens of each, dim]."""
     return x.view(sequences, -1, *x.shape[1:]).transpose(1, 2).clone(memory_format=torch.contiguous_format)
 
 
-def _by_token(x: torch.Tensor) -> torch.Tensor:
+def _by_token(x: Tensor) -> Tensor:
     return x.transpose(1, 2).flatten(0, 1)
 
 
-def _grouped(kernel: Kernel, problem: GroupedProblem) -> Step:
+def _grouped(kernel: Kernel, problem: GroupedProblem) -> PreparedCall:
     spec, lens = problem.spec, problem.scenario.lens
     together = len(lens) if len(set(lens)) == 1 else 1  # Sequences of one length share a call.
     lo, hi = visible_keys(problem)
@@ -52,14 +57,15 @@ def _grouped(kernel: Kernel, problem: GroupedProblem) -> Step:
         row, key = row + new * together, key + keys * together
     calls = [functools.partial(kernel, *call, spec.scale) for batch in batches for call in batch]
 
-    def read(outputs: list[torch.Tensor]) -> torch.Tensor:
+    def to_output(outputs: list[Tensor]) -> Tensor:
         unfolded = (x.reshape(together, spec.heads, -1, spec.value_dim) for x in outputs)
         return torch.cat([_by_token(torch.cat([next(unfolded) for _ in batch], 2)) for batch in batches])
 
-    return Step(lambda: [call() for call in calls], read)
+    return PreparedCall(lambda: [call() for call in calls], to_output)
 
 
-def _calls(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, lo: Any, hi: Any) -> Iterator[_Call]:
+def _calls(q: Tensor, k: Tensor, v: Tensor, lo: Integers, hi: Integers) -> Iterator[_Call]:
+    """The cheapest calls in which each query sees its keys [lo, hi). Only the last resort needs a bias."""
     new, keys = q.shape[2], k.shape[2]
     if new == 1:  # A group's heads become rows, so that its keys are read once.
         seen = slice(lo[0], hi[0])
@@ -77,32 +83,36 @@ def _calls(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, lo: Any, hi: Any) 
             yield q[:, :, rows], k[:, :, seen], v[:, :, seen], torch.from_numpy(bias)[None, None].to(q), False
 
 
-def _absorbed(kernel: Kernel, problem: MLAProblem) -> Step:
-    """The heads are rows over one head of latents. Fused kernels want values as wide as their keys."""
+def _absorbed(kernel: Kernel, problem: MLAProblem) -> PreparedCall:
+    """MLA's decode, with the query heads as rows over one head of latents.
+
+    The whole keys serve as the values, because fused kernels want the two to be equally wide.
+    """
     spec = problem.spec
     latents = _by_head(problem.rows[0][:, None], len(problem.kv_lens))
     to_key, to_value = problem.up_proj.unflatten(0, (spec.heads, -1)).tensor_split([spec.nope_dim], 1)
     to_key, to_value = to_key.contiguous(), to_value.mT.contiguous()
     q_nope, q_rope = problem.q.transpose(0, 1).tensor_split([spec.nope_dim], 2)
 
-    def call() -> torch.Tensor:
+    def call() -> Tensor:
         q = torch.cat([torch.bmm(q_nope, to_key).transpose(0, 1), q_rope.transpose(0, 1)], 2)
         mixed = kernel(q[:, None], latents, latents, None, False, spec.scale)
         return torch.bmm(mixed[:, 0, :, : spec.latent_dim].transpose(0, 1), to_value)
 
-    return Step(call, lambda output: output.transpose(0, 1))
+    return PreparedCall(call, lambda output: output.transpose(0, 1))
 
 
-def _expanded(kernel: Kernel, problem: MLAProblem) -> Step:
+def _expanded(kernel: Kernel, problem: MLAProblem) -> PreparedCall:
+    """MLA's prefill, which expands the latents into each head's keys and values."""
     spec, sequences = problem.spec, len(problem.kv_lens)
     q, width = _by_head(problem.q, sequences), spec.nope_dim + spec.rope_dim
     latent, rope = problem.rows[0].unflatten(0, (sequences, -1)).tensor_split([spec.latent_dim], 2)
     latent, rope = latent.contiguous(), rope[:, None].expand(-1, spec.heads, -1, -1)
 
-    def call() -> torch.Tensor:
+    def call() -> Tensor:
         expanded = (latent @ problem.up_proj.T).unflatten(2, (spec.heads, -1)).transpose(1, 2)
         k = torch.cat([expanded[..., : spec.nope_dim], rope], 3)
-        # The values, after as many other channels as make them as wide as the keys.
+        # The values take some channels from before them, to be as wide as the keys.
         return kernel(q, k, expanded[..., -max(width, spec.value_dim) :], None, True, spec.scale)
 
-    return Step(call, lambda output: _by_token(output[..., -spec.value_dim :]))
+    return PreparedCall(call, lambda output: _by_token(output[..., -spec.value_dim :]))

@@ -1,29 +1,29 @@
-"""AMD's zentorch."""
+"""AMD's zentorch as a baseline: its scaled dot product attention, and its decode of the delta rule."""
 
 import functools
 from typing import Any
 
 import torch
 
-from attnmux.bench.baselines.base import LibraryPeer
+from attnmux.bench.baselines.base import LibraryBaseline
 from attnmux.bench.baselines.delta import gates_of, states_of
-from attnmux.bench.baselines.sdpa import sdpa_ways
-from attnmux.bench.candidate import Step, Ways
+from attnmux.bench.baselines.sdpa import sdpa_variants
+from attnmux.bench.candidate import PreparedCall, Variants
 from attnmux.testing.problems import Problem
 from attnmux.testing.problems.linear import LinearProblem
 
 
-class Zentorch(LibraryPeer):
+class Zentorch(LibraryBaseline):
     name = "zentorch"
     distributions = ("zentorch",)
 
     def libraries(self) -> list[str]:
         return ["libzentorch.so"]
 
-    def ways(self, problem: Problem[Any]) -> Ways:
+    def variants(self, problem: Problem[Any]) -> Variants:
         if isinstance(problem, LinearProblem) and max(problem.query_lens) == 1:
             return {"packed decode": functools.partial(_delta_decode, problem)}
-        return {} if "value_dim" in problem.spec._features() else sdpa_ways(_kernel, problem)
+        return {} if "value_dim" in problem.spec._features() else sdpa_variants(_kernel, problem)
 
 
 def _kernel(
@@ -34,7 +34,7 @@ def _kernel(
     return output
 
 
-def _delta_decode(problem: LinearProblem) -> Step:
+def _delta_decode(problem: LinearProblem) -> PreparedCall:
     spec, gates, (states, slots) = problem.spec, gates_of(problem), states_of(problem)
     kernel = torch.ops.zentorch.gdn_fused_recurrent_gated_delta_rule_packed_decode
     packed = torch.cat([x.flatten(1) for x in (problem.q, problem.k, problem.v)], 1)
@@ -46,4 +46,4 @@ def _delta_decode(problem: LinearProblem) -> Step:
         kernel(*before_out, out, slots, spec.l2norm)
         return out
 
-    return Step(call, lambda out: out[:, 0])
+    return PreparedCall(call, lambda out: out[:, 0])

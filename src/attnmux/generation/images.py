@@ -1,4 +1,4 @@
-"""Reading an image file as a viewer would show it."""
+"""Reads an image file as a viewer would show it."""
 
 import warnings
 from pathlib import Path
@@ -12,7 +12,7 @@ except ModuleNotFoundError:
 
 
 def read_image(file: Path) -> Image.Image:
-    """In RGB, turned upright, and on white where it is transparent."""
+    """The image is in RGB, turned upright, and white where it was transparent."""
     if str(file).startswith(("http:/", "https:/")):
         raise InputError("--image takes a file, not an address; download the image first")
     try:

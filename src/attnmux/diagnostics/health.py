@@ -1,8 +1,9 @@
-"""The state of each backend on each device, for `attnmux doctor`."""
+"""Finds the state of each backend on each device, and how to mend a broken one, for `attnmux doctor`."""
 
 import json
 import shlex
 import sys
+from collections.abc import Callable, Sequence
 from importlib import metadata
 from typing import Any
 
@@ -12,7 +13,6 @@ from attnmux.backends import registry
 from attnmux.backends.gpu_registry import OFFLINE
 from attnmux.backends.limits import wrong_device
 from attnmux.backends.registry import Entry
-from attnmux.cli.terminal import progress
 from attnmux.hardware import generation_of
 from attnmux.isolation.worker import is_shortage
 from attnmux.options import VARIABLES, probe_timeout
@@ -22,59 +22,57 @@ from attnmux.selection.probe_runner import Outcome, run_cases
 from attnmux.testing.suite import samples_for
 
 
-def devices_here() -> list[torch.device]:
+def local_devices() -> list[torch.device]:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     count = 0 if accelerator is None else torch.accelerator.device_count()
     return [torch.device("cpu"), *(torch.device(accelerator.type, i) for i in range(count) if accelerator)]
 
 
-def backend_states(devices: list[torch.device]) -> list[dict[str, Any]]:
-    """From fresh trials in child processes. A state is ok, broken, not installed, off or no device."""
+def backend_states(
+    devices: list[torch.device], progress: Callable[[str, int], None] = lambda *_: None
+) -> list[dict[str, Any]]:
+    """Run a few conformance cases of each backend in a child process, whatever a probe found earlier.
+
+    A backend's "state" is "ok", "broken", "not installed", "off" or "no device".
+    """
     found = plugins.discover()
     owners = {name: plugin.distribution for plugin in found for name in plugin.backends}
-    states, work = [], []
+    states, jobs = [], []
     for entry in registry.every_entry():
         fitting = [device for device in devices if not wrong_device(entry.limits, device.type)]
-        usable = [
-            (entry, x, trials) for x in fitting if (trials := samples_for(entry, x.type, generation_of(x)))
-        ]
-        if not usable:
-            cause = (
-                "serves none of these devices"
-                if fitting
-                else f"runs on {', '.join(entry.limits.devices or ())}"
-            )
+        samples = {x: samples_for(entry, x.type, generation_of(x)) for x in fitting}
+        if not any(samples.values()):
+            kinds = ", ".join(entry.limits.devices or ())
+            cause = "serves none of these devices" if fitting else f"runs on {kinds}"
             states.append(_state(entry.name, entry.families, "no device", cause=cause))
         elif turned_off := switched_off(entry):
             states.append(_state(entry.name, entry.families, "off", cause=turned_off))
         else:
-            work += usable
-    with progress(len(work)) as begin:
-        for entry, device, trials in work:
-            begin(f"trying {entry.name}")
-            absent = unavailable(entry)
-            outcomes = [Outcome(absent)] if absent else list(run_cases(entry.target, str(device), trials))
-            outcome = next((x for x in outcomes if x.failure), outcomes[0])
-            state = "not installed" if is_not_installed(entry, outcome.failure) else "broken"
-            mend = _mend(entry, device, outcome, owners.get(entry.name)) if outcome.failure else None
-            details = {"device": str(device), "detail": outcome.detail, "cause": outcome.failure}
-            states.append(_state(entry.name, entry.families, state if mend else "ok", mend=mend, **details))
+            jobs += [(entry, device, cases) for device, cases in samples.items() if cases]
+    for entry, device, cases in jobs:
+        progress(f"trying {entry.name}", len(jobs))
+        absent = unavailable(entry)
+        outcomes = [Outcome(absent)] if absent else list(run_cases(entry.target, str(device), cases))
+        outcome = next((x for x in outcomes if x.failure), outcomes[0])
+        state = _state(entry.name, entry.families, "ok", device=str(device), detail=outcome.detail)
+        if failure := outcome.failure:
+            state["state"] = "not installed" if is_not_installed(entry, failure) else "broken"
+            state |= {"cause": failure, "mend": _mend(entry, device, failure, owners.get(entry.name))}
+        states.append(state)
     for plugin in found:
         if plugin.failure:
-            mend = _reinstall(plugin.distribution, plugin.failure)
-            states.append(
-                _state(plugin.name, (), "broken", cause=f"is unusable: {plugin.failure}", mend=mend)
-            )
+            cause, mend = f"is unusable: {plugin.failure}", _reinstall(plugin.distribution, plugin.failure)
+            states.append(_state(plugin.name, (), "broken", cause=cause, mend=mend))
     return states
 
 
-def _state(name: str, families: tuple[str, ...], state: str, **details: Any) -> dict[str, Any]:
-    blank = dict.fromkeys(["device", "detail", "cause", "mend"])
-    return {"name": name, "families": list(families), "state": state} | blank | details
+def _state(name: str, families: Sequence[str], state: str, **details: str) -> dict[str, Any]:
+    absent = dict.fromkeys(["device", "detail", "cause", "mend"])
+    return {"name": name, "families": list(families), "state": state} | absent | details
 
 
-def _mend(entry: Entry, device: torch.device, outcome: Outcome, owner: metadata.Distribution | None) -> str:
-    cause = outcome.failure or ""
+def _mend(entry: Entry, device: torch.device, cause: str, owner: metadata.Distribution | None) -> str:
+    """The command most likely to remove the cause. `owner` is the package that a plugin came in."""
     if "ATTNMUX_PROBE_TIMEOUT" in cause:
         return f"export ATTNMUX_PROBE_TIMEOUT={min(5 * probe_timeout(), 86400):g}"
     if entry.install and any(name in cause for name in OFFLINE):
@@ -89,7 +87,10 @@ def _mend(entry: Entry, device: torch.device, outcome: Outcome, owner: metadata.
 
 
 def _reinstall(distribution: metadata.Distribution | None, cause: str) -> str:
-    """From where it came. A module's name is never taken for a package's, which anyone might own."""
+    """The command that installs the package again from where it came; attnmux itself by default.
+
+    A missing module's name is never taken for a package's, since anyone might own that name in an index.
+    """
     distribution = distribution or metadata.distribution("attnmux")
     source = [distribution.name]
     if origin := json.loads(distribution.read_text("direct_url.json") or "{}"):
@@ -97,7 +98,7 @@ def _reinstall(distribution: metadata.Distribution | None, cause: str) -> str:
         url = f"{vcs['vcs']}+{origin['url']}@{vcs['commit_id']}" if vcs else origin["url"]
         url += f"#subdirectory={origin['subdirectory']}" if "subdirectory" in origin else ""
         source = ["--editable", url] if origin.get("dir_info", {}).get("editable") else [url]
-    # A missing module may be a dependency. Otherwise torch must stay as it is.
+    # Dependencies are installed only if one may be missing, since pip might otherwise replace torch.
     lacks_dependency = "ModuleNotFoundError" in cause and distribution.name != "attnmux"
     flags = [] if lacks_dependency else ["--force-reinstall", "--no-deps", "--no-cache-dir"]
     return shlex.join([sys.executable, "-m", "pip", "install", *flags, *source])

@@ -1,4 +1,4 @@
-"""Reading the prompt as the user typed or saved it."""
+"""Reads the prompt as the user typed or saved it, in any encoding of Unicode that it marks."""
 
 import codecs
 import sys
@@ -7,8 +7,8 @@ from pathlib import Path
 from attnmux.errors import InputError
 
 MAX_PROMPT_BYTES = 64 << 20
-# UTF-32's little-endian mark starts with UTF-16's.
-_MARKS = {
+# UTF-32 comes first, because its little-endian mark starts with UTF-16's.
+_BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
@@ -17,6 +17,7 @@ _MARKS = {
 
 
 def read_prompt(prompt: str | None, file: Path | None) -> str:
+    """Give one of the two. The file "-" is standard input. A file's line endings become newlines."""
     if prompt is not None and file is None:
         # Bytes that the locale could not decode arrive as surrogates.
         source, data = "--prompt", prompt.encode(errors="surrogateescape")
@@ -42,7 +43,7 @@ def _read(file: Path) -> bytes:
 
 
 def _decode(source: str, data: bytes) -> str:
-    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
+    encoding = next((name for mark, name in _BYTE_ORDER_MARKS.items() if data.startswith(mark)), "utf-8-sig")
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:

@@ -1,0 +1,1 @@
+"""What `attnmux generate` needs: reading a prompt and images, loading a model, and timing its answer."""
