@@ -1,16 +1,16 @@
-"""The lengths, pages and state slots of one step."""
+"""The lengths, pages and state slots of one step: copied to the host, or left in an engine's tensors."""
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple, NoReturn, TypeAlias
+from typing import Any, Generic, NamedTuple, NoReturn, TypeAlias, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from attnmux.compile_op import Named, untraced
+from attnmux.compile_op import Opaque, graph_break
 from attnmux.errors import InputError
-from attnmux.options import _SWITCHES, MAX_LENGTH, one_of, positive_int, variable
+from attnmux.options import MAX_LENGTH, positive_int
 from attnmux.tensors import check_integers
 
 Integers: TypeAlias = NDArray[np.int64]
@@ -18,6 +18,10 @@ IntegersLike: TypeAlias = Sequence[int] | torch.Tensor | NDArray[np.integer[Any]
 TableLike: TypeAlias = Sequence[IntegersLike] | torch.Tensor | NDArray[np.integer[Any]]
 RowsLike: TypeAlias = Sequence[Any] | torch.Tensor | NDArray[np.integer[Any]]
 Spans: TypeAlias = tuple[tuple[int, int], ...]
+T = TypeVar("T")
+
+NEEDS_TABLE = "a call with a cache needs a Batch with a page_table"
+NEEDS_SLOTS = "the linear family needs a Batch with slots"
 
 
 def integers(what: str, values: Any, dims: int = 1) -> Integers:
@@ -31,6 +35,14 @@ def integers(what: str, values: Any, dims: int = 1) -> Integers:
     if array.size and (array.dtype.kind not in "iu" or (array.dtype == np.uint64 and array.max() >> 63)):
         raise InputError(f"{what} must hold 64-bit integers; got {array.dtype}")
     return array.astype(np.int64, order="C")
+
+
+def refuse_repeats(locations: Integers, page_size: int) -> None:
+    ordered = np.sort(locations)
+    repeated = ordered[1:][ordered[1:] == ordered[:-1]]
+    if len(repeated):
+        page, offset = divmod(int(repeated[0]), page_size)
+        raise InputError(f"two tokens would be written to one location: page {page}, offset {offset}")
 
 
 def _bounded(what: str, values: IntegersLike, lowest: int = 0) -> Integers:
@@ -58,7 +70,7 @@ def _has_length(values: Any) -> bool:
 
 
 def _rows(what: str, rows: RowsLike | None, count: int) -> list[tuple[int, Any]]:
-    """One for each sequence, numbered. None stands for an empty row."""
+    """Each sequence's index and its row. A row of None counts as empty."""
     if rows is None:
         return []
     if not _has_length(rows):
@@ -89,7 +101,7 @@ def _spans(what: str, row: Any, query_len: int, kv_len: int) -> Spans:
 
 
 def _snapshots(what: str, row: Any, query_len: int) -> tuple[int, ...]:
-    """A tensor's rows are padded with -1."""
+    """One sequence's snapshot slots, without the -1 that pads the rows of a tensor."""
     slots = _bounded(what, row, lowest=-1).tolist()
     while slots and slots[-1] == -1:
         slots.pop()
@@ -98,29 +110,45 @@ def _snapshots(what: str, row: Any, query_len: int) -> tuple[int, ...]:
     return tuple(slots)
 
 
-class Batch(Named):
-    """One step's sequences: how many new tokens and keys each has, and which pages hold them.
+class Batch(Opaque):
+    """The sequences of one step: how many new tokens and keys each has, and where its cache is.
 
-    `kv_lens` counts the new tokens too, and defaults to `query_lens`. Everything is copied. Pass the
-    same batch to every layer: each attention plans for it once, and reads only what its family needs.
+    Make one batch for each step and pass it to every layer. An attention plans once for it, and reads only
+    the fields that its family needs. The arguments may be lists, arrays or integer tensors. They are copied,
+    and the batch is immutable. For CUDA graphs, see `Batch.on_device`.
 
-    `spans` lists each sequence's images as (start, end), for the neo family. `slots` gives its linear
-    state, or -1 for a padding row, and `snapshots` the slots that take the state after each new token.
+    Args:
+        query_lens: [sequences], each one's number of new tokens. Their rows in `q` follow one another with no
+            padding. A sequence with one query is in the decode phase, and one with more is in prefill.
+        kv_lens: [sequences], each one's number of keys, the new tokens included. The default is `query_lens`.
+        page_table: [sequences, pages], the pages of each sequence in order, for calls with a paged cache.
+            The rows of a list may differ in length. An entry that no query can see may be -1.
+        spans: For the neo family, each sequence's list of (start, end). The tokens of a span see each other.
+        slots: For the linear family, [sequences]: each one's slot in a `StateCache`, or -1 for padding.
+        snapshots: For the linear family, each sequence's list of the slots that take its state after each
+            new token. A row may be empty or None.
+
+    Raises:
+        InputError: If a value is not an integer or is out of range, or if the arguments disagree.
+
+    Example:
+        >>> Batch(query_lens=[5, 1], kv_lens=[5, 100], page_table=[[7], [3, 9]])
+        Batch(query_lens=[5, 1], kv_lens=[5, 100])
     """
 
     _query_lens: Integers
     _kv_lens: Integers
     _page_table: Integers | None
-    _tokens: int
-    _keys: int
+    _tokens: int  # The rows that `q` must have.
+    _keys: int  # The rows that `k` must have in a call without a cache.
     _spans: tuple[Spans, ...] = ()
     _slots: Integers | None = None
     _snapshots: tuple[tuple[int, ...], ...] = ()
     _key_ranges: tuple[Integers, Integers] | None = None
-    _first_rows: Integers | None = None  # Only of a fetched batch, which may have padding between sequences.
-    _plans: dict[Any, Any]
+    _first_rows: Integers | None = None  # A fetched batch may have padding between its sequences.
+    _attached: dict["PerBatch[Any]", Any]
 
-    @untraced
+    @graph_break
     def __init__(
         self,
         query_lens: IntegersLike,
@@ -157,12 +185,12 @@ class Batch(Named):
                 _snapshots(f"snapshots[{i}]", row, queries[i])
                 for i, row in _rows("snapshots", snapshots, len(keys))
             ),
-            _plans={},
+            _attached={},
         )
-        self._take_name()
+        self._take_handle()
 
     @staticmethod
-    @untraced
+    @graph_break
     def on_device(
         query_starts: torch.Tensor,
         kv_lens: torch.Tensor,
@@ -172,50 +200,88 @@ class Batch(Named):
         max_kv_len: int,
         slots: torch.Tensor | None = None,
     ) -> "Batch":
-        """A batch that aliases an engine's tensors. After changing them in place, call `attn.plan(batch)`.
+        """Make a batch that refers to an engine's own tensors, so that its calls can replay in a CUDA graph.
 
-        `query_starts` has each sequence's first row in `q`, and then the end of the last. A `kv_len` of 0
-        marks padding, which gives zeros and writes nothing. The two maxima hold for the batch's life.
+        After changing the tensors in place, call `attn.plan(batch)` once for each attention. The tensors are
+        int32 or int64, on the attention's device. Padding gives zeros and writes nothing.
+
+        Args:
+            query_starts: [sequences + 1], each one's first row in `q`, and then the end of the last one.
+                Any rows of `q` after that are padding.
+            kv_lens: [sequences], each one's number of keys, the new tokens included. 0 marks padding.
+            page_table: [sequences, pages], or None if no call uses a paged cache.
+            max_query_len: The most queries that a sequence will have for as long as the batch lives.
+            max_kv_len: The most keys that a sequence will have.
+            slots: For the linear family, [sequences]: each one's slot, or -1 for padding.
+
+        Raises:
+            InputError: If a shape, dtype or device is wrong. No value is read here.
         """
-
-        return DeviceBatch(
-            checked_metadata(query_starts, kv_lens, page_table, slots, max_query_len, max_kv_len)
-        )
+        if not isinstance(kv_lens, torch.Tensor) or not kv_lens.numel():
+            raise InputError("kv_lens must be a tensor with at least one sequence; Batch(...) takes lists")
+        count, device = kv_lens.numel(), kv_lens.device
+        check_integers("kv_lens", kv_lens, (count,), "sequences", device)
+        check_integers("query_starts", query_starts, (count + 1,), "sequences + 1", device)
+        if page_table is not None:
+            width = page_table.shape[-1] if isinstance(page_table, torch.Tensor) and page_table.dim() else 1
+            check_integers("page_table", page_table, (count, width or 1), "sequences, pages", device)
+        if slots is not None:
+            check_integers("slots", slots, (count,), "sequences", device)
+        maxima = positive_int("max_query_len", max_query_len), positive_int("max_kv_len", max_kv_len)
+        return DeviceBatch(DeviceTensors(query_starts, kv_lens, page_table, slots, *maxima))
 
     @property
     def query_lens(self) -> tuple[int, ...]:
+        """Each sequence's number of new tokens."""
         return tuple(self._query_lens.tolist())
 
     @property
     def kv_lens(self) -> tuple[int, ...]:
+        """Each sequence's number of keys, the new tokens included."""
         return tuple(self._kv_lens.tolist())
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError("a Batch is immutable; make a new one for each step")
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_plans": {}}
+        return {name: value for name, value in vars(self).items() if name != "_attached"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_attached": {}})
 
     def __repr__(self) -> str:
         return f"Batch(query_lens={self._query_lens.tolist()}, kv_lens={self._kv_lens.tolist()})"
 
 
-def with_key_ranges(batch: Batch, lo: Integers, hi: Integers) -> Batch:
-    """The batch with query token t seeing the keys [lo[t], hi[t]), in place of the spec's mask.
+def check_batch(batch: object) -> None:
+    if not isinstance(batch, Batch):
+        raise InputError(f"batch must be an attnmux.Batch; got {type(batch).__name__}")
 
-    For integrations whose tensors hold padding. Only backends that declare "key_ranges" serve it.
+
+def with_key_ranges(batch: Batch, lo: Integers, hi: Integers) -> Batch:
+    """A copy of the batch in which query token t sees the keys [lo[t], hi[t]), in place of the spec's mask.
+
+    It is for integrations whose tensors hold padding. Only backends that declare "key_ranges" serve it.
     """
     ranged = Batch.__new__(Batch)
     ranged.__setstate__(batch.__getstate__() | {"_key_ranges": (lo, hi)})
     return ranged
 
 
-def debug_mode() -> bool:
-    """Whether values on a GPU are fetched to be checked."""
-    return one_of("ATTNMUX_DEBUG", variable("ATTNMUX_DEBUG") or "0", _SWITCHES)
+class PerBatch(Generic[T]):
+    """A mapping from batches to values, such as plans. Each is stored in its batch and freed with it."""
+
+    def get(self, batch: Batch) -> T | None:
+        return batch._attached.get(self)
+
+    def setdefault(self, batch: Batch, value: T) -> T:
+        stored: T = batch._attached.setdefault(self, value)
+        return stored
 
 
-class Metadata(NamedTuple):
+class DeviceTensors(NamedTuple):
+    """The arguments of `Batch.on_device`."""
+
     query_starts: torch.Tensor
     kv_lens: torch.Tensor
     page_table: torch.Tensor | None
@@ -224,36 +290,13 @@ class Metadata(NamedTuple):
     max_kv_len: int
 
 
-def checked_metadata(
-    query_starts: torch.Tensor,
-    kv_lens: torch.Tensor,
-    page_table: torch.Tensor | None,
-    slots: torch.Tensor | None,
-    max_query_len: int,
-    max_kv_len: int,
-) -> Metadata:
-    """Shapes and types alone."""
-    if not isinstance(kv_lens, torch.Tensor) or not kv_lens.numel():
-        raise InputError("kv_lens must be a tensor with at least one sequence; Batch(...) takes lists")
-    count, device = kv_lens.numel(), kv_lens.device
-    check_integers("kv_lens", kv_lens, (count,), "sequences", device)
-    check_integers("query_starts", query_starts, (count + 1,), "sequences + 1", device)
-    if page_table is not None:
-        width = page_table.shape[-1] if isinstance(page_table, torch.Tensor) and page_table.dim() else 1
-        check_integers("page_table", page_table, (count, width or 1), "sequences, pages", device)
-    if slots is not None:
-        check_integers("slots", slots, (count,), "sequences", device)
-    maxima = positive_int("max_query_len", max_query_len), positive_int("max_kv_len", max_kv_len)
-    return Metadata(query_starts, kv_lens, page_table, slots, *maxima)
-
-
 class DeviceBatch(Batch):
-    """What `Batch.on_device` gives. A call works on a copy that knows how many rows its tensors have."""
+    """What `Batch.on_device` returns. It has none of the arrays of an ordinary batch."""
 
-    _metadata: Metadata
+    _metadata: DeviceTensors
 
-    def __init__(self, metadata: Metadata) -> None:
-        self.__setstate__({"_metadata": metadata, "_plans": {}})
+    def __init__(self, given: DeviceTensors) -> None:
+        self.__setstate__({"_metadata": given})
 
     @property
     def query_lens(self) -> tuple[int, ...]:
@@ -271,35 +314,15 @@ class DeviceBatch(Batch):
         )
 
 
-def is_from_device(batch: Batch) -> bool:
-    """Or was fetched from such a batch."""
-    return isinstance(batch, DeviceBatch) or batch._first_rows is not None
-
-
-def sequence_count(batch: Batch) -> int:
-    return len(batch._metadata.kv_lens if isinstance(batch, DeviceBatch) else batch._kv_lens)
-
-
-def with_rows(batch: Batch, tokens: int, keys: int) -> Any:
-    """For calls whose `q` and `k` have this many rows, padding included."""
-    if tokens > MAX_LENGTH:
-        raise InputError(f"a batch holds at most {MAX_LENGTH} query tokens; got {tokens}")
-    if batch._first_rows is not None and batch._tokens > tokens:
-        raise InputError(f"query_starts reaches row {batch._tokens}, but the call has {tokens} tokens")
-    sized = type(batch).__new__(type(batch))
-    sized.__setstate__(batch.__getstate__() | {"_tokens": tokens, "_keys": keys})
-    return sized
-
-
-def fetched_keys(given: Metadata) -> Batch:
-    """Without the queries, as compressed entries need."""
+def fetched_keys(given: DeviceTensors) -> Batch:
+    """Copy the lengths and pages to the host, as a batch without queries. Compressed entries have none."""
     batch = Batch(np.zeros(len(given.kv_lens), np.int64), given.kv_lens, given.page_table)
     _refuse_above("kv_len", batch._kv_lens, given.max_kv_len)
     return batch
 
 
-def fetched(given: Metadata) -> Batch:
-    """As the tensors are now. Padding has no queries in it, and is not checked."""
+def fetched(given: DeviceTensors) -> Batch:
+    """Copy the tensors to the host and check them. Padding loses its queries, and is not checked."""
     starts, kv_lens = integers("query_starts", given.query_starts), integers("kv_lens", given.kv_lens)
     is_real, in_order = kv_lens != 0, starts == np.maximum.accumulate(starts.clip(0, MAX_LENGTH))
     if (disordered := is_real & ~(in_order[:-1] & in_order[1:])).any():
@@ -314,6 +337,6 @@ def fetched(given: Metadata) -> Batch:
     return batch
 
 
-def _refuse_above(what: str, lens: Any, most: int) -> None:
+def _refuse_above(what: str, lens: Integers, most: int) -> None:
     if lens.max() > most:
         raise InputError(f"sequence {lens.argmax()} has {what} {lens.max()}, above max_{what} {most}")

@@ -1,8 +1,12 @@
 """Calls under torch.compile.
 
-Planning and raw addresses cannot be traced, so a whole call becomes one operator, which runs the eager call.
-Attentions, batches and caches reach it as small tensors that name them. Those are inputs of the graph, so it
-depends neither on lengths and pages nor on which layer's cache it gets.
+Planning and raw addresses cannot be traced, so a whole call becomes one operator, `attnmux::call`, which runs
+the eager call. An operator takes only tensors and constants. So each attention, batch and cache is passed as
+a handle: a small tensor that holds its id. Handles are inputs of the graph, which therefore depends neither
+on lengths and pages nor on which layer's cache it gets.
+
+The operator's `signature` says how to rebuild the arguments from its flat lists of tensors, with one word for
+each argument: for example "opaque tensor None opaque return_lse=True".
 """
 
 import copy
@@ -19,28 +23,27 @@ from attnmux.errors import InputError
 P = ParamSpec("P")
 R = TypeVar("R")
 _CONSTANTS = {"None": None, "True": True, "False": False}
-_by_id: "weakref.WeakValueDictionary[int, Named]" = weakref.WeakValueDictionary()
+_by_id: "weakref.WeakValueDictionary[int, Opaque]" = weakref.WeakValueDictionary()
 
 
-class Named:
-    _written: ClassVar[tuple[str, ...]] = ()  # The attributes whose tensors a call may change.
-    _name: torch.Tensor
+class Opaque:
+    """An object that the compiler does not look into, and that reaches the operator by its handle."""
 
-    def _take_name(self) -> None:
+    _mutated: ClassVar[tuple[str, ...]] = ()  # These attributes hold the tensors that a call may change.
+    _output: tuple[tuple[int, ...], torch.dtype] | None = None  # The shape and dtype of one token's result.
+    _handle: torch.Tensor
+
+    def _take_handle(self) -> None:
         _by_id[id(self)] = self
-        vars(self)["_name"] = torch.from_numpy(np.array([id(self)]))
+        vars(self)["_handle"] = torch.from_numpy(np.array([id(self)]))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._take_name()
-
-    def _output(self) -> tuple[tuple[int, ...], torch.dtype] | None:
-        """Of the traceable method: the shape for one token, and the dtype."""
-        return None
+        self._take_handle()
 
 
-def untraced(call: Callable[P, R]) -> Callable[P, R]:
-    """A graph break. Unlike torch's decorator, this imports no compiler."""
+def graph_break(call: Callable[P, R]) -> Callable[P, R]:
+    """Make a function run eagerly, outside the graph. Unlike torch's decorator, this imports no compiler."""
 
     @functools.wraps(call)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -52,9 +55,9 @@ def untraced(call: Callable[P, R]) -> Callable[P, R]:
     return wrapper
 
 
-def traceable(method: Callable[P, R]) -> Callable[P, R]:
-    """For a method of a Named."""
-    is_compiling, name, with_a_break = torch.compiler.is_compiling, method.__name__, untraced(method)
+def as_operator(method: Callable[P, R]) -> Callable[P, R]:
+    """Make a method of an Opaque compile as one operator, or break the graph where its arguments cannot."""
+    is_compiling, name, with_a_break = torch.compiler.is_compiling, method.__name__, graph_break(method)
 
     @functools.wraps(method)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -69,13 +72,14 @@ def traceable(method: Callable[P, R]) -> Callable[P, R]:
 
 def _can_pass(x: object) -> bool:
     if isinstance(x, tuple):
-        return len(x) == 2 and isinstance(x[0], Named) and isinstance(x[1], Named)
-    return x is None or isinstance(x, (bool, torch.Tensor, Named))
+        return len(x) == 2 and isinstance(x[0], Opaque) and isinstance(x[1], Opaque)
+    return x is None or isinstance(x, (bool, torch.Tensor, Opaque))
 
 
 def _trace(method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """What the compiler traces. The results are allocated here, and the operator fills them."""
     out, results = kwargs.pop("out", None), []
-    if (output := args[0]._output()) is not None:
+    if (output := args[0]._output) is not None:
         first = args[1] if len(args) > 1 else kwargs["q" if "q" in kwargs else "x"]
         results.append(first.new_empty((first.shape[0], *output[0]), dtype=output[1]))
         if kwargs.get("return_lse"):
@@ -84,61 +88,62 @@ def _trace(method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise InputError("out must have the result's shape and dtype")
 
     inputs: list[torch.Tensor] = []
-    written = list(results)
-    words = [_describe(x, inputs, written) for x in args]
-    words += [f"{name}={_describe(x, inputs, written)}" for name, x in kwargs.items()]
-    if torch.is_grad_enabled() and any(x.requires_grad for x in (*inputs, *written)):
+    mutated = list(results)
+    signature = [_flatten(x, inputs, mutated) for x in args]
+    signature += [f"{name}={_flatten(x, inputs, mutated)}" for name, x in kwargs.items()]
+    if torch.is_grad_enabled() and any(x.requires_grad for x in (*inputs, *mutated)):
         raise InputError("a tensor requires gradients, and attnmux is for inference only")
-    torch.ops.attnmux.call(method, " ".join(words), inputs, written, len(results))
+    torch.ops.attnmux.call(method, " ".join(signature), inputs, mutated, len(results))
     if out is not None:
         results[0] = out.copy_(results[0])
     return tuple(results) if len(results) > 1 else results[0] if results else None
 
 
-def _describe(x: Any, inputs: list[torch.Tensor], written: list[torch.Tensor]) -> str:
+def _flatten(x: Any, inputs: list[torch.Tensor], mutated: list[torch.Tensor]) -> str:
+    """Append an argument's tensors to the operator's lists, and return its word in the signature."""
     if isinstance(x, tuple):
-        return f"{_describe(x[0], inputs, written)},{_describe(x[1], inputs, written)}"
-    if isinstance(x, Named):
-        inputs.append(x._name)
-        written += [getattr(x, attribute) for attribute in x._written]
-        return "named"
+        return f"{_flatten(x[0], inputs, mutated)},{_flatten(x[1], inputs, mutated)}"
+    if isinstance(x, Opaque):
+        inputs.append(x._handle)
+        mutated += [getattr(x, attribute) for attribute in x._mutated]
+        return "opaque"
     if isinstance(x, torch.Tensor):
         inputs.append(x)
         return "tensor"
     return "None" if x is None else "True" if x else "False"
 
 
-def _restore(word: str, inputs: Iterator[torch.Tensor], written: Iterator[torch.Tensor]) -> Any:
+def _unflatten(word: str, inputs: Iterator[torch.Tensor], mutated: Iterator[torch.Tensor]) -> Any:
     if "," in word:
-        return tuple(_restore(part, inputs, written) for part in word.split(","))
-    if word != "named":
+        return tuple(_unflatten(part, inputs, mutated) for part in word.split(","))
+    if word != "opaque":
         return next(inputs) if word == "tensor" else _CONSTANTS[word]
-    named = _by_id[int(next(inputs))]
-    tensors = {attribute: next(written) for attribute in named._written}
-    if any(not tensor.is_set_to(getattr(named, attribute)) for attribute, tensor in tensors.items()):
-        named = copy.copy(named)  # The compiler has given the call copies to change.
-        vars(named).update(tensors)
-    return named
+    opaque = _by_id[int(next(inputs))]
+    tensors = {attribute: next(mutated) for attribute in opaque._mutated}
+    if any(not tensor.is_set_to(getattr(opaque, attribute)) for attribute, tensor in tensors.items()):
+        opaque = copy.copy(opaque)  # The compiler has given the call copies to change.
+        vars(opaque).update(tensors)
+    return opaque
 
 
 def _run(
-    method: str, words: str, inputs: list[torch.Tensor], written: list[torch.Tensor], results: int
+    method: str, signature: str, inputs: list[torch.Tensor], mutated: list[torch.Tensor], results: int
 ) -> None:
-    args, kwargs, sources = [], {}, (iter(inputs), iter(written[results:]))
-    for word in words.split():
+    args, kwargs, sources = [], {}, (iter(inputs), iter(mutated[results:]))
+    for word in signature.split():
         name, _, kind = word.rpartition("=")
         if name:
-            kwargs[name] = _restore(kind, *sources)
+            kwargs[name] = _unflatten(kind, *sources)
         else:
-            args.append(_restore(kind, *sources))
+            args.append(_unflatten(kind, *sources))
     if results:
-        kwargs["out"] = written[0]
+        kwargs["out"] = mutated[0]
     returned = getattr(args[0], method)(*args[1:], **kwargs)
     if results > 1:
-        written[1].copy_(returned[1])
+        mutated[1].copy_(returned[1])
 
 
 _library = torch.library.Library("attnmux", "DEF")
-_library.define("call(str method, str words, Tensor[] inputs, Tensor(a!)[] written, int results) -> ()")
+_library.define("call(str method, str signature, Tensor[] inputs, Tensor(a!)[] mutated, int results) -> ()")
 _library.impl("call", _run, "CompositeExplicitAutograd")
 _library._register_fake("call", lambda *_: None)

@@ -1,4 +1,4 @@
-"""Reading the names, numbers and switches that users type."""
+"""Reading the names, numbers and switches that users give, as arguments or environment variables."""
 
 import difflib
 import operator
@@ -10,8 +10,12 @@ from attnmux.errors import InputError
 
 T = TypeVar("T")
 
-# Tokens in a sequence or a call. The kernels compare positions in 32-bit lanes.
+# A sequence or a call has at most this many tokens, because the kernels compare positions in 32 bits.
 MAX_LENGTH = 1 << 30
+# A layout is the order of a page's axes: tokens (N), heads (H) and channels (D).
+LAYOUTS = ("NHD", "HND")
+MAX_PAGE_SIZE = 1 << 20
+DEFAULT_PAGE_SIZE = 16
 
 VARIABLES = (
     *("ATTNMUX_BACKEND", "ATTNMUX_KV_LAYOUT", "ATTNMUX_STRICT", "ATTNMUX_CPU_ISA"),
@@ -30,7 +34,7 @@ def fold(name: str) -> str:
 
 
 def nearest(name: str, valid: Iterable[str]) -> str:
-    """The first valid name, where none is much like this one."""
+    """The valid name that is most like this one, or the first if none is much like it."""
 
     def likeness(other: str) -> float:
         return max(difflib.SequenceMatcher(None, fold(name), fold(other)).ratio(), 0.5)
@@ -63,14 +67,22 @@ def flag(what: str, value: object) -> bool:
 
 
 def variable(name: str) -> str | None:
-    """An environment variable; one that is empty counts as unset."""
+    """The value of an environment variable. One that is empty counts as unset."""
     return os.environ.get(name, "").strip() or None
 
 
+def switched_on(name: str) -> bool:
+    """Whether an environment variable that is off by default has been set to 1, true, yes or on."""
+    return one_of(name, variable(name) or "0", _SWITCHES)
+
+
 def strict_mode(argument: bool | None) -> bool:
-    if argument is not None:
-        return flag("strict", argument)
-    return one_of("ATTNMUX_STRICT", variable("ATTNMUX_STRICT") or "0", _SWITCHES)
+    return switched_on("ATTNMUX_STRICT") if argument is None else flag("strict", argument)
+
+
+def debug_mode() -> bool:
+    """Whether values on a GPU are fetched in order to be checked."""
+    return switched_on("ATTNMUX_DEBUG")
 
 
 def validate_mode(argument: bool | None) -> bool | None:
@@ -91,14 +103,5 @@ def probe_timeout() -> float:
     return seconds
 
 
-LAYOUTS = ("NHD", "HND")
-MAX_PAGE_SIZE = 1 << 20
-DEFAULT_PAGE_SIZE = 16
-
-
 def parse_layout(what: str, name: object) -> str:
     return one_of(what, name, {layout: layout for layout in LAYOUTS})
-
-
-def page_shape(layout: str, page_size: int, heads: int, dim: int) -> tuple[int, int, int]:
-    return (page_size, heads, dim) if layout == "NHD" else (heads, page_size, dim)

@@ -1,6 +1,7 @@
 """Checks on the tensors that callers hand in."""
 
 import contextlib
+from collections.abc import Iterable
 
 import torch
 from torch.compiler import is_compiling
@@ -16,7 +17,10 @@ def check_tensor(
     dtype: torch.dtype | None,
     device: torch.device,
 ) -> None:
-    """`dtype` None accepts any floating-point type."""
+    """Refuse anything but an ordinary tensor of this shape, dtype and device.
+
+    `what` and `axes` name the tensor and its axes in the error. A `dtype` of None accepts any floating type.
+    """
     if not isinstance(tensor, torch.Tensor):
         raise InputError(
             f"{what} must be a tensor of shape {list(shape)} ({axes}); got {type(tensor).__name__}"
@@ -52,7 +56,7 @@ def check_writable(what: str, tensor: torch.Tensor) -> None:
 
 
 def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    """Autocast would lower the precision that a spec states."""
+    """Turn autocast off, since it would lower the precision that a spec states."""
     if torch.amp.is_autocast_available(device.type):
         return torch.autocast(device.type, enabled=False)
     return contextlib.nullcontext()
@@ -63,6 +67,11 @@ def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
+def may_fetch(device: torch.device, debug: bool) -> bool:
+    """Whether values that need not be checked are copied to the host and checked all the same."""
+    return debug and device.type != "meta" and not is_capturing(device)
+
+
 def check_integers(
     what: str, tensor: object, shape: tuple[int, ...], axes: str, device: torch.device
 ) -> None:
@@ -70,5 +79,14 @@ def check_integers(
     check_tensor(what, tensor, shape, axes, dtype, device)
 
 
-def share_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return a.untyped_storage() is b.untyped_storage()
+def shares_storage(tensor: torch.Tensor, others: Iterable[torch.Tensor | None]) -> bool:
+    storage = tensor.untyped_storage()
+    for other in others:  # noqa: SIM110 (A generator would take twice as long, in every call.)
+        if other is not None and other.untyped_storage() is storage:
+            return True
+    return False
+
+
+def apart_from(new: torch.Tensor, *stored: torch.Tensor) -> torch.Tensor:
+    """Copy new tokens that are a view of the cache, as they could be overwritten before they are read."""
+    return new.clone() if shares_storage(new, stored) else new

@@ -14,7 +14,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import attnmux as am
-from attnmux.attention import planner
+from attnmux.attention import graph_buffers
 from attnmux.cache.latent import write_rows_skipping
 from attnmux.cache.paged import write_skipping
 from attnmux.testing.problems import problem_for
@@ -294,7 +294,7 @@ def test_under_capture_a_backend_that_fetches_is_an_error(monkeypatch):
     attn, batch = build(DENSE, "cpu"), decoding()[0]
     cache = attn.new_cache(4)
     step(attn, batch, cache)
-    monkeypatch.setattr(planner, "is_capturing", lambda device: True)
+    monkeypatch.setattr(graph_buffers, "is_capturing", lambda device: True)
     for attempt in (lambda: step(attn, batch, cache), lambda: attn.plan(batch)):
         with pytest.raises(am.SelectionError, match="backend cpu does not support on_device"):
             attempt()
@@ -303,7 +303,7 @@ def test_under_capture_a_backend_that_fetches_is_an_error(monkeypatch):
 def test_a_plan_first_made_under_capture_is_filled_before_an_eager_call(monkeypatch):
     attn, (batch, _, kv_lens, _) = build(DENSE), decoding((0, 0))
     with monkeypatch.context() as patch:
-        patch.setattr(planner, "is_capturing", lambda device: True)
+        patch.setattr(graph_buffers, "is_capturing", lambda device: True)
         assert not step(attn, batch, attn.new_cache(4)).any()
     kv_lens.fill_(1)
     assert step(attn, batch, attn.new_cache(4)).any()
@@ -345,11 +345,11 @@ def test_it_compiles_into_one_graph(backend):
 def test_a_batch_frees_its_plans_at_once():
     attn, batch = build(DENSE), decoding()[0]
     step(attn, batch, attn.new_cache(4))
-    (buffers,) = batch._plans[attn._planner].kept.buffers.values()
-    table = weakref.ref(buffers.draft.plan.page_table)
+    ((metadata, _),) = attn._planner.buffers(batch)._buffers.values()
+    table = weakref.ref(metadata.plan.page_table)
     gc.disable()
     try:
-        del batch, buffers
+        del batch, metadata, _
         assert table() is None
     finally:
         gc.enable()

@@ -18,7 +18,7 @@ from small_models import (
 )
 
 from attnmux import hf
-from attnmux.attention.planner import Planner
+from attnmux.attention.dispatch import Dispatch
 from attnmux.cache import LatentCache
 from attnmux.hf.families.indexer import Noted
 
@@ -99,8 +99,8 @@ def test_no_step_gathers_a_cache_or_computes_the_models_scores(name, monkeypatch
 
 
 def test_all_layers_share_their_plans(monkeypatch):
-    plans, plan = [], Planner.planned
-    monkeypatch.setattr(Planner, "planned", lambda *args: plans.append(1) or plan(*args))
+    plans, plan = [], Dispatch.prepare
+    monkeypatch.setattr(Dispatch, "prepare", lambda *args: plans.append(1) or plan(*args))
     model = make("deepseek_v32")
     hf.enable(model, strict=True)
     generate(model, prompts(), steps=6)

@@ -12,7 +12,17 @@ from attnmux.attention.sparse import Indexer, SparseAttention
 from attnmux.backends.protocol import Backend
 from attnmux.hardware import local_platform
 from attnmux.selection import Options, Selection, resolve
-from attnmux.specs import ConvSpec, DenseSpec, IndexerSpec, LinearSpec, MLASpec, SparseSpec, Spec, VisionSpec
+from attnmux.specs import (
+    ConvSpec,
+    DenseSpec,
+    IndexerSpec,
+    LinearSpec,
+    MLASpec,
+    SparseSpec,
+    Spec,
+    VisionSpec,
+    by_kind,
+)
 
 __all__ = [
     "Attention",
@@ -73,7 +83,39 @@ def build(
     strict: bool | None = None,
     validate: bool | None = None,
 ) -> Attention[Any]:
-    """Select, probe and load backends once. The result serves every layer that has this spec."""
+    """Choose the backends for a spec, load them, and return the attention to call.
+
+    Build once for each spec: the result serves every layer that has it. For each phase, the backend of
+    highest priority that can serve is chosen, or the fastest one if `attnmux tune` has measured this spec on
+    this machine. A GPU backend or a plugin is first probed: tested against the reference on random batches,
+    in a child process. The verdict is remembered. `attn.selection` says what was chosen, and why.
+
+    Args:
+        spec: What to compute: a DenseSpec, NeoSpec, VisionSpec, MLASpec, SparseSpec, IndexerSpec, LinearSpec
+            or ConvSpec.
+        device: The torch device of the tensors and caches.
+        backend: A backend's name, such as "cpu", or names for each phase or family, such as
+            "prefill=sdpa,decode=cpu". The default is `ATTNMUX_BACKEND`, or else "auto".
+        layout: The cache's layout, "NHD" or "HND". The default is `ATTNMUX_KV_LAYOUT`, or else what the
+            backends prefer.
+        page_size: The number of tokens in a page. The default, or "auto", is what the backends prefer.
+        strict: Whether a request that cannot be met raises, in place of a FallbackWarning and the next best
+            choice. The default is `ATTNMUX_STRICT`, or else False.
+        validate: True probes every backend afresh, and False probes none. The default is
+            `ATTNMUX_VALIDATE`, or else the rule above.
+
+    Returns:
+        A callable attention for the spec's family, such as a `DenseAttention`. `help(attn)` gives its shapes.
+
+    Raises:
+        InputError: If the spec, the device or an option is invalid.
+        SelectionError: If no backend can serve the spec, or if `strict` forbids the fallback.
+
+    Example:
+        >>> attn = attnmux.build(attnmux.DenseSpec(heads=32, kv_heads=8, head_dim=128), page_size=16)
+        >>> attn.new_cache(4).page_size
+        16
+    """
     platform = local_platform(device)
     selection, loaded = resolve(spec, platform, Options(backend, layout, page_size, strict, validate))
     assert platform.device is not None
@@ -83,5 +125,5 @@ def build(
 def assemble(
     spec: Spec, device: torch.device, selection: Selection, loaded: dict[str, Backend[Any]]
 ) -> Attention[Any]:
-    kind = next(kind for spec_type, kind in _BY_SPEC.items() if isinstance(spec, spec_type))
-    return kind(spec, device, selection, loaded)
+    """The attention of a spec on backends that are already loaded, which `loaded` holds by name."""
+    return by_kind(_BY_SPEC, spec)(spec, device, selection, loaded)

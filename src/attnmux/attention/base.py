@@ -1,40 +1,35 @@
-"""What every family's call does alike: check, plan once per batch, write, and run each phase's backend."""
+"""What the calls of all families do alike: plan once for each batch, write, attend, and zero the padding."""
 
 import contextlib
-from typing import Any, Generic, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any, Generic, TypedDict, TypeVar
 
 import torch
 
-from attnmux.attention.dispatch import Dispatch
-from attnmux.attention.planner import Planned, Planner
-from attnmux.backends.protocol import Backend
-from attnmux.batch import Batch, DeviceBatch
-from attnmux.compile_op import Named, untraced
+from attnmux.attention.dispatch import Dispatch, PreparedBatch
+from attnmux.attention.planner import Planner
+from attnmux.backends.protocol import Backend, Call
+from attnmux.batch import Batch, DeviceBatch, check_batch
+from attnmux.cache.pool import Pool
+from attnmux.compile_op import Opaque, graph_break
 from attnmux.errors import InputError
 from attnmux.plan import Mode
-from attnmux.plan.builders import Recipe
+from attnmux.plan.builders import PlanBuilder
 from attnmux.selection import Selection
-from attnmux.specs import Spec
-from attnmux.tensors import check_tensor, check_writable, share_storage
+from attnmux.specs import SCORE_MODIFIERS, Spec
+from attnmux.tensors import check_tensor, check_writable, shares_storage
 
 SpecT = TypeVar("SpecT", bound=Spec)
-Result = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
+PoolT = TypeVar("PoolT", bound=Pool)
+Pair = tuple[torch.Tensor, torch.Tensor]
+Result = torch.Tensor | Pair
+Modifiers = Mapping[str, torch.Tensor | None]  # A call's score modifiers, by the names of their arguments.
 
 
-def check_batch(batch: object) -> None:
-    if not isinstance(batch, Batch):
-        raise InputError(f"batch must be an attnmux.Batch; got {type(batch).__name__}")
+class OutOption(TypedDict, total=False):
+    """The keywords of a call, for the overloads that type its result by `return_lse`."""
 
-
-def _rows_of(x: object) -> int:
-    """Anything but a tensor with rows is refused later, by name."""
-    return x.shape[0] if isinstance(x, torch.Tensor) and x.dim() and not x.is_nested else 0
-
-
-def blank(is_padding: torch.Tensor, result: torch.Tensor, lse: torch.Tensor | None = None) -> None:
-    result.masked_fill_(is_padding[:, None, None] if result.dim() == 3 else is_padding[:, None], 0)
-    if lse is not None:
-        lse.masked_fill_(is_padding[:, None], -torch.inf)
+    out: torch.Tensor | None
 
 
 def check_pages(last_page: int, pages: torch.Tensor, what: str = "the cache") -> None:
@@ -42,120 +37,170 @@ def check_pages(last_page: int, pages: torch.Tensor, what: str = "the cache") ->
         raise InputError(f"the page table names page {last_page}; {what} has {len(pages)} pages")
 
 
+def checked_modifiers(spec: Spec, given: Modifiers, device: torch.device) -> dict[str, torch.Tensor]:
+    """The score modifiers that the spec asks for, as contiguous float32 [heads]. No other may be given."""
+    checked = {}
+    for name, field in SCORE_MODIFIERS.items():
+        tensor, wanted = given.get(name), getattr(spec, field, False)
+        if (tensor is not None) != wanted:
+            raise InputError(
+                f"the spec has {field}={wanted}, so {name} must {'' if wanted else 'not '}be passed"
+            )
+        if tensor is not None:
+            check_tensor(name, tensor, (vars(spec)["heads"],), "heads", None, device)
+            checked[name] = tensor.detach().float().contiguous()
+    return checked
+
+
 def in_out(result: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
+    """The result, in `out` if the caller gave one."""
     return result if out is None or out is result else out.copy_(result)
 
 
-def delivered(result: torch.Tensor, out: torch.Tensor | None, lse: torch.Tensor | None) -> Result:
-    if out is not None:
-        result = in_out(result, out)
-    return result if lse is None else (result, lse)
+class Attention(Opaque, Generic[SpecT]):
+    """What `build` returns. It keeps no state between calls, so layers and threads can share it.
 
+    A family's subclass checks a call's arguments, names its plan builder, and hands a `Call` to `_run`.
+    """
 
-class Attention(Named, Generic[SpecT]):
-    """Made by `build`. It keeps no state between calls, so layers and threads can share it."""
+    _output: tuple[tuple[int, ...], torch.dtype]
+    _output_axes = "tokens, heads, value_dim"
 
     def __init__(
         self, spec: SpecT, device: torch.device, selection: Selection, loaded: dict[str, Backend[Any]]
     ) -> None:
         self._spec, self._device, self._selection = spec, device, selection
-        self._take_name()
         self._dtype: torch.dtype = getattr(torch, spec.dtype)
-        self._dispatch = Dispatch(selection, device, loaded)
-        self._planner = Planner(self._dispatch, device)
-        self._prefill, self._decode = self._dispatch.chosen["prefill"], self._dispatch.chosen["decode"]
-        self._without_key_ranges = [
-            self._dispatch.names[phase] for phase in self._dispatch.without_key_ranges
-        ]
+        self._output = self._token_output()
+        self._dispatch = dispatch = Dispatch(selection, device, loaded)
+        self._planner = Planner(dispatch)
+        self._builders = {mode: self._builder(mode) for mode in Mode}
+        self._prefill, self._decode = dispatch.chosen["prefill"], dispatch.chosen["decode"]
+        self._without_key_ranges = [dispatch.names[phase] for phase in dispatch.without_key_ranges]
+        self._take_handle()
 
     @property
     def spec(self) -> SpecT:
+        """The spec that this attention computes."""
         return self._spec
 
     @property
     def selection(self) -> Selection:
+        """Which backends serve it, and why no others do. Print it to read that."""
         return self._selection
 
     @property
     def layout(self) -> str:
+        """The layout that its cache must have: "NHD" or "HND"."""
         return self._selection.layout
 
     @property
     def page_size(self) -> int:
+        """The number of tokens in a page of its cache."""
         return self._selection.page_size
 
-    @untraced
+    @graph_break
     def plan(self, batch: Batch) -> None:
-        """Bring this attention's plans for `Batch.on_device` up to date with its tensors, in place.
+        """Plan for a batch now, ahead of its calls.
 
-        For any other batch, plan now what its first call otherwise would.
+        For `Batch.on_device`, this must follow every change to the batch's tensors. It updates the plans in
+        place, so that a CUDA graph which holds the calls can replay. For any other batch it is optional.
+
+        Args:
+            batch: The batch of the coming calls.
+
+        Raises:
+            InputError: If `batch` is not a Batch, is on another device, or is fetched and has a bad value.
+            SelectionError: If a graph is being captured and the backend would have to fetch the batch.
         """
         check_batch(batch)
         table = batch._metadata.page_table if isinstance(batch, DeviceBatch) else batch._page_table
         mode = Mode.NO_CACHE
         if table is not None and self._spec._has_pages:
             mode = Mode.READ if isinstance(batch, DeviceBatch) else Mode.WRITE
-        recipe = self._recipe(mode)
+        builder = self._builders[mode] if self._can_plan_ahead() else None
         if isinstance(batch, DeviceBatch):
-            self._planner.refresh(batch, recipe)
-        elif recipe is not None and (self, mode) not in batch._plans:
+            self._planner.buffers(batch).refresh(builder)
+        elif builder is not None:
             with contextlib.suppress(InputError):  # The batch may be meant for another kind of call.
-                self._plan(batch, mode)
+                self._planner.prepared(batch, builder, (batch._tokens, batch._keys))
 
-    def _recipe(self, mode: Mode) -> Recipe | None:
-        """None where it takes a call's other arguments to tell."""
+    def _token_output(self) -> tuple[tuple[int, ...], torch.dtype]:
+        """The shape and dtype of one token's result."""
+        return (vars(self._spec)["heads"], vars(self._spec)["value_dim"]), self._dtype
+
+    def _builder(self, mode: Mode) -> PlanBuilder:
+        """The plan builder of the family's usual call."""
         raise NotImplementedError
 
-    def _plan(self, batch: Batch, mode: Mode) -> Planned:
-        recipe = self._recipe(mode)
-        assert recipe is not None
-        planned = batch._plans[self, mode] = self._planner.planned(batch, recipe)
-        return planned
+    def _can_plan_ahead(self) -> bool:
+        """False where the plan depends on more of a call than its batch."""
+        return True
 
-    def _sized(self, batch: Batch, q: object, keys: object = None) -> Batch:
-        """The batch that a call works on. `keys` is given where its rows are not those of `q`."""
+    def _rows(self, batch: Batch, q: object, keys: object = None) -> tuple[int, int]:
+        """How many rows `q` must have, and how many `keys` must have where they do not follow those of `q`.
+
+        For `Batch.on_device` that is up to the call. What is not a tensor is refused later, by its name.
+        """
         if isinstance(batch, DeviceBatch):
-            return self._planner.sized(batch, _rows_of(q), _rows_of(keys))
+            tokens, key_rows = (
+                x.shape[0] if isinstance(x, torch.Tensor) and x.dim() and not x.is_nested else 0
+                for x in (q, keys)
+            )
+            return tokens, key_rows
         check_batch(batch)
-        return batch
+        return batch._tokens, batch._keys
 
     def _result(
-        self,
-        out: torch.Tensor | None,
-        shape: tuple[int, ...],
-        axes: str,
-        inputs: tuple[torch.Tensor | None, ...],
-        dtype: torch.dtype | None = None,
+        self, out: torch.Tensor | None, tokens: int, q: torch.Tensor, *inputs: torch.Tensor | None
     ) -> torch.Tensor:
-        """Where the backends write. They may write a row before they have read all of the input."""
-        dtype = dtype or self._dtype
+        """The tensor for the backends to fill.
+
+        It is not `out` if that shares memory with an input, since a backend may write a row before it has
+        read all of the input.
+        """
+        shape, dtype = (tokens, *self._output[0]), self._output[1]
         if out is not None:
-            check_tensor("out", out, shape, axes, dtype, self._device)
+            check_tensor("out", out, shape, self._output_axes, dtype, self._device)
             check_writable("out", out)
-            if not any(x is not None and share_storage(out, x) for x in inputs):
+            if not shares_storage(out, (q, *inputs)):
                 return out
-        like = inputs[0]
-        if like is not None and like.shape == shape and like.dtype is dtype and like.is_contiguous():
-            return torch.empty_like(like)  # In half the time.
+        if q.shape == shape and q.dtype is dtype and q.is_contiguous():
+            return torch.empty_like(q)  # This takes half the time of torch.empty.
         return torch.empty(shape, dtype=dtype, device=self._device)
 
-    def _lse(self, q: torch.Tensor) -> torch.Tensor:
-        return q.new_empty(q.shape[:2], dtype=torch.float32)
+    def _lse(self, q: torch.Tensor, wanted: bool) -> torch.Tensor | None:
+        return q.new_empty(q.shape[:2], dtype=torch.float32) if wanted else None
 
-    def _per_head(
-        self, what: str, values: torch.Tensor | None, feature: str, wanted: bool, heads: int
-    ) -> torch.Tensor | None:
-        if (values is not None) != wanted:
-            raise InputError(
-                f"the spec has {feature}={wanted}, so {what} must {'' if wanted else 'not '}be passed"
-            )
-        if values is None:
-            return None
-        check_tensor(what, values, (heads,), "heads", None, self._device)
-        return values.detach().float().contiguous()
+    def _run(
+        self,
+        prepared: PreparedBatch,
+        call: Call,
+        out: torch.Tensor | None,
+        cache: Pool | None = None,
+        new: Sequence[Any] = (),
+    ) -> torch.Tensor:
+        """Write the `new` tokens, attend, and zero the padding. Every argument has been checked by now."""
+        metadata = prepared.metadata
+        if cache is not None and metadata.locations is not None:
+            new = new if metadata.stored_rows is None else [x[metadata.stored_rows] for x in new]
+            cache._write_checked(new, metadata.locations, prepared.store)
+        for backend, by_backend in prepared.parts:
+            backend.attend(by_backend, call)
+        if metadata.is_padding is not None:
+            is_padding = metadata.is_padding[:, None]
+            nothing = 0 if call.out.is_floating_point() else -1  # The indexer pads its indices with -1.
+            call.out.masked_fill_(is_padding if call.out.dim() == 2 else is_padding[..., None], nothing)
+            if (lse := getattr(call, "lse", None)) is not None:
+                lse.masked_fill_(is_padding, -torch.inf)
+        return in_out(call.out, out)
+
+    def _adopt(self, cache: PoolT) -> PoolT:
+        """Make a cache's own `write` use this attention's backend."""
+        return cache._writing(self._dispatch.store, self._dispatch.unchecked_store(), self._planner.debug)
 
     def _check_stored(self, tensor: torch.Tensor, kv_dtype: str, what: str = "the cache") -> None:
-        """That a cache's tensor is of this attention's type, and on its device."""
+        """Check that a cache's tensor has this attention's type and is on its device."""
         plain = kv_dtype == "auto"
         if (
             kv_dtype != self._spec.kv_dtype

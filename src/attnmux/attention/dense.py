@@ -1,21 +1,28 @@
 """The calls of the dense, neo and vision families."""
 
-from typing import Literal, TypedDict, TypeVar, Unpack, overload
+from typing import Any, Literal, TypeVar, Unpack, overload
 
 import torch
-from torch import get_num_threads
 
-from attnmux.attention.base import Attention, Result, blank, check_pages, delivered
-from attnmux.backends.protocol import DenseCall
-from attnmux.batch import Batch
+from attnmux.attention.base import (
+    Attention,
+    Modifiers,
+    OutOption,
+    Pair,
+    Result,
+    check_pages,
+    checked_modifiers,
+)
+from attnmux.backends.protocol import DenseCall, FusedCall
+from attnmux.batch import Batch, PerBatch
 from attnmux.cache import PagedCache
 from attnmux.cache.codec import Codec, Scale
 from attnmux.cache.formats import BY_KV_DTYPE
-from attnmux.compile_op import traceable
+from attnmux.compile_op import as_operator
 from attnmux.errors import InputError
 from attnmux.options import positive_int
 from attnmux.plan import Mode
-from attnmux.plan.builders import Masked
+from attnmux.plan.builders import RangeBuilder
 from attnmux.specs import DenseSpec, VisionSpec
 from attnmux.specs.softmax import GroupedSpec
 from attnmux.tensors import check_tensor
@@ -23,11 +30,22 @@ from attnmux.tensors import check_tensor
 SpecT = TypeVar("SpecT", bound=GroupedSpec)
 
 
-class _GroupedAttention(Attention[SpecT]):
-    _checked_kind: tuple[object, ...] = ()  # Of the last cache that passed.
+class DenseOptions(OutOption, total=False):
+    sinks: torch.Tensor | None
+    alibi_slopes: torch.Tensor | None
 
-    def _output(self) -> tuple[tuple[int, ...], torch.dtype]:
-        return (self._spec.heads, self._spec.value_dim), self._dtype
+
+class _GroupedAttention(Attention[SpecT]):
+    _checked_kind: tuple[object, ...] = ()  # The kind of the last cache that passed the checks.
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._fused_write: PerBatch[FusedCall] = PerBatch()
+        self._fused_read: PerBatch[FusedCall] = PerBatch()
+
+    def _builder(self, mode: Mode) -> RangeBuilder:
+        spec = self._spec
+        return RangeBuilder(mode, self.page_size, spec.causal, spec.window, spec.chunk, spec.family == "neo")
 
     def _attend(
         self,
@@ -36,62 +54,54 @@ class _GroupedAttention(Attention[SpecT]):
         v: torch.Tensor | None,
         batch: Batch,
         cache: PagedCache | None,
-        sinks: torch.Tensor | None,
-        alibi_slopes: torch.Tensor | None,
-        out: torch.Tensor | None,
-        return_lse: bool,
+        out: torch.Tensor | None = None,
+        return_lse: bool = False,
+        modifiers: Modifiers | None = None,
+        _unused: bool = False,
     ) -> Result:
-        is_plain = type(cache) is PagedCache and sinks is None and alibi_slopes is None and not return_lse
-        if type(batch) is not Batch:
-            batch, is_plain = self._sized(batch, q, k if cache is None else None), False
-        elif is_plain and (repeated := batch._plans.get((self, type(k)))) is not None:
+        fused_calls = self._fused_read if k is None else self._fused_write
+        is_plain = type(cache) is PagedCache and type(batch) is Batch and not return_lse
+        for modifier in modifiers.values() if modifiers else ():
+            is_plain = is_plain and modifier is None
+        # After a step's first layer, the backend may take over the checks and the write too.
+        if is_plain and (fused := fused_calls.get(batch)) is not None:
             assert cache is not None
-            if cache._kind == self._checked_kind:
-                done: torch.Tensor | None = repeated(get_num_threads(), q, k, v, cache._k, cache._v, out)
-                if done is not None:
-                    return done
+            if cache._kind == self._checked_kind and (result := fused(q, k, v, cache, out)) is not None:
+                return result
 
-        spec = self._spec
-        mode = self._check_inputs(q, k, v, batch, cache)
-        if sinks is not None or spec.sinks:
-            sinks = self._per_head("sinks", sinks, "sinks", spec.sinks, spec.heads)
-        if alibi_slopes is not None or spec.alibi:
-            alibi_slopes = self._per_head("alibi_slopes", alibi_slopes, "alibi", spec.alibi, spec.heads)
-        planned = batch._plans.get((self, mode)) or self._plan(batch, mode)
-        if cache is not None:
-            check_pages(planned.last, cache._k)
-
+        rows = self._rows(batch, q, k if cache is None else None)
+        mode = self._check_inputs(q, k, v, cache, rows)
+        checked = checked_modifiers(self._spec, modifiers or {}, self._device)
+        prepared = self._planner.prepared(batch, self._builders[mode], rows)
+        metadata = prepared.metadata
         keys, values = (k, v) if cache is None else (cache._k, cache._v)
         assert keys is not None and values is not None
-        shape = (batch._tokens, spec.heads, spec.value_dim)
-        result = self._result(out, shape, "tokens, heads, value_dim", (q, keys, values))
-        lse = self._lse(q) if return_lse else None
-        if cache is not None and k is not None and v is not None and planned.locations is not None:
-            cache._write_checked(k, v, planned.locations, planned.writer.write)
-        call = DenseCall(q, keys, values, cache, result, lse, sinks, alibi_slopes)
-        for backend, prepared in planned.parts:
-            backend.attend(prepared, call)
-        if planned.is_padding is not None:
-            blank(planned.is_padding, result, lse)
-        elif is_plain and len(planned.parts) == 1 and (self, type(k)) not in batch._plans:
-            # The cpu backend takes over the checks too, for the step's other layers.
-            repeat = getattr(backend, "_repeated", None) if backend is planned.writer else None
-            batch._plans[self, type(k)] = repeat and repeat(prepared, call, planned.locations, planned.last)
-        return delivered(result, out, lse)
+        if cache is not None:
+            check_pages(metadata.last, keys)
+        result = self._result(out, rows[0], q, keys, values)
+        call = DenseCall(q, keys, values, cache, result, self._lse(q, return_lse), **checked)
+        result = self._run(prepared, call, out, cache, (k, v))
+        if is_plain and prepared.may_fuse:
+            prepared.may_fuse, (backend, by_backend) = False, prepared.parts[0]
+            if fused := backend.fuse(by_backend, call, metadata.locations, metadata.last):
+                fused_calls.setdefault(batch, fused)
+        return result if call.lse is None else (result, call.lse)
 
-    def _check_inputs(self, q: object, k: object, v: object, batch: Batch, cache: PagedCache | None) -> Mode:
+    def _check_inputs(
+        self, q: object, k: object, v: object, cache: PagedCache | None, rows: tuple[int, int]
+    ) -> Mode:
         spec, dtype, device = self._spec, self._dtype, self._device
-        q_shape = (batch._tokens, spec.heads, spec.head_dim)
+        q_shape = (rows[0], spec.heads, spec.head_dim)
         check_tensor("q", q, q_shape, "sum of query_lens, heads, head_dim", dtype, device)
         if cache is None:
-            mode, rows, axes = Mode.NO_CACHE, batch._keys, "sum of kv_lens, kv_heads, head size"
+            mode, count, axes = Mode.NO_CACHE, rows[1], "sum of kv_lens, kv_heads, head size"
         else:
             self._check_cache(cache)
             if k is None and v is None:
                 return Mode.READ
-            mode, rows, axes = Mode.WRITE, batch._tokens, "sum of query_lens, kv_heads, head size"
-        check_tensor("k", k, (rows, spec.kv_heads, spec.head_dim), axes, dtype, device)
-        check_tensor("v", v, (rows, spec.kv_heads, spec.value_dim), axes, dtype, device)
+            mode, count, axes = Mode.WRITE, rows[0], "sum of query_lens, kv_heads, head size"
+        check_tensor("k", k, (count, spec.kv_heads, spec.head_dim), axes, dtype, device)
+        check_tensor("v", v, (count, spec.kv_heads, spec.value_dim), axes, dtype, device)
         return mode
 
     def _check_cache(self, cache: PagedCache) -> None:
@@ -99,34 +109,34 @@ class _GroupedAttention(Attention[SpecT]):
             raise InputError(f"cache must be an attnmux.PagedCache; got {type(cache).__name__}")
         if cache._kind == self._checked_kind and not (cache._k.requires_grad or cache._v.requires_grad):
             return
-        if cache._layout != self._selection.layout:
+        if cache.layout != self.layout:
             raise InputError(
                 f"the cache's layout is {cache.layout} and this attention's is {self.layout}; "
                 f"build with layout={cache.layout!r} or use cache.to_layout({self.layout!r})"
             )
         spec = self._spec
-        sizes = (self._selection.page_size, spec.kv_heads, spec.head_dim, spec.value_dim)
+        sizes = (self.page_size, spec.kv_heads, spec.head_dim, spec.value_dim)
         if cache._sizes() != sizes:
             raise InputError(
                 f"the cache's (page_size, kv_heads, head_dim, value_dim) is {cache._sizes()} "
                 f"and this attention's is {sizes}"
             )
-        self._check_stored(cache._v if cache._v.requires_grad else cache._k, cache._codecs[0].format.kv_dtype)
+        self._check_stored(cache.v if cache.v.requires_grad else cache.k, cache.k_format.kv_dtype)
         self._checked_kind = cache._kind
-
-    def _recipe(self, mode: Mode) -> Masked:
-        spec = self._spec
-        return Masked(mode, self.page_size, spec.causal, spec.window, spec.chunk, spans=spec.family == "neo")
-
-
-class _Options(TypedDict, total=False):
-    sinks: torch.Tensor | None
-    alibi_slopes: torch.Tensor | None
-    out: torch.Tensor | None
 
 
 class DenseAttention(_GroupedAttention[DenseSpec]):
-    """The attention of a DenseSpec or a NeoSpec."""
+    """Softmax attention over a paged KV cache: what `build` returns for a DenseSpec or a NeoSpec.
+
+    One object serves every layer that has its spec, from any thread. Each layer has its own cache, from
+    `new_cache` or `wrap_cache`, and each step has one `Batch`. See `__call__` for the shapes.
+
+    Example:
+        >>> attn = attnmux.build(attnmux.DenseSpec(heads=8, kv_heads=2, head_dim=64))
+        >>> q, k, v = torch.randn(5, 8, 64), torch.randn(5, 2, 64), torch.randn(5, 2, 64)
+        >>> attn(q, k, v, attnmux.Batch([5], [5], [[0]]), attn.new_cache(1)).shape
+        torch.Size([5, 8, 64])
+    """
 
     def new_cache(
         self,
@@ -136,22 +146,60 @@ class DenseAttention(_GroupedAttention[DenseSpec]):
         v_scale: Scale = None,
         k_sample: torch.Tensor | None = None,
     ) -> PagedCache:
-        """A cache of zeros for one layer.
+        """Allocate one layer's cache, filled with zeros.
 
-        fp8 stores x / scale, with one scale or one for each KV head. From `k_sample`, typical keys as
-        [tokens, kv_heads, head_dim], a quantised cache learns each channel's offset and leaves it out.
+        Args:
+            pages: The number of pages, each of `page_size` tokens.
+            k_scale: For fp8, which stores key / k_scale: a positive number, or one for each KV head.
+            v_scale: The same for the values.
+            k_sample: For a quantised cache, typical keys as [tokens, kv_heads, head_dim]. The cache stores
+                each channel less its mean in the sample, which saves precision where that mean is large.
+
+        Returns:
+            A cache in this attention's layout, page size and `kv_dtype`, on its device.
+
+        Raises:
+            InputError: If an argument is invalid, or does not apply to the spec's `kv_dtype`.
         """
         spec, stored_as = self._spec, BY_KV_DTYPE[self._spec.kv_dtype]
+        shape = (positive_int("pages", pages), self.page_size, spec.kv_heads)
+        codecs = Codec(stored_as(spec.head_dim)), Codec(stored_as(spec.value_dim))
         cache = PagedCache._allocate(
-            (positive_int("pages", pages), self.page_size, spec.kv_heads),
-            self.layout,
-            (Codec(stored_as(spec.head_dim)), Codec(stored_as(spec.value_dim))),
-            stored_as.stored_dtype or self._dtype,
-            self._device,
-            self._decode.write,
+            shape, self.layout, codecs, stored_as.stored_dtype or self._dtype, self._device
         )
         cache._calibrate(k_scale, v_scale, k_sample)
-        return cache._writing(self._dispatch.unchecked_writer().write, self._planner.debug)
+        return self._adopt(cache)
+
+    def wrap_cache(
+        self,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        layout: str | None = None,
+        *,
+        k_scale: Scale = None,
+        v_scale: Scale = None,
+    ) -> PagedCache:
+        """Use an engine's own tensors as one layer's cache, without a copy.
+
+        Unlike `PagedCache(...)`, this checks them against the spec at once, and the cache's own `write` then
+        uses the backend's kernel.
+
+        Args:
+            k: The keys' pages, with any strides, as `PagedCache` describes them.
+            v: The values' pages.
+            layout: The layout that the tensors have. The default is this attention's.
+            k_scale: For fp8, which stores key / k_scale: a positive number, or one for each KV head.
+            v_scale: The same for the values.
+
+        Returns:
+            A cache whose `k` and `v` are the given tensors.
+
+        Raises:
+            InputError: If the layout, sizes, dtype or device are not this attention's.
+        """
+        cache = PagedCache(k, v, self.layout if layout is None else layout, k_scale=k_scale, v_scale=v_scale)
+        self._check_cache(cache)
+        return self._adopt(cache)
 
     @overload
     def __call__(
@@ -163,7 +211,7 @@ class DenseAttention(_GroupedAttention[DenseSpec]):
         cache: PagedCache | None = None,
         *,
         return_lse: Literal[False] = False,
-        **options: Unpack[_Options],
+        **options: Unpack[DenseOptions],
     ) -> torch.Tensor: ...
 
     @overload
@@ -176,10 +224,10 @@ class DenseAttention(_GroupedAttention[DenseSpec]):
         cache: PagedCache | None = None,
         *,
         return_lse: Literal[True],
-        **options: Unpack[_Options],
-    ) -> tuple[torch.Tensor, torch.Tensor]: ...
+        **options: Unpack[DenseOptions],
+    ) -> Pair: ...
 
-    @traceable
+    @as_operator
     def __call__(
         self,
         q: torch.Tensor,
@@ -193,15 +241,39 @@ class DenseAttention(_GroupedAttention[DenseSpec]):
         out: torch.Tensor | None = None,
         return_lse: bool = False,
     ) -> Result:
-        """Store `k` and `v` in the cache, then attend: [tokens, heads, value_dim].
+        """Store the new keys and values in the cache, then attend.
 
-        With a cache, `k` and `v` are the new tokens, or both None to only read. Without one they are
-        all the keys and values of the batch.
+        Tensors are on the attention's device and may have any strides. `q`, `k`, `v` and `out` are in the
+        spec's dtype, and `tokens` is the sum of the batch's `query_lens`.
+
+        Args:
+            q: [tokens, heads, head_dim], the sequences' queries one after another.
+            k: With a cache, the new tokens' keys as [tokens, kv_heads, head_dim], or None to only read the
+                cache. Without one, all `sum(kv_lens)` keys of the batch.
+            v: The values, as `k` but of `value_dim` channels.
+            batch: The step's lengths and pages.
+            cache: This layer's cache, or None.
+            sinks: [heads], exactly if the spec has `sinks`. Each is a score that joins the softmax's
+                denominator and has no value.
+            alibi_slopes: [heads], exactly if the spec has `alibi`. A score loses slope * distance.
+            out: [tokens, heads, value_dim], to receive the result.
+            return_lse: Whether to return the log-sum-exp of each query's scores too, for `merge`.
+
+        Returns:
+            The result as [tokens, heads, value_dim]. With `return_lse`, a pair of that and the float32
+            [tokens, heads] log-sum-exp. A query that sees no key gives zeros.
+
+        Raises:
+            InputError: If an argument does not fit the spec or the batch, or needs gradients. Nothing has
+                been written then.
         """
-        return self._attend(q, k, v, batch, cache, sinks, alibi_slopes, out, return_lse)
+        modifiers = {"sinks": sinks, "alibi_slopes": alibi_slopes}
+        return self._attend(q, k, v, batch, cache, out, return_lse, modifiers)
 
 
 class VisionAttention(_GroupedAttention[VisionSpec]):
+    """Bidirectional attention in each sequence, without a cache: what `build` returns for a VisionSpec."""
+
     @overload
     def __call__(
         self,
@@ -224,9 +296,9 @@ class VisionAttention(_GroupedAttention[VisionSpec]):
         *,
         out: torch.Tensor | None = None,
         return_lse: Literal[True],
-    ) -> tuple[torch.Tensor, torch.Tensor]: ...
+    ) -> Pair: ...
 
-    @traceable
+    @as_operator
     def __call__(
         self,
         q: torch.Tensor,
@@ -237,5 +309,20 @@ class VisionAttention(_GroupedAttention[VisionSpec]):
         out: torch.Tensor | None = None,
         return_lse: bool = False,
     ) -> Result:
-        """Each query sees all the keys of its own sequence: [tokens, heads, head_dim]."""
-        return self._attend(q, k, v, batch, None, None, None, out, return_lse)
+        """Let each query see all the keys of its own sequence.
+
+        Args:
+            q: [sum of query_lens, heads, head_dim].
+            k: [sum of kv_lens, kv_heads, head_dim].
+            v: The values, in the shape of `k`.
+            batch: The lengths, usually `Batch(patches_of_each_image)`.
+            out: A tensor in the shape of `q`, to receive the result.
+            return_lse: Whether to return the log-sum-exp of each query's scores too, for `merge`.
+
+        Returns:
+            The result in the shape of `q`. With `return_lse`, a pair of that and float32 [tokens, heads].
+
+        Raises:
+            InputError: If an argument does not fit the spec or the batch, or needs gradients.
+        """
+        return self._attend(q, k, v, batch, None, out, return_lse)

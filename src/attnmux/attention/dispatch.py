@@ -1,104 +1,119 @@
-"""An attention's backends, and those that stand in for them on batches that they cannot serve."""
+"""Which backend serves which sequences of a batch, and which one stores the new tokens."""
 
 import contextlib
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from attnmux.backends import registry
 from attnmux.backends.limits import PHASES
-from attnmux.backends.protocol import Backend
-from attnmux.cache.latent import LatentCache, write_rows_skipping
-from attnmux.cache.paged import PagedCache, write_skipping
+from attnmux.backends.protocol import Backend, write_rows_skipping, write_skipping
+from attnmux.cache.pool import Store
 from attnmux.errors import SelectionError, warn_fallback
+from attnmux.plan import SparsePlan
+from attnmux.plan.metadata import AnyMetadata
 from attnmux.selection import Selection, resolve_fallback
 from attnmux.specs.latent import LatentSpec
 
 ByPhase = dict[str, Backend[Any]]
 
 
+@dataclass(slots=True)
+class PreparedBatch:
+    """A batch that is ready for one kind of call, by any number of layers.
+
+    Attributes:
+        metadata: What was planned, with the tensors that a call needs already on the device.
+        parts: Each backend that has sequences to serve, with what its `prepare` returned.
+        store: What writes the new tokens.
+        may_fuse: Whether one backend both serves and writes the whole batch, and `fuse` is yet to be asked.
+    """
+
+    metadata: AnyMetadata
+    parts: list[tuple[Backend[Any], Any]]
+    store: Store
+    may_fuse: bool = False
+
+
 class Dispatch:
+    """An attention's backend for each phase, and the fallbacks for batches that need a feature it lacks.
+
+    Attributes:
+        on_device: The backends in use that declare "on_device".
+        without_key_ranges: The phases whose backend does not declare "key_ranges".
+        store: The decode backend's write, for checked locations.
+    """
+
     def __init__(self, selection: Selection, device: torch.device, loaded: dict[str, Backend[Any]]) -> None:
-        self._selection, self._device = selection, device
+        self._selection, self.device = selection, device
         self.names = {phase: getattr(selection, phase).backend for phase in PHASES}
         self.chosen = {phase: loaded[name] for phase, name in self.names.items()}
-        self.on_device = [self.chosen[phase] for phase in self._phases(selection, "on_device", True)]
-        self.without_key_ranges = self._phases(selection, "key_ranges", False)
-        self._stand_ins: dict[tuple[str, ...], ByPhase] = {}
+        self.on_device = [self.chosen[phase] for phase in _phases_where(selection, "on_device", True)]
+        self.without_key_ranges = _phases_where(selection, "key_ranges", False)
+        self._fallbacks: dict[tuple[str, ...], ByPhase] = {}
+        self._write = "write_rows" if isinstance(selection._spec, LatentSpec) else "write"
+        self.store: Store = getattr(self.chosen["decode"], self._write)
 
-    @staticmethod
-    def _phases(selection: Selection, feature: str, declared: bool) -> list[str]:
-        """A backend that is not in the catalog is one under test, and is given what it is given."""
-        entries = {x: registry.find(getattr(selection, x).backend, selection._spec.family) for x in PHASES}
-        return [x for x, entry in entries.items() if entry and (feature in entry.limits.features) == declared]
+    def unchecked_store(self) -> Store:
+        """A write that skips locations outside the cache. The methods that Backend gives do not."""
+        for backend in reversed(self.on_device):
+            if getattr(type(backend), self._write) is not getattr(Backend, self._write):
+                return getattr(backend, self._write)  # type: ignore[no-any-return]
+        return write_skipping if self._write == "write" else write_rows_skipping
 
-    def _standing_in(self, feature: str, phases: list[str]) -> ByPhase:
-        """Found at the first such batch, since most programs never have one."""
+    def prepare(self, metadata: AnyMetadata, prefill: Backend[Any], decode: Backend[Any]) -> PreparedBatch:
+        """Divide a plan on the host between the two backends. A sequence with one query is in decode."""
+        plan = metadata.plan
+        query_lens = (plan._either if isinstance(plan, SparsePlan) else plan).query_lens.numpy()
+        shares = [(prefill, plan)] if len(query_lens) else []
+        if prefill is not decode and (is_decode := query_lens == 1).any():
+            shares = [(decode, plan)]
+            if not is_decode.all():
+                shares = [(prefill, plan._only(~is_decode)), (decode, plan._only(is_decode))]
+        for name in ("locations", "stored_rows", "is_padding") if self.device.type != "cpu" else ():
+            if isinstance(tensor := getattr(metadata, name), torch.Tensor):
+                setattr(metadata, name, tensor.to(self.device))
+        return PreparedBatch(metadata, [(backend, backend.prepare(x)) for backend, x in shares], self.store)
+
+    def for_key_ranges(self) -> ByPhase:
+        return (
+            self._fallback("key_ranges", self.without_key_ranges) if self.without_key_ranges else self.chosen
+        )
+
+    def for_device_batch(self, phase: str) -> Backend[Any]:
+        """The backend that serves a whole `Batch.on_device`.
+
+        On a GPU, a backend that lacks the feature gives way unless it was named. Otherwise, installing a
+        library of high priority would end graph capture.
+        """
+        is_named = getattr(self._selection, phase).source not in ("priority", "tuning")
+        if self.chosen[phase] in self.on_device or is_named or self.device.type == "cpu":
+            return self.chosen[phase]
+        with contextlib.suppress(SelectionError):
+            return self._fallback("on_device", [phase])[phase]
+        return self._fallbacks.setdefault(("on_device", phase), self.chosen)[phase]
+
+    def _fallback(self, feature: str, phases: list[str]) -> ByPhase:
+        """The fallback is selected at the first batch that needs it, since most programs never have one."""
         key = (feature, *phases)
-        if key not in self._stand_ins:
-            selection, loaded = resolve_fallback(self._selection, self._device, feature)
+        if key not in self._fallbacks:
+            selection, loaded = resolve_fallback(self._selection, self.device, feature)
             names = {phase: getattr(selection, phase).backend for phase in phases}
             lacking = " and ".join(dict.fromkeys(repr(self.names[phase]) for phase in phases))
             uses = " and ".join(f"{name} for {phase}" for phase, name in names.items())
             warn_fallback(f"backend {lacking} does not support {feature}. Such batches use {uses} instead.")
-            self._stand_ins[key] = self.chosen | {phase: loaded[name] for phase, name in names.items()}
+            self._fallbacks[key] = self.chosen | {phase: loaded[name] for phase, name in names.items()}
             self.on_device += [
-                loaded[names[x]] for x in self._phases(selection, "on_device", True) if x in names
+                loaded[names[x]] for x in _phases_where(selection, "on_device", True) if x in names
             ]
-        return self._stand_ins[key]
-
-    def for_key_ranges(self) -> ByPhase:
-        return (
-            self._standing_in("key_ranges", self.without_key_ranges)
-            if self.without_key_ranges
-            else self.chosen
-        )
-
-    def for_device_batch(self, phase: str) -> Backend[Any]:
-        """On a GPU, installing a library that outranks the others must not end graph capture."""
-        backend, is_named = (
-            self.chosen[phase],
-            getattr(self._selection, phase).source not in ("priority", "tuning"),
-        )
-        if backend in self.on_device or is_named or self._device.type == "cpu":
-            return backend
-        with contextlib.suppress(SelectionError):
-            return self._standing_in("on_device", [phase])[phase]
-        return self._stand_ins.setdefault(("on_device", phase), self.chosen)[phase]
-
-    def unchecked_writer(self) -> "Writer":
-        """For locations that may lie outside the cache."""
-        return next((x for x in reversed(self.on_device) if skips_by_itself(x)), SKIPPING)
+        return self._fallbacks[key]
 
 
-class Writer(Protocol):
-    def write(self, cache: PagedCache, k: torch.Tensor, v: torch.Tensor, locations: torch.Tensor) -> None: ...
+def _phases_where(selection: Selection, feature: str, declared: bool) -> list[str]:
+    """The phases whose backend does, or does not, declare the feature.
 
-    def write_rows(self, cache: LatentCache, kv: torch.Tensor, locations: torch.Tensor) -> None: ...
-
-
-class SomeRows(NamedTuple):
-    """The locations are those of `rows` alone."""
-
-    writer: Writer
-    rows: torch.Tensor | slice
-
-    def write(self, cache: PagedCache, k: torch.Tensor, v: torch.Tensor, locations: torch.Tensor) -> None:
-        self.writer.write(cache, k[self.rows], v[self.rows], locations)
-
-    def write_rows(self, cache: LatentCache, kv: torch.Tensor, locations: torch.Tensor) -> None:
-        self.writer.write_rows(cache, kv[self.rows], locations)
-
-
-class _Skipping:
-    write = staticmethod(write_skipping)
-    write_rows = staticmethod(write_rows_skipping)
-
-
-SKIPPING: Writer = _Skipping()
-
-
-def skips_by_itself(backend: Backend[Any]) -> bool:
-    """Of a backend that declares "on_device". The inherited methods trust their locations."""
-    method = "write_rows" if isinstance(backend.spec, LatentSpec) else "write"
-    return getattr(type(backend), method) is not getattr(Backend, method)
+    A backend that is not in the registry is one under test. It counts as neither, and so gets every batch.
+    """
+    entries = {x: registry.find(getattr(selection, x).backend, selection._spec.family) for x in PHASES}
+    return [x for x, entry in entries.items() if entry and (feature in entry.limits.features) == declared]

@@ -4,18 +4,17 @@ from typing import Literal, TypeVar, overload
 
 import torch
 
-from attnmux.attention.base import Attention, Result, blank, check_pages, delivered
-from attnmux.attention.planner import Planned
+from attnmux.attention.base import Attention, Pair, Result, check_pages
 from attnmux.backends.protocol import MLACall, Rows
 from attnmux.batch import Batch
 from attnmux.cache import LatentCache
 from attnmux.cache.codec import Codec, Scale, checked_scale
 from attnmux.cache.formats import BY_KV_DTYPE, Format
-from attnmux.compile_op import traceable
+from attnmux.compile_op import as_operator
 from attnmux.errors import InputError
 from attnmux.options import positive_int
 from attnmux.plan import Mode
-from attnmux.plan.builders import Masked
+from attnmux.plan.builders import RangeBuilder
 from attnmux.specs import MLASpec
 from attnmux.specs.latent import LatentSpec
 from attnmux.tensors import check_tensor
@@ -24,73 +23,102 @@ SpecT = TypeVar("SpecT", bound=LatentSpec)
 
 
 class LatentAttention(Attention[SpecT]):
+    """An attention whose cache holds one row for each token, which all heads share."""
+
     def _format(self) -> Format:
+        """How this attention's cache stores a row."""
         raise NotImplementedError
 
     def new_cache(self, pages: int, *, k_scale: Scale = None, v_scale: Scale = None) -> LatentCache:
-        """A cache of zeros for one layer. MLA's fp8 stores x / k_scale, for keys and values alike."""
+        """Allocate one layer's cache, filled with zeros.
+
+        Args:
+            pages: The number of pages, each of `page_size` rows.
+            k_scale: For MLA's fp8, which stores row / k_scale: a positive number.
+            v_scale: A row is both key and value, so this must be None or equal to `k_scale`.
+
+        Returns:
+            A cache in this attention's page size and `kv_dtype`, on its device.
+
+        Raises:
+            InputError: If an argument is invalid, or does not apply to the spec's `kv_dtype`.
+        """
         stored_as, device = self._format(), self._device
         scale = checked_scale("k_scale", k_scale, stored_as, 1, device)
         also = checked_scale("v_scale", v_scale, stored_as, 1, device)
         if also is not None and float(also) != (1 if scale is None else float(scale)):
             raise InputError("a row is both key and value, so v_scale must equal k_scale or be left out")
-        cache = LatentCache._allocate(
-            positive_int("pages", pages),
-            self.page_size,
-            Codec(stored_as, scale),
-            stored_as.stored_dtype or self._dtype,
-            device,
-            self._decode.write_rows,
+        pages, dtype = positive_int("pages", pages), stored_as.stored_dtype or self._dtype
+        return self._adopt(
+            LatentCache._allocate(pages, self.page_size, Codec(stored_as, scale), dtype, device)
         )
-        return cache._writing(self._dispatch.unchecked_writer().write_rows, self._planner.debug)
+
+    def wrap_cache(self, kv: torch.Tensor, scale: Scale = None) -> LatentCache:
+        """Use an engine's own tensor as one layer's cache, without a copy.
+
+        Unlike `LatentCache(...)`, this checks it against the spec at once, and the cache's own `write` then
+        uses the backend's kernel.
+
+        Args:
+            kv: [pages, page_size, width], as `LatentCache` describes it. Only a cache of compressed entries
+                may have another page size than this attention, which a call checks.
+            scale: For MLA's fp8, which stores row / scale: a positive number.
+
+        Returns:
+            A cache whose `kv` is the given tensor.
+
+        Raises:
+            InputError: If the width, dtype or device is not this attention's.
+        """
+        cache = LatentCache(kv, scale)
+        self._check_cache(cache)
+        return self._adopt(cache)
 
     def _check_cache(self, cache: LatentCache, what: str = "the cache") -> None:
         if not isinstance(cache, LatentCache):
             raise InputError(f"{what} must be an attnmux.LatentCache; got {type(cache).__name__}")
-        theirs, ours = cache._codec.format, self._format()
-        self._check_stored(cache._kv, theirs.kv_dtype, what)
+        theirs, ours = cache.format, self._format()
+        self._check_stored(cache.kv, theirs.kv_dtype, what)
         if theirs != ours:
             raise InputError(
                 f"{what} holds {theirs.dim} channels in a width of {theirs.width} "
                 f"and this attention needs {ours.dim} in a width of {ours.width}"
             )
 
-    def _check_rows(
-        self, what: str, rows: object, cache: LatentCache | None, new: int, total: int, axis: str = ""
+    def _check_keys(
+        self, what: str, keys: object, cache: LatentCache | None, new: int, total: int, axis: str = ""
     ) -> Mode:
-        """With a cache, `rows` are the `new` ones or None; without one, they are all `total`."""
+        """With a cache, `keys` must be the `new` rows or None. Without one, they must be all `total` rows."""
         if cache is not None:
             self._check_cache(cache)
             if cache.page_size != self.page_size:
                 raise InputError(
                     f"the cache's page size is {cache.page_size} and this attention's is {self.page_size}"
                 )
-            if rows is None:
+            if keys is None:
                 return Mode.READ
-        count, axis = (
-            (total, axis or "sum of kv_lens") if cache is None else (new, axis or "sum of query_lens")
-        )
-        check_tensor(what, rows, (count, self._format().dim), f"{axis}, width", self._dtype, self._device)
+        count, usual_axis = (total, "sum of kv_lens") if cache is None else (new, "sum of query_lens")
+        shape, axes = (count, self._format().dim), f"{axis or usual_axis}, width"
+        check_tensor(what, keys, shape, axes, self._dtype, self._device)
         return Mode.NO_CACHE if cache is None else Mode.WRITE
 
-    def _located(self, rows: torch.Tensor | None, cache: LatentCache | None, last_page: int) -> Rows:
+    def _readable(self, keys: torch.Tensor | None, cache: LatentCache | None, last_page: int) -> Rows:
+        """The keys that the backends are to read: those of the cache, or else the given ones."""
         if cache is None:
-            assert rows is not None
-            return Rows(rows, None)
-        check_pages(last_page, cache._kv)
-        return Rows(cache._kv, cache)
-
-    def _write(self, rows: torch.Tensor | None, cache: LatentCache | None, planned: Planned) -> None:
-        if cache is not None and rows is not None and planned.locations is not None:
-            cache._write_checked(rows, planned.locations, planned.writer.write_rows)
+            assert keys is not None
+            return Rows(keys, None)
+        check_pages(last_page, cache.kv)
+        return Rows(cache.kv, cache)
 
 
 class MLAAttention(LatentAttention[MLASpec]):
-    def _output(self) -> tuple[tuple[int, ...], torch.dtype]:
-        return (self._spec.heads, self._spec.value_dim), self._dtype
+    """Multi-head latent attention, as in DeepSeek V2 and V3: what `build` returns for an MLASpec."""
 
     def _format(self) -> Format:
         return BY_KV_DTYPE[self._spec.kv_dtype](self._spec.latent_dim + self._spec.rope_dim)
+
+    def _builder(self, mode: Mode) -> RangeBuilder:
+        return RangeBuilder(mode, self.page_size)
 
     @overload
     def __call__(
@@ -116,9 +144,9 @@ class MLAAttention(LatentAttention[MLASpec]):
         up_proj: torch.Tensor,
         out: torch.Tensor | None = None,
         return_lse: Literal[True],
-    ) -> tuple[torch.Tensor, torch.Tensor]: ...
+    ) -> Pair: ...
 
-    @traceable
+    @as_operator
     def __call__(
         self,
         q: torch.Tensor,
@@ -130,27 +158,36 @@ class MLAAttention(LatentAttention[MLASpec]):
         out: torch.Tensor | None = None,
         return_lse: bool = False,
     ) -> Result:
-        """Store `kv`, then attend over their expansion by `up_proj`: [tokens, heads, value_dim]."""
-        spec, dtype, device = self._spec, self._dtype, self._device
-        batch = self._sized(batch, q, kv if cache is None else None)
-        q_shape = (batch._tokens, spec.heads, spec.nope_dim + spec.rope_dim)
-        check_tensor("q", q, q_shape, "sum of query_lens, heads, nope_dim + rope_dim", dtype, device)
-        mode = self._check_rows("kv", kv, cache, batch._tokens, batch._keys)
-        up_shape = (spec.heads * (spec.nope_dim + spec.value_dim), spec.latent_dim)
-        check_tensor(
-            "up_proj", up_proj, up_shape, "heads * (nope_dim + value_dim), latent_dim", dtype, device
-        )
-        planned = batch._plans.get((self, mode)) or self._plan(batch, mode)
-        rows = self._located(kv, cache, planned.last)
-        shape = (batch._tokens, spec.heads, spec.value_dim)
-        result = self._result(out, shape, "tokens, heads, value_dim", (q, rows.data, up_proj))
-        call = MLACall(q, rows, up_proj, result, self._lse(q) if return_lse else None)
-        self._write(kv, cache, planned)
-        for backend, prepared in planned.parts:
-            backend.attend(prepared, call)
-        if planned.is_padding is not None:
-            blank(planned.is_padding, result, call.lse)
-        return delivered(result, out, call.lse)
+        """Store the new rows, then attend causally to the keys and values that `up_proj` expands them to.
 
-    def _recipe(self, mode: Mode) -> Masked:
-        return Masked(mode, self.page_size)
+        Args:
+            q: [tokens, heads, nope_dim + rope_dim], the sequences' queries one after another.
+            kv: With a cache, the new tokens' rows as [tokens, latent_dim + rope_dim], or None to only read
+                the cache. Without one, all `sum(kv_lens)` rows of the batch.
+            batch: The step's lengths and pages.
+            cache: This layer's cache, or None.
+            up_proj: [heads * (nope_dim + value_dim), latent_dim], laid out as DeepSeek's `kv_b_proj.weight`.
+            out: [tokens, heads, value_dim], to receive the result.
+            return_lse: Whether to return the log-sum-exp of each query's scores too, for `merge`.
+
+        Returns:
+            The result as [tokens, heads, value_dim]. With `return_lse`, a pair of that and the float32
+            [tokens, heads] log-sum-exp.
+
+        Raises:
+            InputError: If an argument does not fit the spec or the batch, or needs gradients. Nothing has
+                been written then.
+        """
+        spec, dtype, device = self._spec, self._dtype, self._device
+        tokens, _ = rows = self._rows(batch, q, kv if cache is None else None)
+        q_shape = (tokens, spec.heads, spec.nope_dim + spec.rope_dim)
+        check_tensor("q", q, q_shape, "sum of query_lens, heads, nope_dim + rope_dim", dtype, device)
+        mode = self._check_keys("kv", kv, cache, *rows)
+        shape = (spec.heads * (spec.nope_dim + spec.value_dim), spec.latent_dim)
+        check_tensor("up_proj", up_proj, shape, "heads * (nope_dim + value_dim), latent_dim", dtype, device)
+        prepared = self._planner.prepared(batch, self._builders[mode], rows)
+        keys = self._readable(kv, cache, prepared.metadata.last)
+        result = self._result(out, tokens, q, keys.data, up_proj)
+        call = MLACall(q, keys, up_proj, result, self._lse(q, return_lse))
+        result = self._run(prepared, call, out, cache, (kv,))
+        return result if call.lse is None else (result, call.lse)

@@ -143,11 +143,9 @@ class ComposedMLA(Backend[MLASpec]):
         self.project(q[..., : spec.nope_dim], by_head[:, : spec.nope_dim], wide_q[..., : spec.latent_dim])
         wide_q[..., spec.latent_dim :] = q[..., spec.nope_dim :]
 
-        cache = None if call.kv.cache is None else call.kv.cache._as_paged(spec.latent_dim)
-        k = call.kv.data[:, None] if cache is None else cache.k
+        k, v, cache = call.kv.as_one_head(spec.latent_dim)
         latent = q.new_empty(len(q), spec.heads, spec.latent_dim)
-        dense = DenseCall(wide_q, k, k[..., : spec.latent_dim], cache, latent, lse, None, None)
-        self._absorbed.attend(absorbed.prepared, dense)
+        self._absorbed.attend(absorbed.prepared, DenseCall(wide_q, k, v, cache, latent, lse))
         self.project(latent, by_head[:, spec.nope_dim :].mT, out)
         if rows is not None:
             call.out[rows] = out
@@ -179,7 +177,7 @@ class ComposedMLA(Backend[MLASpec]):
             expanded = (latent.to(call.up_proj.dtype) @ call.up_proj.T).to(dtype)
         k, v = expanded.unflatten(1, (spec.heads, -1)).tensor_split([spec.nope_dim], dim=-1)
         k = torch.cat([k, rope.to(dtype)[:, None].expand(-1, spec.heads, -1)], dim=-1)
-        self._expanded.attend(piece.prepared, DenseCall(call.q[piece.rows], k, v, None, out, lse, None, None))
+        self._expanded.attend(piece.prepared, DenseCall(call.q[piece.rows], k, v, None, out, lse))
 
 
 def _span(lo: torch.Tensor, hi: torch.Tensor) -> range:

@@ -1,43 +1,61 @@
-"""What a backend implements. The built-in ones use nothing else.
+"""What a backend implements, and what it is given. The built-in backends use nothing else.
 
-A call holds one layer's tensors, checked, with any strides. New tokens are already in the cache.
+A backend gets a plan (attnmux.plan) once for each batch, and then a call for each layer. A call holds that
+layer's tensors, which have been checked and may have any strides unless a field says otherwise. The new
+tokens are already in the cache. In the shapes below, `tokens` is the number of rows in `q`.
 """
 
 import abc
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import torch
 
-from attnmux.cache.latent import LatentCache, store_rows_with_torch
+from attnmux.cache.latent import LatentCache, write_rows_with_torch
 from attnmux.cache.latent import write_rows_skipping as write_rows_skipping
-from attnmux.cache.paged import PagedCache, store_with_torch
+from attnmux.cache.paged import PagedCache, write_with_torch
 from attnmux.cache.paged import write_skipping as write_skipping
 from attnmux.specs import Spec
 
 SpecT = TypeVar("SpecT", bound=Spec)
+FusedCall: TypeAlias = Callable[[Any, Any, Any, PagedCache, Any], torch.Tensor | None]  # See Backend.fuse.
 
 
 @dataclass(slots=True)
 class DenseCall:
-    """Of the dense, neo and vision families, with a Plan."""
+    """One layer's tensors in the dense, neo or vision family. Its plan is a `Plan`.
+
+    Attributes:
+        q: [tokens, heads, head_dim].
+        k: The cache's pages as they are stored, or without a cache all keys as [keys, kv_heads, head_dim].
+        v: The values, likewise.
+        cache: The cache, which has the layout, formats, scales and offsets of those pages, or None.
+        out: [tokens, heads, value_dim], to be filled.
+        lse: Contiguous float32 [tokens, heads], to be filled unless it is None. It is the natural log of
+            the softmax's denominator, sinks included.
+        sinks: Contiguous float32 [heads] if the spec has sinks, and otherwise None.
+        alibi_slopes: Contiguous float32 [heads] if the spec has ALiBi, and otherwise None.
+    """
 
     q: torch.Tensor
     k: torch.Tensor
-    """The cache's pages, as stored; without a cache, all keys as [keys, kv_heads, head_dim]."""
     v: torch.Tensor
     cache: PagedCache | None
     out: torch.Tensor
     lse: torch.Tensor | None
-    """To be filled where given: contiguous float32 [tokens, heads], natural log, sinks included."""
-    sinks: torch.Tensor | None
-    """Contiguous float32 [heads], as are the slopes."""
-    alibi_slopes: torch.Tensor | None
+    sinks: torch.Tensor | None = None
+    alibi_slopes: torch.Tensor | None = None
 
     def gather(self, locations: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Copies of the keys and values at `Plan.locations`, as [*locations.shape, kv_heads, dim].
+        """Copy some keys and values, whatever their layout and format.
 
-        From a quantised cache they come as float32.
+        Args:
+            locations: int64 locations of any shape, from `Plan.locations`.
+
+        Returns:
+            The keys and the values, each as [*locations.shape, kv_heads, dim]. From a quantised cache they
+            come dequantised, as float32.
         """
         locations = locations.to(self.k.device)
         if self.cache is None:
@@ -47,21 +65,53 @@ class DenseCall:
 
 @dataclass(slots=True)
 class Rows:
-    """Keys that all heads share."""
+    """Keys that all heads share, with one row for each token or compressed entry.
+
+    Attributes:
+        data: The cache's pages as they are stored, or without a cache all rows as [keys, width].
+        cache: The cache, which has the format and scale of those pages, or None.
+    """
 
     data: torch.Tensor
-    """The cache's pages, as stored; without a cache, [keys, width]."""
     cache: LatentCache | None
 
     def gather(self, locations: torch.Tensor) -> torch.Tensor:
-        """A copy of the rows at `Plan.locations`. From a quantised cache they come as float32."""
+        """Copy some rows, whatever their format.
+
+        Args:
+            locations: int64 locations of any shape, from `Plan.locations`.
+
+        Returns:
+            [*locations.shape, width]. From a quantised cache the rows come dequantised, as float32.
+        """
         locations = locations.to(self.data.device)
         return self.data[locations] if self.cache is None else self.cache._gather(locations)
+
+    def as_one_head(self, value_dim: int) -> tuple[torch.Tensor, torch.Tensor, PagedCache | None]:
+        """View MLA's rows as the single KV head of dense attention, without a copy.
+
+        Args:
+            value_dim: How many of a row's first channels are its value.
+
+        Returns:
+            The `k`, `v` and `cache` of a `DenseCall`.
+        """
+        cache = None if self.cache is None else self.cache._as_paged(value_dim)
+        k = self.data[:, None] if cache is None else cache.k
+        return k, k[..., :value_dim], cache
 
 
 @dataclass(slots=True)
 class MLACall:
-    """With a Plan."""
+    """One layer's tensors in the MLA family. Its plan is a `Plan`.
+
+    Attributes:
+        q: [tokens, heads, nope_dim + rope_dim].
+        kv: The rows, each of latent_dim + rope_dim channels.
+        up_proj: [heads * (nope_dim + value_dim), latent_dim].
+        out: [tokens, heads, value_dim], to be filled.
+        lse: Contiguous float32 [tokens, heads], to be filled unless it is None.
+    """
 
     q: torch.Tensor
     kv: Rows
@@ -72,36 +122,59 @@ class MLACall:
 
 @dataclass(slots=True)
 class SparseCall:
-    """With a SparsePlan, whose two plans locate `ranged` and `listed`."""
+    """One layer's tensors in sparse attention. Its plan is a `SparsePlan`.
+
+    Attributes:
+        q: [tokens, heads, head_dim].
+        ranged: The rows that the plan's `ranged` locates.
+        listed: The rows that the plan's `listed` locates.
+        indices: Contiguous int32 [tokens, at most topk], or None. Each is -1 or lies in the query's range in
+            the listed plan. A backend that declares "on_device" gets them unchecked, and must skip all
+            others.
+        out: [tokens, heads, value_dim], to be filled.
+        lse: Contiguous float32 [tokens, heads], to be filled unless it is None.
+        sinks: Contiguous float32 [heads] if the spec has sinks, and otherwise None.
+    """
 
     q: torch.Tensor
     ranged: Rows
     listed: Rows
     indices: torch.Tensor | None
-    """Contiguous int32 [tokens, at most topk]: -1, or inside the query's range in the listed plan.
-
-    A backend that declares "on_device" gets them unchecked, and must skip any outside that range.
-    """
     out: torch.Tensor
     lse: torch.Tensor | None
-    sinks: torch.Tensor | None
+    sinks: torch.Tensor | None = None
 
 
 @dataclass(slots=True)
 class IndexerCall:
-    """With a Plan, whose keys are entries where the spec has a ratio."""
+    """One layer's tensors in the indexer. Its plan is a `Plan`, which counts entries if the spec has a ratio.
+
+    Attributes:
+        q: [tokens, heads, head_dim].
+        k: The keys, each of head_dim channels.
+        weights: Contiguous float32 [tokens, heads].
+        out: Contiguous int32 [tokens, topk], to be filled in ascending order and padded with -1.
+    """
 
     q: torch.Tensor
     k: Rows
     weights: torch.Tensor
-    """Contiguous float32 [tokens, heads]."""
     out: torch.Tensor
-    """Contiguous too."""
 
 
 @dataclass(slots=True)
 class LinearCall:
-    """With a StatePlan. The gates are contiguous float32."""
+    """One layer's tensors in the gated delta rule. Its plan is a `StatePlan`.
+
+    Attributes:
+        q: [tokens, key_heads, key_dim].
+        k: The keys, in the shape of `q`.
+        v: [tokens, value_heads, value_dim].
+        g: Contiguous float32 [tokens, value_heads], the log of the decay.
+        beta: Contiguous float32 [tokens, value_heads].
+        state: float32 [slots, value_heads, key_dim, value_dim], to be updated at the plan's targets.
+        out: [tokens, value_heads, value_dim], to be filled.
+    """
 
     q: torch.Tensor
     k: torch.Tensor
@@ -114,7 +187,15 @@ class LinearCall:
 
 @dataclass(slots=True)
 class ConvCall:
-    """With a StatePlan."""
+    """One layer's tensors in the convolution. Its plan is a `StatePlan`.
+
+    Attributes:
+        x: [tokens, channels].
+        weight: [channels, width].
+        bias: [channels], or None.
+        state: [slots, channels, width - 1], oldest input first, to be updated at the plan's targets.
+        out: [tokens, channels], to be filled.
+    """
 
     x: torch.Tensor
     weight: torch.Tensor
@@ -123,36 +204,102 @@ class ConvCall:
     out: torch.Tensor
 
 
+Call: TypeAlias = DenseCall | MLACall | SparseCall | IndexerCall | LinearCall | ConvCall
+
+
 class Backend(abc.ABC, Generic[SpecT]):
-    """Made once per `build`. An exception from importing or making it is a reason to reject it."""
+    """The base class of a backend. Only `attend` has to be written; `register` makes the class known.
+
+    One is made for each `build`. An exception from importing or making it is a reason to reject it.
+
+    Args:
+        spec: What it is to compute, within the `Limits` that it was registered with. Kept as `self.spec`.
+        device: The device of the calls' tensors. Kept as `self.device`.
+
+    Attributes:
+        detail: Text that the selection shows beside the backend's name, such as an instruction set.
+    """
 
     detail = ""
-    """Shown beside the backend's name in the selection."""
 
     def __init__(self, spec: SpecT, device: torch.device) -> None:
         self.spec, self.device = spec, device
 
     def prepare(self, plan: Any) -> Any:
-        """Called once per batch. `attend` gets the result, for every layer."""
+        """Work out what all layers of a step can share. It is called once for each batch.
+
+        Args:
+            plan: The `Plan`, `SparsePlan` or `StatePlan` of the sequences that this backend serves.
+
+        Returns:
+            Anything, which `attend` then gets for each layer. The default is the plan itself.
+        """
         return plan
 
     def refresh(self, prepared: Any, plan: Any) -> None:
-        """The tensors of an on-device plan have changed: update in place what `prepare` derived from them.
+        """Update in place what `prepare` derived from an on-device plan, whose tensors have changed.
 
         Neither method may fetch such a plan's values, since a graph replays `attend` as it was captured.
+
+        Args:
+            prepared: What `prepare` returned.
+            plan: The plan that `prepare` was given.
         """
 
     @abc.abstractmethod
     def attend(self, prepared: Any, call: Any) -> None:
-        """Fill the rows of `call.out` and `call.lse` that belong to the plan's sequences."""
+        """Fill the rows of the plan's sequences in `call.out`, and in `call.lse` if there is one.
+
+        Args:
+            prepared: What `prepare` returned.
+            call: One layer's tensors: a `DenseCall`, or its counterpart for the spec's family.
+        """
 
     def write(self, cache: PagedCache, k: torch.Tensor, v: torch.Tensor, locations: torch.Tensor) -> None:
-        """Store tokens at int64 locations, which are on the device, inside the cache and all different.
+        """Store new tokens, before `attend`. The decode backend does so for the whole batch.
 
-        A backend that declares "on_device" and overrides this must skip locations outside the cache.
+        A backend that declares "on_device" and overrides this gets unchecked locations, and must skip those
+        outside the cache. `write_skipping`, of this module, does that with torch.
+
+        Args:
+            cache: The cache to write to, which has the formats, scales and offsets.
+            k: [tokens, kv_heads, head_dim], not yet quantised.
+            v: [tokens, kv_heads, value_dim].
+            locations: int64 [tokens] on the device, each `page * page_size + offset`. They lie inside the
+                cache and are all different.
         """
-        store_with_torch(cache, k, v, locations)
+        write_with_torch(cache, k, v, locations)
 
     def write_rows(self, cache: LatentCache, kv: torch.Tensor, locations: torch.Tensor) -> None:
-        """The same for a latent cache."""
-        store_rows_with_torch(cache, kv, locations)
+        """Store new rows in a latent cache, by the rules of `write`. Its helper is `write_rows_skipping`.
+
+        Args:
+            cache: The cache to write to.
+            kv: [tokens, width], not yet quantised.
+            locations: int64 [tokens] on the device.
+        """
+        write_rows_with_torch(cache, kv, locations)
+
+    def fuse(
+        self, prepared: Any, call: DenseCall, locations: torch.Tensor | None, last_page: int
+    ) -> FusedCall | None:
+        """Offer one function that checks, writes and attends for the later layers of a step.
+
+        This is optional, and saves the Python that takes most of a small call's time. It is asked after a
+        batch's first dense or neo call with a cache, if this backend served and wrote all of it, the batch is
+        on the host, and the call had no sinks, slopes or LSE.
+
+        Args:
+            prepared: What `prepare` returned for the batch.
+            call: The call that has just been served.
+            locations: Where the new tokens are stored, or None if these calls only read.
+            last_page: The highest page that the batch uses.
+
+        Returns:
+            None, or a function of `(q, k, v, cache, out)` that returns the result, in `out` unless that is
+            None. The cache has the layout, sizes, type and device of `call.cache`, but its own scales and
+            number of pages. Nothing else has been checked. If anything is unusual, such as another shape or
+            dtype, too few pages, a need for gradients or tensors that overlap, the function must write
+            nothing and return None. The call then takes the ordinary way, which serves or refuses it.
+        """
+        return None

@@ -13,7 +13,7 @@ import torch
 from attnmux.backends.mla import ComposedMLA
 from attnmux.backends.protocol import Backend, DenseCall
 from attnmux.plan import Plan
-from attnmux.specs import MLASpec
+from attnmux.specs import DenseSpec, MLASpec, Spec, VisionSpec, by_kind
 from attnmux.specs.softmax import GroupedSpec
 from attnmux.tensors import without_autocast
 
@@ -43,10 +43,14 @@ class _Group:
     square: bool  # Query i sees keys 0 to i, which the kernel does without a mask.
 
 
-def load(spec: GroupedSpec | MLASpec, device: torch.device) -> Backend[Any]:
-    if isinstance(spec, MLASpec):
-        return ComposedMLA(spec, device).compose(SdpaBackend)
-    return SdpaBackend(spec, device)
+def load(spec: Spec, device: torch.device) -> Backend[Any]:
+    kinds: dict[type[Spec], type[Backend[Any]]] = {
+        DenseSpec: SdpaBackend,
+        VisionSpec: SdpaBackend,
+        MLASpec: ComposedMLA,
+    }
+    backend = by_kind(kinds, spec)(spec, device)
+    return backend.compose(SdpaBackend) if isinstance(backend, ComposedMLA) else backend
 
 
 class SdpaBackend(Backend[GroupedSpec]):

@@ -15,22 +15,25 @@ Scale: TypeAlias = float | torch.Tensor | None
 
 @dataclass(frozen=True, eq=False)
 class Codec:
-    """What the format stores is (x - offset) / scale."""
+    """Converts between values and stored bytes. What the format stores is (x - offset) / scale.
+
+    The scale is float32 [heads], and the offset float32 [heads, dim].
+    """
 
     format: Format
-    scale: torch.Tensor | None = None  # float32 [heads]
-    offset: torch.Tensor | None = None  # float32 [heads, dim]
+    scale: torch.Tensor | None = None
+    offset: torch.Tensor | None = None
 
     @cached_property
     def plain(self) -> bool:
         return self.format.stored_dtype is None
 
     def raw(self, stored: torch.Tensor) -> torch.Tensor:
-        """A view that torch can index: it has few operations for float8."""
+        """A view that torch can index. It has few operations for float8, so that is viewed as bytes."""
         return stored if self.plain else stored.view(torch.uint8)
 
     def encode(self, x: torch.Tensor) -> torch.Tensor:
-        """[..., heads, dim] as it goes into the raw view."""
+        """Turn [..., heads, dim] into what is written to the raw view."""
         if self.plain:
             return x
         x = x.float() if self.offset is None else x.float() - self.offset
@@ -45,7 +48,7 @@ class Codec:
 
 
 def format_of(tensor: torch.Tensor) -> Format:
-    """Of an engine's own tensor."""
+    """The format of an engine's own tensor, which follows from its dtype."""
     if tensor.dtype in (FP8, torch.uint8):
         return Fp8(tensor.shape[-1])
     if str(tensor.dtype).removeprefix("torch.") not in DTYPES:
@@ -59,7 +62,7 @@ def format_of(tensor: torch.Tensor) -> Format:
 def checked_scale(
     what: str, scale: Scale, stored_as: Format, heads: int, device: torch.device
 ) -> torch.Tensor | None:
-    """A float32 copy with one for each head."""
+    """A checked float32 copy of a caller's scale, with one value for each head."""
     if scale is None:
         return None
     if not isinstance(stored_as, Fp8):

@@ -7,29 +7,36 @@ import torch
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
-GROUP = 32  # Channels that share a scale in int8 and int4.
+GROUP = 32  # This many channels share a scale in int8 and int4.
 
 
 @dataclass(frozen=True)
 class Format:
-    """As it comes, in the spec's dtype. The quantised formats encode from and decode to float32."""
+    """The plain format, which stores channels unchanged, and the base class of the quantised ones.
+
+    Those encode from float32 and decode to float32.
+
+    Attributes:
+        dim: The number of channels.
+    """
 
     dim: int
 
     @property
     def name(self) -> str:
+        """One of "plain", "fp8", "int8", "int4", "v32_rows", "indexer_rows" and "v4_rows"."""
         return "plain"
 
     @property
     def width(self) -> int:
-        """The last axis of the cache's tensor."""
+        """The size of the last axis of the cache's tensor."""
         return self.dim
 
     kv_dtype: ClassVar[str] = "auto"
     stored_dtype: ClassVar[torch.dtype | None] = None
 
     def encode(self, x: torch.Tensor) -> torch.Tensor:
-        """[..., dim] to uint8 [..., width]."""
+        """Turn float32 [..., dim] into uint8 [..., width]."""
         raise NotImplementedError
 
     def decode(self, stored: torch.Tensor) -> torch.Tensor:
@@ -45,13 +52,13 @@ def _bytes(x: torch.Tensor) -> torch.Tensor:
 
 
 def _numbers(stored: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    # A copy, since the bytes may not be aligned for the type.
+    # This makes a copy, since the bytes may not be aligned for the type.
     numbers = stored.flatten().clone().view(dtype)
     return numbers.view(*stored.shape[:-1], stored.shape[-1] // dtype.itemsize).float()
 
 
 class Fp8(Format):
-    """e4m3, saturating."""
+    """One e4m3 number for each channel. Larger values saturate at 448."""
 
     name = kv_dtype = "fp8"
     stored_dtype = FP8
@@ -64,7 +71,7 @@ class Fp8(Format):
 
 
 def _to_bfloat16(x: torch.Tensor, away_from_zero: torch.Tensor | bool) -> torch.Tensor:
-    """Rounds in a chosen direction, and stays float32."""
+    """Round to a bfloat16 value in a chosen direction. The result is still a float32 tensor."""
     rounded = (x.contiguous().view(torch.int32) + 0xFFFF * away_from_zero) & -0x10000
     return torch.where(x.isfinite(), rounded.to(torch.int32).view(torch.float32), torch.nan)
 
@@ -77,7 +84,7 @@ class Int8(Format):
     """
 
     name = kv_dtype = "int8"
-    stored_dtype = torch.int8  # Not uint8, which wraps as fp8.
+    stored_dtype = torch.int8  # A wrapped tensor of uint8 would be taken for fp8.
     bits: ClassVar[int] = 8
 
     @property
@@ -118,7 +125,7 @@ class Int4(Int8):
 
 
 class _ScaledFp8(Format):
-    """DeepSeek's rows: e4m3 with a power of two for each group of channels, and a tail in bfloat16."""
+    """DeepSeek's rows: a body in e4m3, each group of it scaled by a power of two, and a tail in bfloat16."""
 
     kv_dtype = "fp8"
     stored_dtype = torch.uint8
@@ -142,7 +149,7 @@ class _ScaledFp8(Format):
         finite = torch.where(body.isfinite(), body.abs(), 0)
         padded = torch.nn.functional.pad(finite, (0, self.groups * self.group - self.body))
         needed = (padded.unflatten(-1, (self.groups, self.group)).amax(-1) / FP8_MAX).clamp(min=1e-4)
-        exponents = (needed.view(torch.int32) + 0x7FFFFF) >> 23  # Exactly ceil(log2()).
+        exponents = (needed.view(torch.int32) + 0x7FFFFF) >> 23  # This is exactly ceil(log2()).
         scales = self._each_channel((exponents << 23).view(torch.float32))
         return _to_fp8(body / scales), exponents, _bytes(tail.bfloat16())
 
@@ -171,7 +178,7 @@ class V32Rows(_ScaledFp8):
 
 
 class IndexerRows(V32Rows):
-    """The same without a tail: 132 bytes for 128 channels."""
+    """The rows of V3.2 without a tail: 132 bytes for 128 channels."""
 
     name = "indexer_rows"
     tail = 0

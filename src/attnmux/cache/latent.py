@@ -1,21 +1,22 @@
 """The paged cache of MLA, of sparse attention and of its indexer: one row for each token."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 
-from attnmux.batch import IntegersLike, debug_mode
+from attnmux.batch import IntegersLike
 from attnmux.cache.codec import Codec, Scale, checked_scale, format_of
 from attnmux.cache.formats import Format, Fp8, IndexerRows, V4Rows, V32Rows
 from attnmux.cache.memory import zeros
-from attnmux.cache.paged import PagedCache, store_with_torch
-from attnmux.cache.pool import Pool, apart_from, put_skipping
-from attnmux.compile_op import traceable
+from attnmux.cache.paged import PagedCache
+from attnmux.cache.pool import Pool, Store, put_skipping
+from attnmux.compile_op import as_operator
 from attnmux.errors import InputError
-from attnmux.tensors import check_tensor, check_writable
+from attnmux.options import debug_mode
+from attnmux.tensors import apart_from, check_tensor, check_writable
 
-# An engine's bytes say what they are only by their width.
+# Nothing but its width tells which of DeepSeek's formats an engine's tensor of bytes has.
 _ROWS_BY_WIDTH: dict[int, Format] = {
     rows.width: rows for rows in (V32Rows(576), V4Rows(512), IndexerRows(128))
 }
@@ -27,7 +28,7 @@ def _encoded(
     return torch.split(cache._codec.encode(kv[:, None])[:, 0], [part.shape[2] for part in parts], -1)
 
 
-def store_rows_with_torch(cache: "LatentCache", kv: torch.Tensor, locations: torch.Tensor) -> None:
+def write_rows_with_torch(cache: "LatentCache", kv: torch.Tensor, locations: torch.Tensor) -> None:
     pages, places = locations // cache.page_size, locations % cache.page_size
     tensors = cache._tensors()
     for stored, new in zip(tensors, _encoded(cache, kv, tensors)):
@@ -35,25 +36,29 @@ def store_rows_with_torch(cache: "LatentCache", kv: torch.Tensor, locations: tor
 
 
 def write_rows_skipping(cache: "LatentCache", kv: torch.Tensor, locations: torch.Tensor) -> None:
-    """The same for unchecked locations."""
+    """Store rows with torch, skipping the locations that lie outside the cache."""
     tensors = cache._tensors()
     put_skipping(tensors, _encoded(cache, kv, tensors), locations)
 
 
-Store = Callable[["LatentCache", torch.Tensor, torch.Tensor], None]
-
-
 class LatentCache(Pool):
-    """Wraps [pages, page_size, width] without a copy.
+    """One layer's cache for MLA, sparse attention or the indexer. It wraps the given tensor without a copy.
 
-    A tensor of float8_e4m3fn or uint8 is fp8. With a width of 656, 584 or 132 it holds DeepSeek's rows
-    for V3.2, V4 or the indexer; with any other, x / scale.
+    It holds one row for each token, which all heads share. `attn.new_cache` allocates one that fits an
+    attention, and `attn.wrap_cache` wraps a tensor for one.
+
+    Args:
+        kv: [pages, page_size, width]. A tensor of float8_e4m3fn or uint8 holds fp8. With a width of 656, 584
+            or 132, those are DeepSeek's rows for V3.2, V4 or the indexer, which carry their own scales.
+        scale: For fp8 of any other width, which stores row / scale: a positive number.
+
+    Raises:
+        InputError: If the tensor's shape, dtype or strides cannot be a cache's, or the scale is invalid.
     """
 
-    _written = ("_kv",)
+    _mutated = ("_kv",)
     _kv: torch.Tensor
     _codec: Codec
-    _store: Store
 
     def __init__(self, kv: torch.Tensor, scale: Scale = None) -> None:
         if not isinstance(kv, torch.Tensor) or kv.dim() != 3 or 0 in kv.shape[1:]:
@@ -65,33 +70,35 @@ class LatentCache(Pool):
             stored_as = _ROWS_BY_WIDTH[kv.shape[2]]
             if kv.stride(2) != 1 or (isinstance(stored_as, V4Rows) and not kv[:1].is_contiguous()):
                 raise InputError(f"fp8 rows need contiguous pages; got strides {list(kv.stride())}")
-        self._kv, self._store, self._debug = kv, store_rows_with_torch, debug_mode()
-        self._codec = Codec(stored_as, checked_scale("scale", scale, stored_as, 1, kv.device))
-        self._take_name()
+        self._adopt(kv, Codec(stored_as, checked_scale("scale", scale, stored_as, 1, kv.device)))
+        self._debug = debug_mode()
+
+    def _adopt(self, kv: torch.Tensor, codec: Codec) -> "LatentCache":
+        self._kv, self._codec = kv, codec
+        self._store, self._store_unchecked = write_rows_with_torch, write_rows_skipping
+        self._take_handle()
+        return self
 
     @classmethod
     def _allocate(
-        cls, pages: int, page_size: int, codec: Codec, dtype: torch.dtype, device: torch.device, store: Store
+        cls, pages: int, page_size: int, codec: Codec, dtype: torch.dtype, device: torch.device
     ) -> "LatentCache":
         width = codec.format.width
         padded = page_size * width
         if isinstance(codec.format, V4Rows):
             padded += -padded % V4Rows.row_bytes
-        cache = cls.__new__(cls)
         with torch.inference_mode(False):
-            cache._kv = zeros((pages, padded), dtype, device)[:, : page_size * width].unflatten(
-                1, (-1, width)
-            )
-        cache._codec, cache._store = codec, store
-        cache._take_name()
-        return cache
+            kv = zeros((pages, padded), dtype, device)[:, : page_size * width].unflatten(1, (-1, width))
+        return cls.__new__(cls)._adopt(kv, codec)
 
     @property
     def kv(self) -> torch.Tensor:
+        """The pages, as they are stored: [pages, page_size, width]."""
         return self._kv
 
     @property
     def page_size(self) -> int:
+        """The number of rows in a page."""
         return self._kv.shape[1]
 
     @property
@@ -106,30 +113,33 @@ class LatentCache(Pool):
 
     @property
     def nbytes(self) -> int:
+        """The size of the pages, in bytes."""
         return self._kv.nbytes
 
-    @traceable
+    @as_operator
     def write(self, kv: torch.Tensor, locations: IntegersLike) -> None:
-        """Store rows without attending. A location is `page * page_size + offset`; -1 skips a row."""
-        if (places := self._unchecked(locations)) is None:
-            (kept, places, count), store = self._kept(locations), self._store
-        else:
-            kept, count, store = slice(None), len(places), self._store_unchecked or write_rows_skipping
-        dtype, shape = self._input_dtype(self._kv, self._codec, kv), (count, self._codec.format.dim)
-        check_tensor("kv", kv, shape, "locations, width", dtype, self._kv.device)
-        self._write_checked(kv[kept], places, store)
+        """Store rows without attending.
 
-    def _write_checked(self, kv: torch.Tensor, locations: torch.Tensor, store: Store) -> None:
-        store(self, apart_from(kv, self._kv), locations)
+        Args:
+            kv: [tokens, channels] in the cache's dtype, or for fp8 in float32, bfloat16 or float16.
+            locations: [tokens], each `page * page_size + offset`, or -1 to skip that row. A tensor on a GPU
+                is not fetched, and any location outside the cache is then skipped.
+
+        Raises:
+            InputError: If `kv` does not fit, or a location is outside the cache or repeated. Nothing has been
+                written then.
+        """
+        self._write(self._kv, self._codec, locations, kv=(kv, (self.format.dim,), "locations, width"))
+
+    def _write_checked(self, new: Sequence[torch.Tensor], locations: torch.Tensor, store: Store) -> None:
+        store(self, apart_from(new[0], self._kv), locations)
 
     def _like(self, pages: int) -> "LatentCache":
-        like = self._allocate(
-            pages, self.page_size, self._codec, self._kv.dtype, self._kv.device, self._store
-        )
-        return like._writing(self._store_unchecked, self._debug)
+        like = self._allocate(pages, self.page_size, self._codec, self._kv.dtype, self._kv.device)
+        return like._writing(self._store, self._store_unchecked, self._debug)
 
     def _tensors(self) -> tuple[torch.Tensor, ...]:
-        """[pages, page_size, some bytes] each; a token's parts side by side are its row."""
+        """Views of [pages, page_size, bytes]. V4 keeps a row in two places, and so has two of them."""
         raw = self._codec.raw(self._kv)
         if not isinstance(self._codec.format, V4Rows):
             return (raw,)
@@ -144,10 +154,10 @@ class LatentCache(Pool):
         return self._codec.decode(rows[..., None, :])[..., 0, :]
 
     def _as_paged(self, value_dim: int) -> PagedCache:
-        """For MLA: one KV head whose values are a view of its keys."""
+        """View the rows as one KV head, whose values are the first channels of its keys."""
         k, codec = self._kv[:, :, None], self._codec
         codecs = codec, replace(codec, format=replace(codec.format, dim=value_dim))
-        return PagedCache.__new__(PagedCache)._adopt(k, k[..., :value_dim], "NHD", codecs, store_with_torch)
+        return PagedCache.__new__(PagedCache)._adopt(k, k[..., :value_dim], "NHD", codecs)
 
     def __repr__(self) -> str:
         return f"LatentCache({list(self._kv.shape)}, {self._kv.dtype if self._codec.plain else 'fp8'})"

@@ -1,13 +1,13 @@
-"""Keys with a large constant in a few channels, which would take up all of a quantised format's range."""
+"""Offsets of keys: a large constant in a few channels, which would use up a quantised format's range."""
 
 import torch
 
 from attnmux.errors import InputError, warn_caller
 from attnmux.tensors import check_tensor
 
-ENOUGH_TOKENS = 32  # To tell an offset from chance.
+ENOUGH_TOKENS = 32  # With fewer, an offset cannot be told from chance.
 _MOST_TOKENS = 256
-# An offset, as a multiple of the keys' spread, from which rounding errors are about half that spread.
+# At an offset of this many times the keys' spread, rounding errors reach about half of that spread.
 _HARMFUL = {"fp8": 20, "int4": 20, "int8": 300}
 
 
@@ -22,7 +22,7 @@ def offset_of(sample: torch.Tensor, heads: int, dim: int, device: torch.device) 
 
 
 def warn_of_offset(k: torch.Tensor, kv_dtype: str) -> bool:
-    """False if these keys cannot tell, as those of a warm-up run cannot."""
+    """Warn if the keys have a harmful offset. Returns False if they cannot tell, as in a warm-up."""
     keys = k[:: -(-len(k) // _MOST_TOKENS)].float()
     variance, mean = torch.var_mean(keys, dim=0)
     ratio = float((mean.abs().amax(-1) / variance.mean(-1).sqrt()).max())

@@ -1,51 +1,59 @@
 """The paged KV cache of the dense and neo families."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 
-from attnmux.batch import IntegersLike, debug_mode
+from attnmux.batch import IntegersLike
 from attnmux.cache import offsets
 from attnmux.cache.codec import Codec, Scale, checked_scale, format_of
 from attnmux.cache.formats import Format
 from attnmux.cache.memory import zeros
-from attnmux.cache.pool import Pool, apart_from, put_skipping
-from attnmux.compile_op import traceable
+from attnmux.cache.pool import Pool, Store, put_skipping
+from attnmux.compile_op import as_operator
 from attnmux.errors import InputError
-from attnmux.options import page_shape, parse_layout
-from attnmux.tensors import check_tensor, check_writable
+from attnmux.options import debug_mode, parse_layout
+from attnmux.tensors import apart_from, check_tensor, check_writable
 
 
-def store_with_torch(cache: "PagedCache", k: torch.Tensor, v: torch.Tensor, locations: torch.Tensor) -> None:
+def write_with_torch(cache: "PagedCache", k: torch.Tensor, v: torch.Tensor, locations: torch.Tensor) -> None:
     pages, places = locations // cache.page_size, locations % cache.page_size
     for stored, codec, new in zip(cache._as_nhd(), cache._codecs, (k, v)):
         stored[pages, places] = codec.encode(new)
 
 
 def write_skipping(cache: "PagedCache", k: torch.Tensor, v: torch.Tensor, locations: torch.Tensor) -> None:
-    """The same for unchecked locations."""
+    """Store tokens with torch, skipping the locations that lie outside the cache."""
     put_skipping(cache._as_nhd(), list(map(Codec.encode, cache._codecs, (k, v))), locations)
 
 
-Store = Callable[["PagedCache", torch.Tensor, torch.Tensor, torch.Tensor], None]
-
-
 class PagedCache(Pool):
-    """Keys and values in pages, wrapping the given tensors without a copy.
+    """One layer's keys and values, in pages. It wraps the given tensors without a copy.
 
-    NHD is [pages, page_size, kv_heads, dim] and HND is [pages, kv_heads, page_size, dim]. Tensors of
-    float8_e4m3fn or uint8 are fp8, and hold x / scale.
+    `attn.new_cache` allocates one that fits an attention, and `attn.wrap_cache` wraps tensors for one. A
+    token's location is `page * page_size + offset`. The cache does not know which sequence owns a page: each
+    step's `Batch` says so.
+
+    Args:
+        k: The keys, with any strides: [pages, page_size, kv_heads, head_dim] in the layout "NHD", and
+            [pages, kv_heads, page_size, head_dim] in "HND". A tensor of float8_e4m3fn or uint8 holds fp8.
+        v: The values, which differ from the keys at most in their last axis.
+        layout: "NHD" or "HND".
+        k_scale: For fp8, which stores key / k_scale: a positive number, or one for each KV head.
+        v_scale: The same for the values.
+
+    Raises:
+        InputError: If the tensors do not fit each other, their elements overlap, or a scale is invalid.
     """
 
-    _written = ("_k", "_v")
+    _mutated = ("_k", "_v")
     _k: torch.Tensor
     _v: torch.Tensor
     _layout: str
     _codecs: tuple[Codec, Codec]
-    _store: Store
     _offset_unchecked: bool
-    _kind: tuple[object, ...]  # All that an attention must agree with, for it to compare at once.
+    _kind: tuple[object, ...]  # This holds all that must agree with an attention, for one quick comparison.
 
     def __init__(
         self, k: torch.Tensor, v: torch.Tensor, layout: str, *, k_scale: Scale = None, v_scale: Scale = None
@@ -57,14 +65,15 @@ class PagedCache(Pool):
             shape = (*k.shape[:3], tensor.shape[3])
             check_tensor(what, tensor, shape, "as its k, but for the head size", k.dtype, k.device)
             check_writable(what, tensor)
-        self._adopt(k, v, layout, (Codec(format_of(k)), Codec(format_of(v))), store_with_torch)
+        self._adopt(k, v, layout, (Codec(format_of(k)), Codec(format_of(v))))
         self._calibrate(k_scale, v_scale, None)
         self._debug = debug_mode()
 
     def _adopt(
-        self, k: torch.Tensor, v: torch.Tensor, layout: str, codecs: tuple[Codec, Codec], store: Store
+        self, k: torch.Tensor, v: torch.Tensor, layout: str, codecs: tuple[Codec, Codec]
     ) -> "PagedCache":
-        self._k, self._v, self._layout, self._codecs, self._store = k, v, layout, codecs, store
+        self._k, self._v, self._layout, self._codecs = k, v, layout, codecs
+        self._store, self._store_unchecked = write_with_torch, write_skipping
         self._offset_unchecked = not codecs[0].plain and codecs[0].offset is None
         self._kind = (
             layout,
@@ -72,7 +81,7 @@ class PagedCache(Pool):
             k.dtype if codecs[0].plain else codecs[0].format.kv_dtype,
             k.device,
         )
-        self._take_name()
+        self._take_handle()
         return self
 
     def _calibrate(self, k_scale: Scale, v_scale: Scale, k_sample: torch.Tensor | None) -> None:
@@ -95,29 +104,31 @@ class PagedCache(Pool):
         codecs: tuple[Codec, Codec],
         dtype: torch.dtype,
         device: torch.device,
-        store: Store,
     ) -> "PagedCache":
+        """A cache of zeros, whose `shape` is its pages, its page size and its KV heads."""
         pages, page_size, heads = shape
-        k, v = (
-            zeros((pages, *page_shape(layout, page_size, heads, codec.format.width)), dtype, device)
-            for codec in codecs
-        )
-        return cls.__new__(cls)._adopt(k, v, layout, codecs, store)
+        outer = shape if layout == "NHD" else (pages, heads, page_size)
+        k, v = (zeros((*outer, codec.format.width), dtype, device) for codec in codecs)
+        return cls.__new__(cls)._adopt(k, v, layout, codecs)
 
     @property
     def k(self) -> torch.Tensor:
+        """The keys' pages, as they are stored."""
         return self._k
 
     @property
     def v(self) -> torch.Tensor:
+        """The values' pages, as they are stored."""
         return self._v
 
     @property
     def layout(self) -> str:
+        """The order of a page's axes, "NHD" or "HND": tokens (N), KV heads (H) and channels (D)."""
         return self._layout
 
     @property
     def page_size(self) -> int:
+        """The number of tokens in a page."""
         return self._sizes()[0]
 
     @property
@@ -147,28 +158,47 @@ class PagedCache(Pool):
 
     @property
     def nbytes(self) -> int:
+        """The size of the keys and values together, in bytes."""
         return self._k.nbytes + self._v.nbytes
 
-    @traceable
+    @as_operator
     def write(self, k: torch.Tensor, v: torch.Tensor, locations: IntegersLike) -> None:
-        """Store tokens without attending. A location is `page * page_size + offset`; -1 skips a token."""
-        if (places := self._unchecked(locations)) is None:
-            (kept, places, count), store = self._kept(locations), self._store
-        else:
-            kept, count, store = slice(None), len(places), self._store_unchecked or write_skipping
-        _, heads, head_dim, value_dim = self._sizes()
-        dtype, device = self._input_dtype(self._k, self._codecs[0], k), self._k.device
-        check_tensor("k", k, (count, heads, head_dim), "locations, kv_heads, head_dim", dtype, device)
-        check_tensor("v", v, (count, heads, value_dim), "locations, kv_heads, value_dim", k.dtype, device)
-        self._write_checked(k[kept], v[kept], places, store)
+        """Store tokens without attending.
 
-    def _write_checked(self, k: torch.Tensor, v: torch.Tensor, locations: torch.Tensor, store: Store) -> None:
+        Args:
+            k: [tokens, kv_heads, head_dim] in the cache's dtype, or for a quantised cache in float32,
+                bfloat16 or float16.
+            v: [tokens, kv_heads, value_dim], in the dtype of `k`.
+            locations: [tokens], each `page * page_size + offset`, or -1 to skip that token. A tensor on a GPU
+                is not fetched, and any location outside the cache is then skipped.
+
+        Raises:
+            InputError: If a tensor does not fit, or a location is outside the cache or repeated. Nothing has
+                been written then.
+        """
+        _, heads, head_dim, value_dim = self._sizes()
+        keys = k, (heads, head_dim), "locations, kv_heads, head_dim"
+        values = v, (heads, value_dim), "locations, kv_heads, value_dim"
+        self._write(self._k, self._codecs[0], locations, k=keys, v=values)
+
+    def _write_checked(self, new: Sequence[torch.Tensor], locations: torch.Tensor, store: Store) -> None:
+        k, v = new
         if self._offset_unchecked and len(k) >= offsets.ENOUGH_TOKENS and self._may_fetch(k):
-            self._offset_unchecked = not offsets.warn_of_offset(k, self._codecs[0].format.kv_dtype)
+            self._offset_unchecked = not offsets.warn_of_offset(k, self.k_format.kv_dtype)
         store(self, apart_from(k, self._k, self._v), apart_from(v, self._k, self._v), locations)
 
     def to_layout(self, layout: str) -> "PagedCache":
-        """A copy in that layout."""
+        """Copy the cache.
+
+        Args:
+            layout: The layout of the copy, "NHD" or "HND".
+
+        Returns:
+            A new cache with the same tokens at the same locations, and the same scales and offsets.
+
+        Raises:
+            InputError: If the layout is neither.
+        """
         copy = self._like(len(self._k), parse_layout("layout", layout))
         for target, source in zip(copy._as_nhd(), self._as_nhd()):
             target.copy_(source)
@@ -176,11 +206,11 @@ class PagedCache(Pool):
 
     def _like(self, pages: int, layout: str | None = None) -> "PagedCache":
         shape, k = (pages, *self._sizes()[:2]), self._k
-        like = self._allocate(shape, layout or self._layout, self._codecs, k.dtype, k.device, self._store)
-        return like._writing(self._store_unchecked, self._debug)
+        like = self._allocate(shape, layout or self._layout, self._codecs, k.dtype, k.device)
+        return like._writing(self._store, self._store_unchecked, self._debug)
 
     def _sizes(self) -> tuple[int, int, int, int]:
-        """page_size, kv_heads, head_dim, value_dim"""
+        """The page size, the number of KV heads, and the channels of a key and of a value."""
         _, first, second, _ = self._k.shape
         page_size, heads = (first, second) if self._layout == "NHD" else (second, first)
         return page_size, heads, self._codecs[0].format.dim, self._codecs[1].format.dim

@@ -6,17 +6,22 @@ from typing import Self
 
 import torch
 
-from attnmux.batch import IntegersLike, integers
+from attnmux.batch import IntegersLike, integers, refuse_repeats
 from attnmux.cache.codec import Codec
-from attnmux.compile_op import Named
+from attnmux.compile_op import Opaque
 from attnmux.errors import InputError
-from attnmux.plan import refuse_repeats
-from attnmux.tensors import check_integers, is_capturing
+from attnmux.tensors import check_integers, check_tensor, may_fetch
+
+Store = Callable[..., None]  # It takes a cache, the new tokens and their locations, as `Backend.write` does.
+_NewTokens = tuple[torch.Tensor, tuple[int, ...], str]  # With one token's shape, and the names of the axes.
 
 
-class Pool(Named, abc.ABC):
+class Pool(Opaque, abc.ABC):
+    """A pool of pages. A token's location in it is `page * page_size + offset`."""
+
+    _store: Store  # This one trusts its locations.
+    _store_unchecked: Store  # This one skips the locations that lie outside the cache.
     _debug = False  # Whether values on a GPU are fetched to be checked.
-    _store_unchecked: Callable[..., None] | None = None  # A backend's store that skips bad locations itself.
 
     @property
     @abc.abstractmethod
@@ -30,8 +35,13 @@ class Pool(Named, abc.ABC):
     def _like(self, pages: int) -> Self:
         """An empty cache of the same kind, with the same scales."""
 
-    def _writing(self, store_unchecked: Callable[..., None] | None, debug: bool) -> Self:
-        self._store_unchecked, self._debug = store_unchecked, debug
+    @abc.abstractmethod
+    def _write_checked(self, new: Sequence[torch.Tensor], locations: torch.Tensor, store: Store) -> None:
+        """Store new tokens whose shapes and types have been checked."""
+
+    def _writing(self, store: Store, store_unchecked: Store, debug: bool) -> Self:
+        """Say what is to write to this cache."""
+        self._store, self._store_unchecked, self._debug = store, store_unchecked, debug
         return self
 
     def _page_count(self) -> int:
@@ -48,29 +58,32 @@ class Pool(Named, abc.ABC):
         for tensor in self._tensors():
             tensor[targets] = tensor[sources]
 
-    @staticmethod
-    def _input_dtype(stored: torch.Tensor, codec: Codec, new: object) -> torch.dtype:
-        """A quantised cache takes any of the specs' dtypes."""
-        if codec.plain:
-            return stored.dtype
-        dtype = getattr(new, "dtype", None)
-        return dtype if dtype in (torch.bfloat16, torch.float16) else torch.float32
+    def _write(self, stored: torch.Tensor, codec: Codec, locations: IntegersLike, **new: _NewTokens) -> None:
+        """Check the arguments of a cache's `write` against its `stored` tensor, and store them."""
+        kept: torch.Tensor | slice = slice(None)
+        device, dtype = stored.device, stored.dtype
+        if (
+            isinstance(locations, torch.Tensor)
+            and not self._may_fetch(locations)
+            and locations.device == device
+        ):
+            check_integers("locations", locations, (locations.numel(),), "tokens", device)
+            count, places, store = len(locations), locations.long().contiguous(), self._store_unchecked
+        else:
+            (count, kept, places), store = self._checked_locations(locations), self._store
+        tokens = [x for x, _, _ in new.values()]
+        if not codec.plain:  # A quantised cache takes any of the specs' dtypes.
+            is_half = getattr(tokens[0], "dtype", None) in (torch.bfloat16, torch.float16)
+            dtype = tokens[0].dtype if is_half else torch.float32
+        for name, (x, shape, axes) in new.items():
+            check_tensor(name, x, (count, *shape), axes, dtype, device)
+        self._write_checked([x[kept] for x in tokens], places.to(device), store)
 
     def _may_fetch(self, tensor: torch.Tensor) -> bool:
-        return tensor.is_cpu or (self._debug and not tensor.is_meta and not is_capturing(tensor.device))
+        return tensor.is_cpu or may_fetch(tensor.device, self._debug)
 
-    def _unchecked(self, locations: IntegersLike) -> torch.Tensor | None:
-        """For `write`: the locations as int64, if they are to stay on the GPU."""
-        if not isinstance(locations, torch.Tensor) or self._may_fetch(locations):
-            return None
-        device = self._tensors()[0].device
-        if locations.device != device:
-            return None
-        check_integers("locations", locations, (locations.numel(),), "tokens", device)
-        return locations.long().contiguous()
-
-    def _kept(self, locations: IntegersLike) -> tuple[torch.Tensor | slice, torch.Tensor, int]:
-        """For `write`: which tokens are not skipped, their checked locations, and how many were given."""
+    def _checked_locations(self, locations: IntegersLike) -> tuple[int, torch.Tensor | slice, torch.Tensor]:
+        """How many locations were given, which of their tokens are not skipped, and where those go."""
         places = integers("locations", locations)
         capacity = self._page_count() * self.page_size
         bad = (places < -1) | (places >= capacity)
@@ -80,14 +93,17 @@ class Pool(Named, abc.ABC):
             )
         kept = places >= 0
         refuse_repeats(places[kept], self.page_size)
-        tokens = slice(None) if kept.all() else torch.from_numpy(kept)
-        return tokens, torch.from_numpy(places[kept]).to(self._tensors()[0].device), len(places)
+        return (
+            len(places),
+            slice(None) if kept.all() else torch.from_numpy(kept),
+            torch.from_numpy(places[kept]),
+        )
 
 
 def put_skipping(
     stored: Sequence[torch.Tensor], new: Sequence[torch.Tensor], locations: torch.Tensor
 ) -> None:
-    """Into tensors of [pages, page_size, ...], skipping locations outside them, with no value fetched.
+    """Write to tensors of [pages, page_size, ...], skipping the locations outside them without fetching any.
 
     A skipped token repeats the write of one that is not, or else rewrites what the first location holds.
     """
@@ -101,12 +117,3 @@ def put_skipping(
     pages, places = locations // page_size, locations % page_size
     for target, values in zip(stored, new):
         target[pages, places] = torch.where(any_inside, values[tokens], target[0, 0])
-
-
-def apart_from(new: torch.Tensor, *stored: torch.Tensor) -> torch.Tensor:
-    """Tokens that are a view of the cache itself could be overwritten before they are read."""
-    storage = new.untyped_storage()
-    for tensor in stored:
-        if tensor.untyped_storage() is storage:
-            return new.clone()
-    return new

@@ -2,19 +2,27 @@
 
 import torch
 
-from attnmux.compile_op import Named
+from attnmux.compile_op import Opaque
 from attnmux.errors import InputError
 from attnmux.tensors import check_tensor, check_writable
 
 
-class StateCache(Named):
-    """Wraps a tensor of any strides without a copy.
+class StateCache(Opaque):
+    """One layer's states for the linear family. It wraps the given tensor without a copy.
 
-    The delta rule's is float32 [slots, value_heads, key_dim, value_dim]. The convolution's is
-    [slots, channels, width - 1] in the spec's dtype, oldest input first.
+    A slot holds one state. `attn.new_cache` allocates a cache, and each step's `Batch` says which slot
+    belongs to which sequence.
+
+    Args:
+        state: A tensor with any strides. For the delta rule it is float32 [slots, value_heads, key_dim,
+            value_dim]. For the convolution it is [slots, channels, width - 1] in the spec's dtype, with the
+            oldest input first.
+
+    Raises:
+        InputError: If the tensor has neither form, or its elements overlap.
     """
 
-    _written = ("_state",)
+    _mutated = ("_state",)
 
     def __init__(self, state: torch.Tensor) -> None:
         if not isinstance(state, torch.Tensor) or state.dim() not in (3, 4):
@@ -26,14 +34,16 @@ class StateCache(Named):
         check_tensor("the state", state, tuple(state.shape), "slots first", dtype, state.device)
         check_writable("the state", state)
         self._state = state
-        self._take_name()
+        self._take_handle()
 
     @property
     def state(self) -> torch.Tensor:
+        """The states of all slots."""
         return self._state
 
     @property
     def nbytes(self) -> int:
+        """The size of the states, in bytes."""
         return self._state.nbytes
 
     def __repr__(self) -> str:

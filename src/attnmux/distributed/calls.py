@@ -9,7 +9,7 @@ from attnmux.attention.base import Result
 from attnmux.batch import Batch
 from attnmux.cache import LatentCache, PagedCache
 from attnmux.cache.codec import Scale
-from attnmux.compile_op import untraced
+from attnmux.compile_op import graph_break
 from attnmux.distributed.context import Spread
 from attnmux.specs import DenseSpec, MLASpec
 
@@ -60,7 +60,7 @@ class SpreadDense(Spread[DenseSpec, DenseAttention]):
         **options: Unpack[_Options],
     ) -> Pair: ...
 
-    @untraced
+    @graph_break
     def __call__(
         self,
         q: torch.Tensor,
@@ -117,7 +117,7 @@ class SpreadMLA(Spread[MLASpec, MLAAttention]):
         return_lse: Literal[True],
     ) -> Pair: ...
 
-    @untraced
+    @graph_break
     def __call__(
         self,
         q: torch.Tensor,

@@ -7,8 +7,8 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from attnmux.attention import DenseAttention, MLAAttention
-from attnmux.attention.base import Result, check_batch, check_pages, delivered
-from attnmux.batch import Batch, is_from_device
+from attnmux.attention.base import Result, check_pages, checked_modifiers, in_out
+from attnmux.batch import Batch, DeviceBatch, PerBatch, check_batch
 from attnmux.distributed.consistency import Facts, abridged, agreement, facts_of
 from attnmux.distributed.merging import merged
 from attnmux.distributed.striping import Stripe, Striping
@@ -51,6 +51,7 @@ class Spread(Generic[SpecT, LocalT]):
         self._spec: SpecT = spec
         self._local: LocalT = local
         self._peers, self._no_batch = peers, Batch([], page_table=[])
+        self._plans: PerBatch[dict[Mode, tuple[Stripe, Facts]]] = PerBatch()
         self._mask: dict[str, Any] = {"causal": True}
         if isinstance(spec, DenseSpec):
             self._mask = {"causal": spec.causal, "window": spec.window, "chunk": spec.chunk}
@@ -86,14 +87,14 @@ class Spread(Generic[SpecT, LocalT]):
         return self._local.page_size * self._peers.size
 
     def _plan(self, batch: Batch, mode: Mode) -> tuple[Stripe, Facts]:
-        if (self, mode) not in batch._plans:
+        plans = self._plans.setdefault(batch, {})
+        if mode not in plans:
             queries = Queries(batch)
             stripe = self._striping.plan(queries, queries.keys_seen(**self._mask), mode, self._local._device)
             facts = {"query_lens": abridged(batch.query_lens), "kv_lens": abridged(batch.kv_lens)}
             facts |= {"spans": abridged(batch._spans)} if self._mask.get("spans") else {}
-            batch._plans[self, mode] = stripe, facts | {"writing": mode is Mode.WRITE}
-        planned: tuple[Stripe, Facts] = batch._plans[self, mode]
-        return planned
+            plans[mode] = stripe, facts | {"writing": mode is Mode.WRITE}
+        return plans[mode]
 
     def _attend(
         self,
@@ -112,7 +113,7 @@ class Spread(Generic[SpecT, LocalT]):
         dtype, device = local._dtype, local._device
         with agreement(self._peers, "attention") as facts:
             check_batch(batch)
-            if is_from_device(batch) or batch._key_ranges is not None:
+            if isinstance(batch, DeviceBatch) or batch._key_ranges is not None:
                 raise InputError("context parallel takes only a Batch(...), not one from Batch.on_device")
             if cache is None:
                 raise InputError("context parallel needs a cache, from this attention's new_cache")
@@ -120,10 +121,8 @@ class Spread(Generic[SpecT, LocalT]):
             size = spec.head_dim if isinstance(spec, DenseSpec) else spec.nope_dim + spec.rope_dim
             check_tensor("q", q, (tokens, spec.heads, size), "sum of query_lens, heads, size", dtype, device)
             mode = _checked_mode(new, q)
-            sinks = local._per_head("sinks", sinks, "sinks", getattr(spec, "sinks", False), spec.heads)
-            slopes = local._per_head(
-                "alibi_slopes", slopes, "alibi", getattr(spec, "alibi", False), spec.heads
-            )
+            checked = checked_modifiers(spec, {"sinks": sinks, "alibi_slopes": slopes}, device)
+            sinks, slopes = checked.get("sinks"), checked.get("alibi_slopes")
             if out is not None:
                 shape = (tokens, spec.heads, spec.value_dim)
                 check_tensor("out", out, shape, "tokens, heads, value_dim", dtype, device)
@@ -136,7 +135,7 @@ class Spread(Generic[SpecT, LocalT]):
         with self._peers.in_step():
             if len(stripe.locations):
                 rows = [x[stripe.new_tokens] for x, _ in new.values() if x is not None]
-                cache._write_checked(*rows, stripe.locations, cache._store)
+                cache._write_checked(rows, stripe.locations, cache._store)
             if stripe.order is None:
                 part, lse = attend(q, stripe.batch)
             else:
@@ -145,7 +144,7 @@ class Spread(Generic[SpecT, LocalT]):
             if slopes is not None:
                 lse -= stripe.lag * slopes
             result, lse = merged(self._peers, part, lse, sinks)
-        return delivered(result, out, lse if return_lse else None)
+        return (in_out(result, out), lse) if return_lse else in_out(result, out)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self._spec}, rank {self._peers.rank} of {self._peers.size}>"

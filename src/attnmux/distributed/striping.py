@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from attnmux.batch import Batch, Integers, with_key_ranges
-from attnmux.plan import Mode, Queries, Step
+from attnmux.plan import Mode, Queries
+from attnmux.plan.host import paged_metadata
 from attnmux.plan.queries import Ranges
 
 
@@ -39,21 +40,21 @@ class Striping:
         return np.maximum(positions - self.rank + self.ranks - 1, 0) // self.ranks
 
     def plan(self, queries: Queries, seen: Ranges, mode: Mode, device: torch.device) -> Stripe:
-        step = Step(queries, seen, queries.batch, self.page_size, mode)  # The same checks on every rank.
-        written = np.empty(0, np.int64) if step.locations is None else step.locations
+        step = paged_metadata(queries, seen, self.page_size, mode)  # The same checks on every rank.
+        written = np.empty(0, np.int64) if step.locations is None else step.locations.numpy()
         new_tokens = np.flatnonzero(written % self.ranks == self.rank)
 
         order = None
         owners, lens, ends = np.arange(len(queries.lens)), queries.lens, queries.kv_lens
         if self.regrouped and (lens > 1).any():
-            steps = np.arange(len(queries.owners)) - queries.starts[queries.owners]
-            groups = queries.owners * self.ranks + steps % self.ranks
+            steps = np.arange(len(queries.seq_of_token)) - queries.starts[queries.seq_of_token]
+            groups = queries.seq_of_token * self.ranks + steps % self.ranks
             order = np.argsort(groups, kind="stable")
             groups, lens = np.unique(groups, return_counts=True)
             owners, ends = groups // self.ranks, queries.positions[order][lens.cumsum() - 1] + 1
         rows = slice(None) if order is None else order
         assert queries.batch._page_table is not None
-        batch = Batch(lens, self._held_before(ends), queries.batch._page_table[queries.numbers[owners]])
+        batch = Batch(lens, self._held_before(ends), queries.batch._page_table[queries.seq_ids[owners]])
         if self.ranged:
             batch = with_key_ranges(batch, *(self._held_before(bound[rows]) for bound in seen))
 
@@ -64,5 +65,5 @@ class Striping:
             torch.from_numpy(lag).to(device, torch.float32),
             torch.from_numpy(new_tokens).to(device),
             torch.from_numpy(written[new_tokens] // self.ranks).to(device),
-            step.last_page,
+            step.last,
         )

@@ -8,10 +8,9 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import torch
 
-from attnmux.attention import Attention, Convolution, DenseAttention, SparseAttention
-from attnmux.attention.base import check_batch
+from attnmux.attention import Attention, DenseAttention, SparseAttention
 from attnmux.attention.latent import LatentAttention
-from attnmux.batch import Batch, DeviceBatch, Integers, fetched, fetched_keys
+from attnmux.batch import Batch, DeviceBatch, Integers, check_batch, fetched, fetched_keys
 from attnmux.cache import LatentCache, PagedCache, StateCache
 from attnmux.cache.pool import Pool
 from attnmux.errors import InputError
@@ -63,6 +62,7 @@ def _locate(
         raise InputError(f"attn must come from attnmux.build; got {type(attn).__name__}")
     spec, kind = attn.spec, schema.kind_of(attn.spec)
     check_batch(batch)
+    given = batch
     if isinstance(batch, DeviceBatch):
         batch = fetched(batch._metadata)
     sequence = index_of("sequence", sequence, len(batch._kv_lens))
@@ -86,7 +86,9 @@ def _locate(
         places = _places(cache, batch, sequence, schema.held(spec, kv_len))
         regions = [Tokens(prefix + "kv", cache._tensors(), cache._codec, places)]
         if isinstance(attn, SparseAttention):
-            regions += _entries(prefix + "entries", attn, cache, batch, compressed, sequence)
+            regions += _entries(
+                prefix + "entries", attn, cache, batch, attn._check_compressed(compressed, given), sequence
+            )
     else:
         regions = [_slot(prefix + "state", attn, cache, batch, sequence)]
     return Located(schema.Record(kind, spec, kv_len, layout, page_size), regions)
@@ -116,7 +118,7 @@ def _places(cache: Pool, batch: Batch, sequence: int, keys: range, what: str = "
 def _entries(
     name: str, attn: SparseAttention, raw: LatentCache, batch: Batch, compressed: Any, sequence: int
 ) -> list[Tokens]:
-    cache, entry_batch = attn._check_compressed(compressed, batch)
+    cache, entry_batch = compressed
     if attn.spec.ratio is None:
         return []
     if isinstance(entry_batch, DeviceBatch):
@@ -132,9 +134,7 @@ def _entries(
 
 
 def _slot(name: str, attn: Any, cache: StateCache, batch: Batch, sequence: int) -> Slot:
-    dtype, shape = schema.state_type(attn.spec)
-    axes = "channels, width - 1" if isinstance(attn, Convolution) else "value_heads, key_dim, value_dim"
-    state = attn._state_of(cache, shape, f"slots, {axes}", dtype)
+    state = attn._checked_state(cache)
     if batch._slots is None:
         raise InputError("the linear family needs a Batch with slots")
     slot = int(batch._slots[sequence])

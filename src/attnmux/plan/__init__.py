@@ -1,7 +1,11 @@
-"""What is worked out and checked once per batch, for all the layers that share it."""
+"""What is worked out and checked once for a batch, and then shared by all layers of a step.
 
-from attnmux.plan.paged import Mode, Plan, SparsePlan, Step, refuse_repeats
+A plan builder (`builders`) turns a batch into `Metadata`, whose plan (`plans`) is what a backend sees.
+`queries` and `host` do the work for an ordinary batch, and `device` for `Batch.on_device`.
+"""
+
+from attnmux.plan.metadata import Metadata, Mode
+from attnmux.plan.plans import Plan, SparsePlan, StatePlan
 from attnmux.plan.queries import Queries
-from attnmux.plan.state import StatePlan, StateStep
 
-__all__ = ["Mode", "Plan", "Queries", "SparsePlan", "StatePlan", "StateStep", "Step", "refuse_repeats"]
+__all__ = ["Metadata", "Mode", "Plan", "Queries", "SparsePlan", "StatePlan"]

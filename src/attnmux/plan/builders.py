@@ -1,63 +1,30 @@
-"""What each kind of call needs planned, from a batch on the host or from one on the device."""
+"""A plan builder for each kind of call. It is a hashable value, and so also the key of what it builds."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from dataclasses import replace
+from typing import NamedTuple, Protocol, cast
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from attnmux.batch import Batch, DeviceBatch, Integers, fetched_keys
+from attnmux.batch import Batch, DeviceBatch, DeviceTensors, fetched_keys
 from attnmux.errors import InputError
-from attnmux.plan.device import DeviceQueries, capacity, state_plan
-from attnmux.plan.paged import Mode, Plan, SparsePlan, Step
+from attnmux.options import MAX_LENGTH
+from attnmux.plan import device, host
+from attnmux.plan.metadata import AnyMetadata, Metadata, Mode
+from attnmux.plan.plans import Plan, SparsePlan
 from attnmux.plan.queries import Queries, Ranges
-from attnmux.plan.state import StatePlan, StateStep
 
 
-class Draft(NamedTuple):
-    """A checked step, not yet shared out among backends."""
+class PlanBuilder(Protocol):
+    def on_host(self, queries: Queries) -> AnyMetadata:
+        """Check the batch and plan it. The metadata's tensors are on the CPU."""
 
-    plan: Callable[[NDArray[np.bool_]], Any]  # Of the chosen sequences.
-    last: int  # The highest page or slot.
-    locations: Integers | None = None  # Of the new keys.
-    per_token: bool = True  # Whether there is a new key for each token.
-    is_padding: NDArray[np.bool_] | None = None  # For each token.
-    last_entry_page: int = -1
-    allowed: Ranges | None = None  # What each token's indices may name.
+    def on_device(self, given: DeviceTensors, rows: tuple[int, int]) -> AnyMetadata:
+        """Plan without fetching a value, for a call with so many rows in `q` and in `k`."""
 
 
-class DeviceDraft(NamedTuple):
-    plan: Plan | SparsePlan | StatePlan
-    locations: torch.Tensor | None
-    is_padding: torch.Tensor  # For each row of `q`.
-
-    def tensors(self) -> list[torch.Tensor]:
-        plans = (self.plan.ranged, self.plan.listed) if isinstance(self.plan, SparsePlan) else (self.plan,)
-        fields = [x for plan in plans if plan is not None for x in vars(plan).values()]
-        return [x for x in (*fields, self.locations, self.is_padding) if isinstance(x, torch.Tensor)]
-
-
-class Recipe(Protocol):
-    def on_host(self, queries: Queries) -> Draft: ...
-
-    def on_device(self, batch: DeviceBatch) -> DeviceDraft: ...
-
-
-def _step(queries: Queries, seen: Ranges, page_size: int, mode: Mode, ratio: int = 1) -> Step:
-    """Of the batch's own keys."""
-    batch = queries.batch
-    step = Step(queries, seen, batch, page_size, mode, ratio)
-    if batch._first_rows is not None and (mode is Mode.NO_CACHE or ratio > 1):
-        needed = 0 if step.locations is None else len(step.locations)
-        needed = int((batch._kv_lens // ratio).sum()) if mode is Mode.NO_CACHE else needed
-        if needed > batch._keys:
-            raise InputError(f"the batch needs {needed} rows of keys, but the call has {batch._keys}")
-    return step
-
-
-class Masked(NamedTuple):
-    """Each query sees one range of keys."""
+class RangeBuilder(NamedTuple):
+    """Plans the calls in which each query sees one range of keys: dense, neo, vision, MLA and the indexer."""
 
     mode: Mode
     page_size: int
@@ -65,101 +32,86 @@ class Masked(NamedTuple):
     window: int | None = None
     chunk: int | None = None
     spans: bool = False
+    ratio: int = 1
 
-    def on_host(self, queries: Queries) -> Draft:
-        seen = queries.keys_seen(self.causal, self.window, self.chunk, self.spans)
-        step = _step(queries, seen, self.page_size, self.mode)
-        return Draft(step.plan, step.last_page, step.locations)
+    def on_host(self, queries: Queries) -> Metadata[Plan]:
+        visible = queries.keys_seen(self.causal, self.window, self.chunk, self.spans, self.ratio)
+        return host.paged_metadata(queries, visible, self.page_size, self.mode, self.ratio)
 
-    def on_device(self, batch: DeviceBatch) -> DeviceDraft:
-        queries = DeviceQueries(batch, self.mode, self.page_size)
-        plan = queries.plan(queries.keys_seen(self.causal, self.window, self.chunk), self.page_size)
-        return DeviceDraft(plan, queries.locations(plan), ~queries.is_real)
-
-
-class Indexing(NamedTuple):
-    """The keys are entries, one for every `ratio` tokens."""
-
-    mode: Mode
-    page_size: int
-    ratio: int
-
-    def on_host(self, queries: Queries) -> Draft:
-        seen = queries.entries_seen(self.ratio, queries.batch)
-        step = _step(queries, seen, self.page_size, self.mode, self.ratio)
-        return Draft(step.plan, step.last_page, step.locations, per_token=self.ratio == 1)
-
-    def on_device(self, batch: DeviceBatch) -> DeviceDraft:
-        queries = DeviceQueries(batch, self.mode, self.page_size, self.ratio)
-        plan = queries.plan(queries.entries_seen(self.ratio), self.page_size)
-        return DeviceDraft(plan, queries.locations(plan), ~queries.is_real)
+    def on_device(self, given: DeviceTensors, rows: tuple[int, int]) -> Metadata[Plan]:
+        queries = device.DeviceQueries(given, rows, self.mode, self.page_size, self.ratio)
+        visible = queries.keys_seen(self.causal, self.window, self.chunk, self.ratio)
+        return queries.metadata(visible, self.page_size)
 
 
-class Sparse(NamedTuple):
+class SparseBuilder(NamedTuple):
+    """Plans sparse attention: over the batch's tokens and, with a ratio, over the compressed `entries`."""
+
     mode: Mode
     page_size: int
     window: int | None
     ratio: int | None
-    indexed: bool
+    has_indices: bool
     entries: Batch | None = None
     entry_page_size: int = 1
 
-    def on_host(self, queries: Queries) -> Draft:
-        allowed = seen = queries.keys_seen(window=self.window)
-        if self.ratio is not None and self.window is None:
-            seen = (np.zeros_like(seen[0]),) * 2
-        raw = _step(queries, seen, self.page_size, self.mode)
-        ranged: Step | None = raw
-        listed: Step | None = None
+    def on_host(self, queries: Queries) -> AnyMetadata:
+        indexable = lo, hi = queries.keys_seen(window=self.window)
+        visible = (lo * 0, hi * 0) if self._sees_only_entries else indexable
+        metadata, of_entries = host.paged_metadata(queries, visible, self.page_size, self.mode), None
         if self.ratio is not None:
             entries = self.entries
             entries = fetched_keys(entries._metadata) if isinstance(entries, DeviceBatch) else entries
-            allowed = queries.entries_seen(self.ratio, entries or Batch([]))
-            listed = self._entry_step(queries, allowed, entries)
-        elif self.indexed:
-            ranged, listed = None, raw
+            indexable = queries.keys_seen(ratio=self.ratio, source=entries or Batch([]))
+            of_entries = self._entries_on_host(queries, indexable, entries)
+        metadata.last_entry_page = -1 if of_entries is None else of_entries.last
+        metadata.index_ranges = torch.from_numpy(np.stack([queries.by_row(x) for x in indexable])[..., None])
+        return self._joined(metadata, None if of_entries is None else of_entries.plan)
 
-        def plan(chosen: NDArray[np.bool_]) -> SparsePlan:
-            return SparsePlan(*(None if step is None else step.plan(chosen) for step in (ranged, listed)))
-
-        last_entry_page = -1 if listed is None else listed.last_page
-        return Draft(plan, raw.last_page, raw.locations, last_entry_page=last_entry_page, allowed=allowed)
-
-    def _entry_step(self, queries: Queries, seen: Ranges, entries: Batch | None) -> Step | None:
-        needed = np.maximum.reduceat(seen[1], queries.starts)
-        held = entries._kv_lens[queries.numbers] if entries else np.zeros_like(needed)
+    def _entries_on_host(
+        self, queries: Queries, visible: Ranges, entries: Batch | None
+    ) -> Metadata[Plan] | None:
+        needed = np.maximum.reduceat(visible[1], queries.starts)
+        held = entries._kv_lens[queries.seq_ids] if entries else np.zeros_like(needed)
         if (held < needed).any():
             i = (held < needed).argmax()
             has = f"the compressed batch's kv_len is {held[i]}" if entries else "compressed is None"
-            raise InputError(f"sequence {queries.numbers[i]} sees {needed[i]} compressed entries, but {has}")
-        return None if entries is None else Step(queries, seen, entries, self.entry_page_size, Mode.READ)
+            raise InputError(f"sequence {queries.seq_ids[i]} sees {needed[i]} compressed entries, but {has}")
+        if entries is None:
+            return None
+        return host.paged_metadata(queries, visible, self.entry_page_size, Mode.READ, source=entries)
 
-    def on_device(self, batch: DeviceBatch) -> DeviceDraft:
-        ratio, source, has_entries = self.ratio, None, None
-        if ratio is not None:
-            needed = batch._metadata.kv_lens // ratio
-            has_entries = needed == 0
-            if isinstance(self.entries, DeviceBatch):
-                source = self.entries._metadata
-                most = min(source.max_kv_len, capacity(source, self.entry_page_size), 1 << 30)
-                has_entries = needed <= source.kv_lens.clamp(max=most)
-        queries = DeviceQueries(batch, self.mode, self.page_size, accepted=has_entries)
+    def on_device(self, given: DeviceTensors, rows: tuple[int, int]) -> AnyMetadata:
+        ratio, size, of_entries, has_entries = self.ratio, self.entry_page_size, None, None
+        entries = self.entries._metadata if isinstance(self.entries, DeviceBatch) else None
+        if ratio is not None and entries is not None:
+            most = min(entries.max_kv_len, device.table_capacity(entries, size), MAX_LENGTH)
+            has_entries = given.kv_lens // ratio <= entries.kv_lens.clamp(max=most)
+        elif ratio is not None:
+            has_entries = given.kv_lens // ratio == 0
+        queries = device.DeviceQueries(given, rows, self.mode, self.page_size, accepted=has_entries)
         lo, hi = queries.keys_seen(window=self.window)
-        raw = queries.plan((lo, hi * 0 if ratio and self.window is None else hi), self.page_size)
-        plan = SparsePlan(None, raw) if self.indexed and ratio is None else SparsePlan(raw, None)
-        if ratio is not None and source is not None:
-            listed = queries.paged_plan(queries.entries_seen(ratio), source, self.entry_page_size, ratio)
-            plan = SparsePlan(raw, listed)
-        return DeviceDraft(plan, queries.locations(raw), ~queries.is_real)
+        metadata = queries.metadata((lo, hi * 0 if self._sees_only_entries else hi), self.page_size)
+        if ratio is not None and entries is not None:
+            of_entries = queries.plan(queries.keys_seen(ratio=ratio), entries.page_table, size, ratio)
+        return self._joined(metadata, of_entries)
+
+    @property
+    def _sees_only_entries(self) -> bool:
+        return self.ratio is not None and self.window is None
+
+    def _joined(self, of_tokens: Metadata[Plan], of_entries: Plan | None) -> AnyMetadata:
+        """Indices choose among the entries if the spec has a ratio, and otherwise among the tokens."""
+        chooses_tokens = self.has_indices and self.ratio is None
+        plan = SparsePlan(None, of_tokens.plan) if chooses_tokens else SparsePlan(of_tokens.plan, of_entries)
+        return replace(cast("AnyMetadata", of_tokens), plan=plan)
 
 
-class Stateful(NamedTuple):
-    """Each sequence advances a state."""
+class StateBuilder(NamedTuple):
+    """Plans the linear family, in which each sequence advances a state."""
 
-    def on_host(self, queries: Queries) -> Draft:
-        step = StateStep(queries)
-        return Draft(step.plan, step.last_slot, is_padding=step.is_padding if step.is_padding.any() else None)
+    def on_host(self, queries: Queries) -> AnyMetadata:
+        return host.state_metadata(queries)
 
-    def on_device(self, batch: DeviceBatch) -> DeviceDraft:
-        plan, queries = state_plan(batch)
-        return DeviceDraft(plan, None, ~queries.is_real)
+    def on_device(self, given: DeviceTensors, rows: tuple[int, int]) -> AnyMetadata:
+        return device.state_metadata(given, rows)

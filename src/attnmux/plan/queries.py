@@ -1,4 +1,4 @@
-"""Where each query of a batch stands, and which keys it sees."""
+"""Where each query of a batch on the host stands, and which keys it sees."""
 
 from typing import Any
 
@@ -13,28 +13,42 @@ Ranges = tuple[Integers, Integers]
 
 
 class Queries:
-    """Of the sequences that have any. `owners` and `positions` have an entry for each query token."""
+    """The query tokens of a batch on the host. Sequences without a query are left out.
 
-    def __init__(self, batch: Batch) -> None:
-        self.batch = batch
-        self.numbers = np.flatnonzero(batch._query_lens)  # As the caller counts the sequences.
-        self.lens, self.kv_lens = batch._query_lens[self.numbers], batch._kv_lens[self.numbers]
-        self.starts = self.lens.cumsum() - self.lens
-        self.owners = np.repeat(np.arange(len(self.numbers)), self.lens)
-        tokens = np.arange(len(self.owners))
-        self.positions = tokens + (self.kv_lens - self.lens - self.starts)[self.owners]
-        self.first_rows = self.starts
-        self.rows: Integers | None = None  # Each token's in `q`, where that has padding.
-        if batch._first_rows is not None and len(tokens) < batch._tokens:
-            self.first_rows = batch._first_rows[self.numbers]
-            self.rows = tokens + (self.first_rows - self.starts)[self.owners]
+    Args:
+        batch: An ordinary batch, or one that was fetched from the device.
+        rows: For a fetched batch, the number of rows that the call has in `q` and in `k`, padding included.
+
+    Attributes:
+        seq_ids: Each sequence's index in the caller's batch.
+        starts: The index of each sequence's first token, counting no padding.
+        first_rows: Each sequence's first row in `q`.
+        seq_of_token: For each token, the index of its sequence in the arrays above.
+        positions: Each token's position in its sequence.
+        token_rows: Each token's row in `q`, or None if `q` has no padding.
+    """
+
+    def __init__(self, batch: Batch, rows: tuple[int, int] | None = None) -> None:
+        self.batch, self.rows = batch, rows
+        self.seq_ids = np.flatnonzero(batch._query_lens)
+        self.lens, self.kv_lens = batch._query_lens[self.seq_ids], batch._kv_lens[self.seq_ids]
+        self.first_rows = self.starts = self.lens.cumsum() - self.lens
+        self.seq_of_token = np.repeat(np.arange(len(self.seq_ids)), self.lens)
+        tokens = np.arange(len(self.seq_of_token))
+        self.positions = tokens + (self.kv_lens - self.lens - self.starts)[self.seq_of_token]
+        self.token_rows: Integers | None = None
+        if rows is not None and batch._tokens > rows[0]:
+            raise InputError(f"query_starts reaches row {batch._tokens}, but the call has {rows[0]} tokens")
+        if rows is not None and batch._first_rows is not None and len(tokens) < rows[0]:
+            self.first_rows = batch._first_rows[self.seq_ids]
+            self.token_rows = tokens + (self.first_rows - self.starts)[self.seq_of_token]
 
     def by_row(self, values: NDArray[Any], padding: int = 0) -> NDArray[Any]:
-        """From a value for each token, one for each row of `q`."""
-        if self.rows is None:
+        """Turn a value for each token into one for each row of `q`."""
+        if self.token_rows is None or self.rows is None:
             return values
-        spread = np.full(self.batch._tokens, padding, values.dtype)
-        spread[self.rows] = values
+        spread = np.full(self.rows[0], padding, values.dtype)
+        spread[self.token_rows] = values
         return spread
 
     def refuse_short_sequences(self) -> None:
@@ -42,17 +56,27 @@ class Queries:
         if short.any():
             i = short.argmax()
             raise InputError(
-                f"sequence {self.numbers[i]} has kv_len {self.kv_lens[i]} but {self.lens[i]} new "
+                f"sequence {self.seq_ids[i]} has kv_len {self.kv_lens[i]} but {self.lens[i]} new "
                 "tokens; kv_lens counts the new tokens too"
             )
 
     def keys_seen(
-        self, causal: bool = True, window: int | None = None, chunk: int | None = None, spans: bool = False
+        self,
+        causal: bool = True,
+        window: int | None = None,
+        chunk: int | None = None,
+        spans: bool = False,
+        ratio: int = 1,
+        source: Batch | None = None,
     ) -> Ranges:
-        kv_lens = self.kv_lens[self.owners]
-        if self.batch._key_ranges is not None:
-            return clipped(*self.batch._key_ranges, 0, kv_lens)
-        lo, hi = visible_range(self.positions, kv_lens, causal, window, chunk)
+        """Each token's range of keys, by the mask rule unless the batch of the keys has ranges of its own.
+
+        That batch is `source` for compressed entries, and otherwise the batch of the queries.
+        """
+        kv_lens = self.kv_lens[self.seq_of_token]
+        if (given := (source or self.batch)._key_ranges) is not None:
+            return clipped(*given, 0, kv_lens // ratio)
+        lo, hi = visible_range(self.positions, kv_lens, causal, window, chunk, ratio)
         if spans:
             self._open_spans(hi)
             if chunk:
@@ -60,16 +84,9 @@ class Queries:
         return lo, hi
 
     def _open_spans(self, hi: Integers) -> None:
-        """Lets the queries inside a span see up to its end."""
+        """Let the queries inside a span see up to its end."""
         firsts = self.kv_lens - self.lens
-        for i, number in enumerate(self.numbers if self.batch._spans else ()):
+        for i, seq_id in enumerate(self.seq_ids if self.batch._spans else ()):
             rows = hi[self.starts[i] : self.starts[i] + self.lens[i]]
-            for start, end in self.batch._spans[number]:
+            for start, end in self.batch._spans[seq_id]:
                 rows[max(start - firsts[i], 0) : max(end - firsts[i], 0)] = end
-
-    def entries_seen(self, ratio: int, source: Batch) -> Ranges:
-        """An entry stands for `ratio` tokens, and is visible from the last of them on."""
-        ends = np.maximum(self.positions + 1, 0) // ratio
-        if source._key_ranges is not None:
-            return clipped(*source._key_ranges, 0, self.kv_lens[self.owners] // ratio)
-        return np.zeros_like(ends), ends

@@ -1,6 +1,6 @@
 """What a layer's attention computes, as plain data."""
 
-from attnmux.specs.base import DTYPES, FAMILIES, KV_DTYPES, Spec, by_kind, parse_dtype
+from attnmux.specs.base import DTYPES, FAMILIES, KV_DTYPES, SCORE_MODIFIERS, Spec, by_kind, parse_dtype
 from attnmux.specs.latent import IndexerSpec, MLASpec, SparseSpec
 from attnmux.specs.linear import ConvSpec, LinearSpec
 from attnmux.specs.softmax import DenseSpec, NeoSpec, VisionSpec
@@ -9,6 +9,7 @@ __all__ = [
     "DTYPES",
     "FAMILIES",
     "KV_DTYPES",
+    "SCORE_MODIFIERS",
     "ConvSpec",
     "DenseSpec",
     "IndexerSpec",

@@ -17,7 +17,10 @@ KV_DTYPES = {
     **{name: name for name in ("auto", "fp8", "int8", "int4")},
     **{"int8kv": "int8", "int4kv": "int4", "fp8kv_sph": "fp8", "fp8kv_spt": "fp8", "fp8kv_dsa": "fp8"},
 }
-MAX_SIZE = 1 << 16  # Of a head, and of the number of heads.
+# A score modifier is a tensor that a call takes, under the name on the left, exactly if the spec's field on
+# the right is true. It reaches the backend's call under the same name.
+SCORE_MODIFIERS = {"sinks": "sinks", "alibi_slopes": "alibi"}
+MAX_SIZE = 1 << 16  # This bounds both the size of a head and the number of heads.
 
 
 def parse_dtype(dtype: object) -> str:

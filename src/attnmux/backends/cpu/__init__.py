@@ -8,9 +8,21 @@ from attnmux.backends.cpu.linear import CpuConvolution, CpuLinear
 from attnmux.backends.cpu.softmax import CpuMLA, CpuSoftmax
 from attnmux.backends.cpu.sparse import CpuIndexer, CpuSparse
 from attnmux.backends.protocol import Backend
-from attnmux.specs import ConvSpec, IndexerSpec, LinearSpec, MLASpec, SparseSpec, Spec
+from attnmux.specs import (
+    ConvSpec,
+    DenseSpec,
+    IndexerSpec,
+    LinearSpec,
+    MLASpec,
+    SparseSpec,
+    Spec,
+    VisionSpec,
+    by_kind,
+)
 
 _BY_SPEC: dict[type[Spec], type[Backend[Any]]] = {
+    DenseSpec: CpuSoftmax,
+    VisionSpec: CpuSoftmax,
     MLASpec: CpuMLA,
     SparseSpec: CpuSparse,
     IndexerSpec: CpuIndexer,
@@ -20,4 +32,4 @@ _BY_SPEC: dict[type[Spec], type[Backend[Any]]] = {
 
 
 def load(spec: Spec, device: torch.device) -> Backend[Any]:
-    return _BY_SPEC.get(type(spec), CpuSoftmax)(spec, device)
+    return by_kind(_BY_SPEC, spec)(spec, device)

@@ -5,34 +5,38 @@ from __future__ import annotations
 import numpy as np
 import torch
 
-import attnmux._native as native  # After torch, so that both use torch's OpenMP threads.
+import attnmux._native as native  # It must load after torch, to share torch's OpenMP threads.
 from attnmux.backends.protocol import Rows
 from attnmux.cache import PagedCache
-from attnmux.cache.codec import Codec
+from attnmux.cache.formats import Format
 from attnmux.plan import Plan, StatePlan
 
 
-def _codec(codec: Codec) -> native.Codec | None:
-    if codec.plain:
+def _codec(
+    stored_as: Format, scale: torch.Tensor | None, offset: torch.Tensor | None = None
+) -> native.Codec | None:
+    if stored_as.stored_dtype is None:
         return None
-    return native.Format[codec.format.name], codec.format.dim, codec.scale, codec.offset
+    return native.Format[stored_as.name], stored_as.dim, scale, offset
 
 
 def key_value_pages(cache: PagedCache) -> tuple[native.Pages, native.Pages]:
-    head_major, (k, v) = cache._layout == "HND", cache._codecs
-    k_codec, v_codec = (None, None) if k.plain else (_codec(k), _codec(v))
-    return (cache._k, head_major, k_codec), (cache._v, head_major, v_codec)
+    head_major, k_codec, v_codec = cache.layout == "HND", None, None
+    if cache.k_format.stored_dtype is not None:
+        k_codec = _codec(cache.k_format, cache.k_scale, cache.k_offset)
+        v_codec = _codec(cache.v_format, cache.v_scale)
+    return (cache.k, head_major, k_codec), (cache.v, head_major, v_codec)
 
 
 def one_page(keys: torch.Tensor) -> native.Pages:
-    """Without a cache, [keys, heads, dim] are one NHD page."""
+    """Present [keys, heads, dim], which are in no cache, as one NHD page."""
     return keys[None], False, None
 
 
 def row_pages(rows: Rows) -> native.Pages:
     if rows.cache is None:
         return one_page(rows.data[:, None])
-    return rows.data[:, :, None], False, _codec(rows.cache._codec)
+    return rows.data[:, :, None], False, _codec(rows.cache.format, rows.cache.scale)
 
 
 def _columns(*columns: torch.Tensor) -> np.ndarray:

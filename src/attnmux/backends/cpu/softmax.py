@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 
 import torch
 
@@ -11,7 +10,7 @@ import attnmux._native as native
 from attnmux.backends.cpu import arguments
 from attnmux.backends.cpu.base import CpuBackend
 from attnmux.backends.mla import ComposedMLA
-from attnmux.backends.protocol import DenseCall
+from attnmux.backends.protocol import DenseCall, FusedCall
 from attnmux.plan import Plan
 from attnmux.specs import MLASpec
 from attnmux.specs.softmax import GroupedSpec
@@ -40,17 +39,17 @@ class CpuSoftmax(CpuBackend[GroupedSpec]):
             call.alibi_slopes,
         )
 
-    def _repeated(
+    def fuse(
         self, prepared: native.Plan, call: DenseCall, locations: torch.Tensor | None, last_page: int
-    ) -> Callable[..., torch.Tensor | None] | None:
-        """One native call that checks, writes and attends, for tensors like those of this call."""
+    ) -> FusedCall | None:
         spec, cache = self.spec, call.cache
         if cache is None or spec.kv_dtype != "auto":
             return None
         sizes = (len(call.q), spec.heads, spec.kv_heads, spec.head_dim, spec.value_dim, cache.page_size)
-        return self._runner.repeated_call(
+        run = self._runner.repeated_call(
             prepared, locations, last_page, sizes, cache.layout == "HND", spec.scale, spec.softcap or 0.0
         ).run
+        return lambda q, k, v, cache, out: run(torch.get_num_threads(), q, k, v, cache.k, cache.v, out)
 
 
 class CpuMLA(ComposedMLA, CpuBackend[MLASpec]):

@@ -8,11 +8,23 @@ from attnmux.backends.protocol import Backend
 from attnmux.backends.reference.linear import ReferenceConvolution, ReferenceLinear
 from attnmux.backends.reference.softmax import ReferenceBackend, ReferenceMLA
 from attnmux.backends.reference.sparse import ReferenceIndexer, ReferenceSparse
-from attnmux.specs import ConvSpec, IndexerSpec, LinearSpec, MLASpec, SparseSpec, Spec
+from attnmux.specs import (
+    ConvSpec,
+    DenseSpec,
+    IndexerSpec,
+    LinearSpec,
+    MLASpec,
+    SparseSpec,
+    Spec,
+    VisionSpec,
+    by_kind,
+)
 
 __all__ = ["ReferenceBackend", "load"]
 
 _BY_SPEC: dict[type[Spec], type[Backend[Any]]] = {
+    DenseSpec: ReferenceBackend,
+    VisionSpec: ReferenceBackend,
     MLASpec: ReferenceMLA,
     SparseSpec: ReferenceSparse,
     IndexerSpec: ReferenceIndexer,
@@ -22,4 +34,4 @@ _BY_SPEC: dict[type[Spec], type[Backend[Any]]] = {
 
 
 def load(spec: Spec, device: torch.device) -> Backend[Any]:
-    return _BY_SPEC.get(type(spec), ReferenceBackend)(spec, device)
+    return by_kind(_BY_SPEC, spec)(spec, device)

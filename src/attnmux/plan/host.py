@@ -1,0 +1,133 @@
+"""Planning on the host, where every length, page and slot is checked before anything is written."""
+
+import numpy as np
+import torch
+
+from attnmux.batch import NEEDS_SLOTS, NEEDS_TABLE, Batch, Integers, refuse_repeats
+from attnmux.errors import InputError
+from attnmux.options import MAX_LENGTH
+from attnmux.plan.metadata import Metadata, Mode
+from attnmux.plan.plans import Plan, StatePlan
+from attnmux.plan.queries import Queries, Ranges
+
+
+def paged_metadata(
+    queries: Queries, visible: Ranges, page_size: int, mode: Mode, ratio: int = 1, source: Batch | None = None
+) -> Metadata[Plan]:
+    """Plan the reads and writes of one cache, whose keys the queries see in the ranges `visible`.
+
+    There is one key for every `ratio` tokens. The keys are those of the queries' batch, or of `source`.
+    """
+    source, (lo, hi) = source or queries.batch, visible
+    counts = source._kv_lens // ratio
+    kv_lens = counts[queries.seq_ids]
+    table = locations = None
+    if mode is not Mode.NO_CACHE:
+        first = np.minimum.reduceat(np.where(hi, lo, MAX_LENGTH), queries.starts)
+        end = np.maximum.reduceat(hi, queries.starts)
+        if mode is Mode.WRITE:
+            queries.refuse_short_sequences()
+            first, end = np.minimum(first, (queries.kv_lens - queries.lens) // ratio), kv_lens
+        table = _pages_in_use(source._page_table, queries.seq_ids, kv_lens, page_size, first, end)
+        if mode is Mode.WRITE:
+            completes_key = slice(None) if ratio == 1 else (queries.positions + 1) % ratio == 0
+            pages, offsets = np.divmod(queries.positions[completes_key] // ratio, page_size)
+            locations = table[queries.seq_of_token[completes_key], pages] * page_size + offsets
+            refuse_repeats(locations, page_size)
+
+    plan = Plan(
+        query_starts=torch.from_numpy(queries.first_rows),
+        query_lens=torch.from_numpy(queries.lens),
+        kv_lens=torch.from_numpy(kv_lens),
+        key_starts=torch.from_numpy(counts.cumsum()[queries.seq_ids] - kv_lens),
+        key_lo=_int32(queries.by_row(lo)),
+        key_hi=_int32(queries.by_row(hi)),
+        page_table=None if table is None else _int32(table),
+        page_size=page_size,
+    )
+    metadata = Metadata(plan, last=-1 if table is None else int(table.max(initial=-1)))
+    metadata.locations = None if locations is None else torch.from_numpy(locations)
+    if queries.token_rows is not None:
+        metadata.stored_rows = torch.from_numpy(queries.token_rows)
+        metadata.is_padding = torch.from_numpy(queries.by_row(np.zeros_like(lo, bool), True))
+    if queries.rows is not None and (mode is Mode.NO_CACHE or ratio > 1):
+        # The rows of `k` are not those of `q` here, and a fetched batch's call has said how many there are.
+        needed = int(counts.sum()) if mode is Mode.NO_CACHE else 0 if locations is None else len(locations)
+        if needed > queries.rows[1]:
+            raise InputError(f"the batch needs {needed} rows of keys, but the call has {queries.rows[1]}")
+        metadata.stored_rows = slice(needed)
+    return metadata
+
+
+def _int32(array: Integers) -> torch.Tensor:
+    return torch.from_numpy(array.astype(np.int32))
+
+
+def _pages_in_use(
+    table: Integers | None, seq_ids: Integers, kv_lens: Integers, size: int, first: Integers, end: Integers
+) -> Integers:
+    """The checked pages that hold each sequence's keys [first, end), with -1 in place of all others."""
+    if table is None:
+        raise InputError(NEEDS_TABLE)
+    end = -(-end // size)
+    width = int(end.max(initial=0))
+    if width > table.shape[1]:
+        i = end.argmax()
+        raise InputError(
+            f"sequence {seq_ids[i]} needs {width} pages of {size} for its "
+            f"{kv_lens[i]} tokens, but its row of the page table has at most {table.shape[1]}"
+        )
+    columns = np.arange(width)
+    in_use = (columns >= first[:, None] // size) & (columns < end[:, None])
+    table = table[seq_ids, :width]
+    bad = in_use & ((table < 0) | (table >= 1 << 31))
+    if bad.any():
+        i, column = np.argwhere(bad)[0]
+        entry = "missing" if table[i, column] == -1 else table[i, column]
+        raise InputError(
+            f"sequence {seq_ids[i]} needs page_table[{seq_ids[i]}][{column}] (pages hold "
+            f"{size} tokens), which is {entry}"
+        )
+    pages = np.full((len(table), max(width, 1)), -1, np.int64)
+    np.copyto(pages[:, :width], table, where=in_use)
+    return pages
+
+
+def state_metadata(queries: Queries) -> Metadata[StatePlan]:
+    """Plan which slot each sequence starts from, and which slots take its states."""
+    batch = queries.batch
+    if batch._slots is None:
+        raise InputError(NEEDS_SLOTS)
+    queries.refuse_short_sequences()
+    slots = batch._slots[queries.seq_ids]
+    is_real = slots >= 0
+    sources = np.where(queries.kv_lens > queries.lens, slots, -1)
+    targets = np.full(len(queries.positions), -1)
+    targets[queries.starts + queries.lens - 1] = slots
+    for i in np.flatnonzero(is_real) if batch._snapshots else ():
+        if snapshots := batch._snapshots[queries.seq_ids[i]]:
+            targets[queries.starts[i] : queries.starts[i] + len(snapshots)] = snapshots
+    _refuse_slot_conflicts(queries, sources, targets)
+
+    columns = (x[is_real] for x in (queries.first_rows, queries.lens, sources))
+    starts, lens, real_sources = map(torch.from_numpy, columns)
+    is_padding = queries.by_row(~is_real[queries.seq_of_token], True)
+    return Metadata(
+        StatePlan(starts, lens, real_sources, torch.from_numpy(queries.by_row(targets, -1))),
+        is_padding=torch.from_numpy(is_padding) if is_padding.any() else None,
+        last=int(max(slots.max(initial=-1), targets.max(initial=-1))),
+    )
+
+
+def _refuse_slot_conflicts(queries: Queries, sources: Integers, targets: Integers) -> None:
+    seq_ids, tokens = queries.seq_ids, np.flatnonzero(targets >= 0)
+    writers: dict[int, int] = {}
+    for slot, writer in zip(targets[tokens].tolist(), seq_ids[queries.seq_of_token[tokens]].tolist()):
+        if slot in writers:
+            raise InputError(f"two states would be written to one slot: {slot}")
+        writers[slot] = writer
+    for slot, reader in zip(sources.tolist(), seq_ids.tolist()):
+        if writers.get(slot, reader) != reader:
+            raise InputError(
+                f"sequence {reader} starts from slot {slot}, which sequence {writers[slot]} overwrites"
+            )

@@ -1,0 +1,52 @@
+"""The result of planning, which is the same for a batch on the host and for one on the device."""
+
+import enum
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import torch
+
+from attnmux.plan.plans import Plan, SparsePlan, StatePlan
+
+PlanT = TypeVar("PlanT", bound=Plan | SparsePlan | StatePlan, covariant=True)
+
+
+class Mode(enum.IntEnum):
+    """What a call does with a paged cache."""
+
+    NO_CACHE = enum.auto()
+    READ = enum.auto()
+    WRITE = enum.auto()
+
+
+@dataclass(slots=True)
+class Metadata(Generic[PlanT]):
+    """Everything about a call that follows from its batch alone.
+
+    Attributes:
+        plan: The plan of all sequences, before they are divided between prefill and decode.
+        locations: int64, where each new key is stored, or None if the call stores nothing.
+        stored_rows: The rows of `k` that `locations` is for, or None for all of them.
+        is_padding: A flag for each row of `q`, or None if no row is padding.
+        last: The highest page or slot in use, or -1 if there is none or it is unknown.
+        last_entry_page: The same for the cache of a sparse call's compressed entries.
+        index_ranges: [2, tokens, 1], the range that each row of a sparse call's indices must lie in, or None
+            if it is unknown.
+    """
+
+    plan: PlanT
+    locations: torch.Tensor | None = None
+    stored_rows: torch.Tensor | slice | None = None
+    is_padding: torch.Tensor | None = None
+    last: int = -1
+    last_entry_page: int = -1
+    index_ranges: torch.Tensor | None = None
+
+    def tensors(self) -> list[torch.Tensor]:
+        """The tensors that a captured graph may read, always in the same order."""
+        plans = (self.plan.ranged, self.plan.listed) if isinstance(self.plan, SparsePlan) else (self.plan,)
+        fields = [x for plan in plans if plan is not None for x in vars(plan).values()]
+        return [x for x in (*fields, self.locations, self.is_padding) if isinstance(x, torch.Tensor)]
+
+
+AnyMetadata = Metadata[Plan | SparsePlan | StatePlan]

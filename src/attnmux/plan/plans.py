@@ -1,0 +1,161 @@
+"""The plans that backends receive: which rows of a call are which sequence's, and what each one reads."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self, TypeAlias, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+PlanT = TypeVar("PlanT", "Plan", "StatePlan")
+Chosen: TypeAlias = NDArray[np.bool_]  # A flag for each sequence of a plan.
+
+
+def _longest(lens: torch.Tensor) -> int:
+    return int(lens.numpy().max(initial=0))
+
+
+def _subset(plan: PlanT, chosen: Chosen, *per_sequence: str) -> PlanT:
+    """The host plan of the chosen sequences alone. Fields with an entry for each row stay whole."""
+    fields = {name: x for name in per_sequence if (x := getattr(plan, name)) is not None}
+    return replace(plan, **{name: torch.from_numpy(x.numpy()[chosen]) for name, x in fields.items()})  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The sequences that one backend serves in a step, for the families with softmax and for the indexer.
+
+    The mask is already worked out: each query sees one range of its own sequence's keys.
+
+    In an ordinary plan the tensors are on the CPU, every value has been checked, and every sequence has a
+    query. If `on_device` is true, they are on the backend's device and change in place. Lengths, rows and
+    ranges then still lie in bounds, but pages are unchecked, and a sequence may have no query or no key.
+
+    Attributes:
+        query_starts: int64 [sequences], each one's first row in `q` and `out`. Rows between the sequences
+            are padding, or belong to another backend.
+        query_lens: int64 [sequences], each one's number of queries.
+        kv_lens: int64 [sequences], each one's number of keys, the new ones included.
+        key_starts: int64 [sequences], each one's first row in `k` and `v` in a call without a cache.
+        key_lo: int32 [tokens]. The query in row t sees the keys from `key_lo[t]` up to `key_hi[t]`.
+        key_hi: int32 [tokens], the exclusive end of that range. A query that sees nothing has 0 in both.
+        page_table: int32 [sequences, pages], with -1 for the pages that no query sees, or None in a call
+            without a cache.
+        page_size: The number of tokens in a page.
+    """
+
+    query_starts: torch.Tensor
+    query_lens: torch.Tensor
+    kv_lens: torch.Tensor
+    key_starts: torch.Tensor
+    key_lo: torch.Tensor
+    key_hi: torch.Tensor
+    page_table: torch.Tensor | None
+    page_size: int
+    _maxima: tuple[int, int] | None = None  # On the device, these bound the query and key lengths.
+
+    @property
+    def on_device(self) -> bool:
+        """Whether the tensors are on the backend's device, where their values must not be fetched."""
+        return self._maxima is not None
+
+    @cached_property
+    def max_query_len(self) -> int:
+        """The largest of `query_lens`, or on the device an upper bound."""
+        return _longest(self.query_lens) if self._maxima is None else self._maxima[0]
+
+    @cached_property
+    def max_kv_len(self) -> int:
+        """The largest of `kv_lens`, or on the device an upper bound."""
+        return _longest(self.kv_lens) if self._maxima is None else self._maxima[1]
+
+    def locations(self, sequence: int | torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
+        """Find where some keys of a sequence are stored, for a call's `gather`.
+
+        Args:
+            sequence: The sequence's index in this plan, or a tensor of them that broadcasts with `keys`.
+            keys: int64 positions within the sequence, of any shape.
+
+        Returns:
+            int64 locations of that shape: `page * page_size + offset`, or without a cache the rows of `k`.
+        """
+        if self.page_table is None:
+            return self.key_starts[sequence] + keys
+        return (
+            self.page_table[sequence, keys // self.page_size].long() * self.page_size + keys % self.page_size
+        )
+
+    def _only(self, chosen: Chosen) -> "Plan":
+        return _subset(self, chosen, "query_starts", "query_lens", "kv_lens", "key_starts", "page_table")
+
+
+@dataclass(frozen=True)
+class SparsePlan:
+    """The plan of sparse attention. One softmax covers a query's keys in both parts.
+
+    At least one part is there, and where both are, they hold the same sequences.
+
+    Attributes:
+        ranged: The plan of the tokens of which a query sees its whole range, such as its window.
+        listed: The plan of the keys that the call's `indices` choose from. Without indices, a query sees
+            its whole range here too.
+    """
+
+    ranged: Plan | None
+    listed: Plan | None
+
+    @property
+    def _either(self) -> Plan:
+        plan = self.ranged or self.listed
+        assert plan is not None
+        return plan
+
+    @property
+    def on_device(self) -> bool:
+        """Whether the tensors are on the backend's device, where their values must not be fetched."""
+        return self._either.on_device
+
+    @property
+    def max_query_len(self) -> int:
+        """The most queries that a sequence has, or on the device an upper bound."""
+        return self._either.max_query_len
+
+    def _only(self, chosen: Chosen) -> Self:
+        return type(self)(*(part and part._only(chosen) for part in (self.ranged, self.listed)))
+
+
+@dataclass(frozen=True)
+class StatePlan:
+    """The sequences that one backend serves in a step, for the linear family. All tensors are int64.
+
+    In an ordinary plan the tensors are on the CPU and padding is left out. No slot is written twice, or
+    written by one sequence and read by another. If `on_device` is true, they are on the backend's device and
+    change in place. Rows then still lie in bounds, but slots are unchecked, a sequence may have no query, and
+    padding is present, with no source or target.
+
+    Attributes:
+        query_starts: [sequences], each one's first row in the inputs and in `out`.
+        query_lens: [sequences], each one's number of new tokens.
+        sources: [sequences], the slot whose state each one starts from, or -1 to start from zero.
+        targets: [tokens], the slot that takes the state after the token in row t, or -1 for none.
+    """
+
+    query_starts: torch.Tensor
+    query_lens: torch.Tensor
+    sources: torch.Tensor
+    targets: torch.Tensor
+    _most_queries: int | None = None  # On the device, this bounds the lengths.
+
+    @property
+    def on_device(self) -> bool:
+        """Whether the tensors are on the backend's device, where their values must not be fetched."""
+        return self._most_queries is not None
+
+    @cached_property
+    def max_query_len(self) -> int:
+        """The largest of `query_lens`, or on the device an upper bound."""
+        return self._most_queries or _longest(self.query_lens)
+
+    def _only(self, chosen: Chosen) -> "StatePlan":
+        return _subset(self, chosen, "query_starts", "query_lens", "sources")
