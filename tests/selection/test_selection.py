@@ -4,9 +4,11 @@ import dataclasses
 import json
 import logging
 import os
+import re
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,6 +16,7 @@ from oracle import Case
 
 import attnmux as am
 from attnmux.backends.reference import ReferenceBackend
+from attnmux.options import VARIABLES
 
 SPEC = am.DenseSpec(heads=4, kv_heads=2, head_dim=16)
 
@@ -109,7 +112,13 @@ def test_a_bad_variable_is_named(name, monkeypatch):
         am.select(SPEC)
 
 
-def test_the_argument_wins_where_it_speaks(monkeypatch):
+def test_the_docs_table_has_every_variable():
+    page = (Path(__file__).parents[2] / "docs/selection.md").read_text()
+    table = page.partition("## Environment variables")[2]
+    assert sorted(re.findall(r"^\| `(ATTNMUX_\w+)` \|", table, re.MULTILINE)) == sorted(VARIABLES)
+
+
+def test_the_argument_wins_over_the_variable_for_the_phases_that_it_names(monkeypatch):
     monkeypatch.setenv("ATTNMUX_BACKEND", "Reference")
     assert backends() == ("reference", "reference")
     assert backends(backend="auto") == ("cpu", "cpu")
@@ -130,11 +139,11 @@ def test_an_unknown_name_warns_once_or_is_an_error(monkeypatch):
     warned("sdap", backend="sdap", strict=False)
 
 
-def test_a_name_like_none_is_pointed_to_the_best_backend():
+def test_a_name_that_resembles_no_other_is_pointed_to_the_best_backend():
     warned("'FLASH_ATTN'.*nearest valid name is 'triton'", backend="FLASH_ATTN", platform="h100")
 
 
-def test_the_interpreter_serves_only_one_who_names_it(monkeypatch):
+def test_the_interpreter_serves_only_where_it_is_named(monkeypatch):
     def on_cpu(spec=SPEC, **options):
         return backends(spec, platform="cpu", **options)
 
