@@ -76,7 +76,8 @@ def test_no_broken_entry_point_stops_start_up(install_plugin, monkeypatch, caplo
         am.select(SPEC, backend="Crashes")
 
     children.clear()
-    assert disk_cache.count("plugins") == len(broken) - 1  # With the good one, without the hang and the kill.
+    # The good plugin has a record too, but the hang and the kill have none.
+    assert disk_cache.count("plugins") == len(broken) - 1
     install_plugin("hangs", "register = None")
     restart()
     assert "must name a function" in am.select(SPEC).decode.rejected["hangs"][0] and len(children) == 2

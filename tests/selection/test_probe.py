@@ -20,10 +20,11 @@ from attnmux.backends import registry
 from attnmux.isolation.fingerprint import stamp
 from attnmux.selection import disk_cache, probe
 from attnmux.selection.probe_runner import Outcome
+from attnmux.selection.tuning import Setup
 
 SPEC = am.DenseSpec(heads=4, kv_heads=2, head_dim=16, dtype="bfloat16")
-# What the cpu backend prefers, so that its taking over a phase does not call for another probe.
-STORAGE = {"layout": "HND", "page_size": 64}
+# The cpu backend prefers this cache, so its taking over a phase does not call for another probe.
+CACHE_LAYOUT = {"layout": "HND", "page_size": 64}
 
 
 def backends(selection):
@@ -32,7 +33,7 @@ def backends(selection):
 
 def warned(match, spec=SPEC, **options):
     with pytest.warns(am.FallbackWarning, match=match) as caught:
-        selection = am.build(spec, **STORAGE, **options).selection
+        selection = am.build(spec, **CACHE_LAYOUT, **options).selection
     assert len(caught) == 1
     return selection
 
@@ -72,7 +73,7 @@ def test_a_named_backend_is_probed_too(children):
     assert backends(am.select(SPEC)) == ("cpu", "cpu") and not children
     assert backends(warned(r"'Base2' \(by argument\).*LSE is in base 2", backend="Base2")) == ("cpu", "cpu")
     with pytest.raises(am.SelectionError, match="base 2"):
-        am.select(SPEC, backend="base2", strict=True, **STORAGE)
+        am.select(SPEC, backend="base2", strict=True, **CACHE_LAYOUT)
     unchecked = am.select(SPEC, backend="base2", validate=False)
     assert "base2 (by argument; not probed: validation is off)" in str(unchecked) and len(children) == 1
 
@@ -91,11 +92,10 @@ def test_a_crash_is_named_and_remembered_and_the_other_phase_gets_a_new_child(ch
 
 
 def test_a_hang_and_a_lack_of_memory_are_not_remembered(monkeypatch, children):
-    faulty.add("Moody", phases=["decode"])
-    moods = {"hang": "time limit of 1 s", "allocate": "can't allocate memory"}
-    for mood, cause in moods.items():
-        monkeypatch.setenv("MOOD", mood)
-        monkeypatch.setenv("ATTNMUX_PROBE_TIMEOUT", "1" if mood == "hang" else "")
+    faulty.add("FailsOnRequest", phases=["decode"])
+    for failure, cause in {"hang": "time limit of 1 s", "allocate": "can't allocate memory"}.items():
+        monkeypatch.setenv("FAILURE", failure)
+        monkeypatch.setenv("ATTNMUX_PROBE_TIMEOUT", "1" if failure == "hang" else "")
         assert warned(cause).decode.backend == "cpu"
     assert len(children) == 2 and all(child.poll() is not None for child in children)
     assert disk_cache.count("verdicts") == 0
@@ -112,7 +112,7 @@ def test_a_failure_at_import_lasts_until_the_code_changes(module, children):
         warned("failed to load: crashed with SIGSEGV")
     assert len(children) == 2 and "mine" not in sys.modules
     module("vendor", "print('a banner on standard output')")
-    assert backends(am.select(SPEC, **STORAGE)) == ("mine", "mine") and len(children) == 3
+    assert backends(am.select(SPEC, **CACHE_LAYOUT)) == ("mine", "mine") and len(children) == 3
 
 
 def test_a_module_that_is_not_there_needs_no_child(children):
@@ -121,9 +121,8 @@ def test_a_module_that_is_not_there_needs_no_child(children):
     am.register(
         "mine", "not_installed.kernels:Backend", families=["dense"], priority=1000, install="pip install it"
     )
-    assert (
-        "not_installed" in am.select(SPEC).decode.rejected["mine"][0]
-    )  # An optional library gives no warning.
+    # An optional library gives no warning.
+    assert "not_installed" in am.select(SPEC).decode.rejected["mine"][0]
     warned("No module named 'not_installed'", backend="mine")
     assert not children
 
@@ -238,15 +237,15 @@ def test_eight_processes_probe_once(tmp_path, module):
 
 @pytest.fixture
 def probes(monkeypatch, module):
-    """Counts probes, which pass without a child. For tests of when one is needed."""
+    """Lists the device of each probe, and lets it pass without a child. It is for tests of when one runs."""
     module("mine", "from faulty import Right")
     faulty.add("mine", "mine:Right")
     made = []
 
-    def run_cases(target, device, trials, sources):
+    def run_cases(target, device, cases, fingerprint):
         made.append(device)
-        sources.files[__file__] = stamp(__file__)
-        yield from [Outcome(None)] * len(trials)
+        fingerprint.files[__file__] = stamp(__file__)
+        yield from [Outcome(None)] * len(cases)
 
     monkeypatch.setattr(probe, "run_cases", run_cases)
     return made
@@ -276,9 +275,8 @@ def test_each_device_of_a_mixed_machine_has_its_own_verdict(probes, monkeypatch)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: cards[device.index])
     monkeypatch.setattr(hardware, "hardware_of", hardware.hardware_of.__wrapped__)
     for index in (0, 1, 0, 1):
-        probe.probe(
-            registry.find("mine", "dense"), SPEC, torch.device("cuda", index), "NHD", 16, ["decode"], False
-        )
+        prober = probe.Prober(SPEC, torch.device("cuda", index), None)
+        assert prober.probes(Setup({"decode": registry.find("mine", "dense")}, "NHD", 16))
     assert probes == ["cuda:0", "cuda:1"]
     keys = [json.loads(file.read_text())["key"] for file in disk_cache.folder().glob("verdicts/*.json")]
     assert sorted(key["device"][:3] for key in keys) == [
@@ -307,7 +305,7 @@ def test_a_damaged_verdict_costs_a_probe(probes):
 
 @pytest.mark.parametrize("trouble", ["a file in the way", errno.ENOSPC, errno.EROFS])
 def test_a_cache_that_cannot_be_written_costs_one_probe_in_each_process(probes, monkeypatch, trouble):
-    """Permissions would not stop root, so the system's refusal is staged."""
+    """Permissions would not stop root, so the system's refusal is mocked."""
 
     def write_half(path, text):
         path.write_bytes(text[: len(text) // 2].encode())

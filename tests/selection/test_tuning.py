@@ -29,7 +29,7 @@ FORMAT_1 = (
 
 
 def measure(milliseconds):
-    """From a function of the phase, backend, layout and page size."""
+    """Stores timings, given by a function of the phase, backend, layout and page size."""
     keys = itertools.product(["prefill", "decode"], ["cpu", "sdpa"], ["NHD", "HND"], [16, 64, 256])
     timings = [Timing(*key, milliseconds(*key) / 1e3) for key in keys if milliseconds(*key)]
     tuning.save(SPEC, torch.device("cpu"), timings, {})
@@ -40,7 +40,7 @@ def chosen(spec=SPEC, **options):
     return selection.prefill.backend, selection.decode.backend, selection.layout, selection.page_size
 
 
-def sdpa_prefills_faster_and_small_rows_suit_all(phase, backend, layout, page_size):
+def sdpa_prefills_faster_and_small_nhd_pages_suit_all(phase, backend, layout, page_size):
     return (1 if (backend == "sdpa") == (phase == "prefill") else 3) * (
         1 if (layout, page_size) == ("NHD", 16) else 2
     )
@@ -64,7 +64,7 @@ def test_format_1(monkeypatch):
 
 
 def test_the_cache_changes_shape_only_for_auto(monkeypatch):
-    measure(sdpa_prefills_faster_and_small_rows_suit_all)
+    measure(sdpa_prefills_faster_and_small_nhd_pages_suit_all)
     assert chosen() == chosen(layout="auto") == ("sdpa", "cpu", "HND", 64)
     assert chosen(**AUTO) == chosen(layout="NHD", page_size="auto") == ("sdpa", "cpu", "NHD", 16)
     assert chosen(layout="auto", page_size=20) == ("sdpa", "cpu", "NHD", 20)
@@ -78,14 +78,14 @@ def test_a_faster_backend_does_not_bring_its_own_preferences():
 
 
 def test_the_selection_says_so():
-    measure(sdpa_prefills_faster_and_small_rows_suit_all)
+    measure(sdpa_prefills_faster_and_small_nhd_pages_suit_all)
     selection = am.build(SPEC, **AUTO).selection
     assert selection.prefill.source == "tuning" and "layout: NHD (by tuning)" in str(selection)
     assert selection.prefill.rejected["cpu"] == ("measured 3 ms against sdpa's 1 ms",)
 
 
 def test_names_other_specs_and_absent_hardware_are_left_alone():
-    measure(sdpa_prefills_faster_and_small_rows_suit_all)
+    measure(sdpa_prefills_faster_and_small_nhd_pages_suit_all)
     assert chosen(backend="cpu", **AUTO) == ("cpu", "cpu", "NHD", 16)
     assert chosen(backend="decode=reference") == ("sdpa", "reference", "HND", 64)
     assert (
@@ -95,7 +95,7 @@ def test_names_other_specs_and_absent_hardware_are_left_alone():
     )
 
 
-def test_noise_does_not_unseat_the_usual_choice():
+def test_noise_does_not_unseat_the_default():
     measure(lambda phase, backend, layout, size: 1 if (backend, layout, size) == ("cpu", "HND", 64) else 0.97)
     assert chosen(**AUTO) == ("cpu", "cpu", "HND", 64)
 

@@ -1,4 +1,4 @@
-"""Backends with one fault each. But for it they are the reference."""
+"""Backends with one fault each. Apart from that fault, they are the reference."""
 
 import dataclasses
 import math
@@ -19,11 +19,14 @@ EVERYTHING = {
 
 
 def add(name, target=None, families=("dense",), priority=1000, **limits):
+    """Registers this module's backend `name`, or else `target`. It declares all that `limits` leave open."""
     limits = am.Limits(**EVERYTHING | limits)
     am.register(name.lower(), target or f"faulty:{name}", families=families, priority=priority, limits=limits)
 
 
 class Right(am.Backend):
+    """Has no fault."""
+
     def __init__(self, spec, device):
         super().__init__(spec, device)
         self.inner = reference.load(spec, device)
@@ -47,7 +50,7 @@ class WindowOneShort(Right):
 
 
 class TopLeft(Right):
-    """As torch's is_causal. Like many, it treats a single query apart."""
+    """Aligns causality as torch's is_causal does. Like many kernels, it treats a single query apart."""
 
     def prepare(self, plan):
         hi = plan.key_hi.clone()
@@ -65,7 +68,7 @@ class Base2(Right):
 
 
 class InfiniteLse(Right):
-    """For a query that sees nothing, as FlashAttention 2's."""
+    """Gives an LSE of +inf for a query that sees nothing, as FlashAttention 2 does."""
 
     def attend(self, plan, call):
         super().attend(plan, call)
@@ -74,6 +77,7 @@ class InfiniteLse(Right):
 
 
 def _with_spec(**changes):
+    """A backend that serves a spec with these fields changed."""
     return lambda spec, device: reference.load(dataclasses.replace(spec, **changes), device)
 
 
@@ -81,6 +85,8 @@ NoSoftcap, DefaultScale, NoL2norm = _with_spec(softcap=None), _with_spec(scale=N
 
 
 def _with_call(**changes):
+    """A backend that first applies these functions to the fields of each call."""
+
     class Changed(Right):
         def attend(self, plan, call):
             fields = {name: change(getattr(call, name)) for name, change in changes.items()}
@@ -150,11 +156,11 @@ class CrashesInDecode(Right):
         super().attend(plan, call)
 
 
-class Moody(Right):
-    """Does what the variable MOOD says, which is no part of a verdict's key."""
+class FailsOnRequest(Right):
+    """Fails as the variable FAILURE says, which is no part of a verdict's key."""
 
     def attend(self, plan, call):
-        match os.environ.get("MOOD"):
+        match os.environ.get("FAILURE"):
             case "hang":
                 time.sleep(1000)
             case "allocate":
@@ -163,7 +169,7 @@ class Moody(Right):
 
 
 class WrongWhenLong(Right):
-    """Beyond what a probe tries."""
+    """Is wrong only on sequences that are longer than those of a probe."""
 
     def attend(self, plan, call):
         super().attend(plan, call)

@@ -1,4 +1,4 @@
-"""The trials pass what is right and name what is wrong. They run in this process here, which is quick."""
+"""Conformance cases pass what is right and name what is wrong. Here they run in this process, for speed."""
 
 import copy
 from dataclasses import replace
@@ -13,6 +13,7 @@ from attnmux import testing
 from attnmux.backends import registry
 from attnmux.batch import with_key_ranges
 from attnmux.selection.probe_runner import ConformanceCase
+from attnmux.testing.modifiers import MODIFIERS
 from attnmux.testing.runner import CaseRunner
 from attnmux.testing.suite import cases_for
 
@@ -27,7 +28,7 @@ LINEAR = am.LinearSpec(key_heads=1, value_heads=2, key_dim=8, value_dim=8, dtype
 MLA = am.MLASpec(heads=2, latent_dim=16, rope_dim=4, nope_dim=8, value_dim=8, scale=0.3)
 
 
-def examine(target, spec, stage="decode", thorough=False):
+def run_case(target, spec, stage="decode", thorough=False):
     CaseRunner(target, torch.device("cpu"), ConformanceCase(spec, "NHD", 16, stage, True, thorough)).run()
 
 
@@ -56,7 +57,7 @@ def examine(target, spec, stage="decode", thorough=False):
 )
 def test_a_fault_is_found_and_named(fault, spec, cause):
     with pytest.raises(AssertionError, match=f"failed in prefill: .*{cause}"):
-        examine(f"faulty:{fault}", spec, "prefill")
+        run_case(f"faulty:{fault}", spec, "prefill")
 
 
 @pytest.mark.parametrize(
@@ -69,16 +70,16 @@ def test_a_fault_is_found_and_named(fault, spec, cause):
 )
 def test_the_decode_backend_also_writes_and_runs_last(fault, spec, cause):
     with pytest.raises(AssertionError, match=cause):
-        examine(f"faulty:{fault}", spec)
+        run_case(f"faulty:{fault}", spec)
 
 
 @pytest.mark.parametrize(
     ("fault", "cause"), [("MultipliesByStale", "NaN in unused"), ("WrongWhenLong", "long")]
 )
 def test_the_suite_asks_more_than_a_probe(fault, cause):
-    examine(f"faulty:{fault}", dense())
+    run_case(f"faulty:{fault}", dense())
     with pytest.raises(AssertionError, match=cause):
-        examine(f"faulty:{fault}", dense(), thorough=True)
+        run_case(f"faulty:{fault}", dense(), thorough=True)
 
 
 @pytest.mark.parametrize(
@@ -98,10 +99,10 @@ def test_the_suite_asks_more_than_a_probe(fault, cause):
 )
 def test_the_cpu_backend_passes(spec):
     for stage in ("decode", "prefill", "mixed"):
-        examine(registry.find("cpu", spec.family).target, spec, stage)
+        run_case(registry.find("cpu", spec.family).target, spec, stage)
 
 
-def test_a_backend_without_key_ranges_has_a_stand_in_for_them():
+def test_a_backend_without_key_ranges_has_a_fallback_for_them():
     faulty.add("NoKeyRanges", features=[], phases=["decode"])
     attn, x = am.build(dense(dtype="float32"), validate=False), torch.randn(5, 4, 16)
     batch = with_key_ranges(am.Batch([1, 2], [2, 3]), np.array([0, 1, 0]), np.array([1, 2, 1]))
@@ -112,9 +113,9 @@ def test_a_backend_without_key_ranges_has_a_stand_in_for_them():
     assert len(caught) == 1
 
 
-def examine_on_device(backend, spec, stage):
-    trial = ConformanceCase(spec, "NHD", 16, stage, False, on_device=True)
-    CaseRunner(f"unchecked:{backend}", torch.device("cpu"), trial).run()
+def run_on_device(backend, spec, stage):
+    case = ConformanceCase(spec, "NHD", 16, stage, False, on_device=True)
+    CaseRunner(f"unchecked:{backend}", torch.device("cpu"), case).run()
 
 
 @pytest.mark.parametrize(
@@ -129,26 +130,26 @@ def examine_on_device(backend, spec, stage):
     ],
 )
 def test_a_backend_that_follows_a_batch_on_the_device_passes(backend, spec, stage):
-    examine_on_device(backend, spec, stage)
+    run_on_device(backend, spec, stage)
 
 
 @pytest.mark.parametrize(
     ("fault", "cause"), [("NeverRefreshes", "unwritten"), ("TrustsLocations", "cache after the write")]
 )
-def test_one_that_does_not_fails(fault, cause):
+def test_a_backend_that_mishandles_a_batch_on_the_device_fails(fault, cause):
     with pytest.raises(AssertionError, match=f"{cause}.*with a batch on the device"):
-        examine_on_device(fault, dense(), "decode")
+        run_on_device(fault, dense(), "decode")
 
 
 def test_the_suite_covers_all_that_a_backend_declares_and_no_more():
     entry = registry.find("cpu", "dense")
-    trials = cases_for(entry, "cpu")
-    assert {trial.spec.family for trial in trials} == set(entry.families)
-    features = {name for trial in trials for name in trial.spec._features()}
+    cases = cases_for(entry, "cpu")
+    assert {case.spec.family for case in cases} == set(entry.families)
+    features = {name for case in cases for name in case.spec._features()}
     assert features | {"key_ranges"} == set(entry.limits.features)
     for field in ("dtype", "kv_dtype"):
-        assert {getattr(trial.spec, field) for trial in trials} == set(getattr(entry.limits, f"{field}s"))
-    assert {trial.layout for trial in trials} == {"NHD", "HND"}
+        assert {getattr(case.spec, field) for case in cases} == set(getattr(entry.limits, f"{field}s"))
+    assert {case.layout for case in cases} == {"NHD", "HND"}
 
     limits = {
         "phases": ["decode"],
@@ -167,6 +168,13 @@ def test_the_suite_covers_all_that_a_backend_declares_and_no_more():
         ("dense", "sinks"),
         ("mla",),
     }
+
+
+@pytest.mark.parametrize("name", MODIFIERS)
+def test_a_modifier_is_a_feature_that_its_row_switches_on_and_off(name):
+    spec = dense(**{name: MODIFIERS[name].on})
+    assert list(spec._features()) == [name]
+    assert replace(spec, **{name: MODIFIERS[name].off}) == dense()
 
 
 def test_cases_for_pytest():

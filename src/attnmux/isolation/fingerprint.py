@@ -1,4 +1,4 @@
-"""The code that a remembered result came from, so that a change to any of it is noticed."""
+"""Finding code on the disk without importing it, and noticing when it has changed."""
 
 import contextlib
 import os
@@ -12,28 +12,55 @@ from typing import Any
 Stamp = list[int] | None
 
 
+@dataclass
+class Fingerprint:
+    """The code that a result came from. `vars()` of it is its stored form.
+
+    Attributes:
+        packages: Where each top-level package was found. One that was looked for in vain is listed with None,
+            since installing it may change the result.
+        files: The `stamp` of each file or folder, by its path.
+    """
+
+    packages: dict[str, str | None] = field(default_factory=dict)
+    files: dict[str, Stamp] = field(default_factory=dict)
+
+    @classmethod
+    def if_unchanged(cls, stored: Any) -> "Fingerprint | None":
+        """The fingerprint with this stored form, or None if that is damaged or the code has changed."""
+        try:
+            found = cls(**stored)
+            same_files = all(stamp(path) == then for path, then in found.files.items())
+            same = same_files and all(locate(name) == then for name, then in found.packages.items())
+        except (TypeError, ValueError, AttributeError):
+            return None
+        return found if same and found.files else None
+
+
 def stamp(path: str) -> Stamp:
+    """Numbers that change whenever the file does, or None if there is no such file."""
     try:
         found = os.stat(path)  # noqa: PTH116 (pathlib would double the time of a warm build)
     except OSError:
         return None
-    # Some installers give every file one time of modification. None can set the time of change.
+    # Some installers give every file the same mtime, but none can set the ctime.
     return [found.st_size, found.st_mtime_ns, found.st_ctime_ns]
 
 
 def site_folders() -> list[str]:
-    """Installing or removing any package changes one of these."""
+    """The folders of installed packages. Installing or removing any package changes one of their stamps."""
     others = [path for path in sys.path if str(path).endswith(("site-packages", "dist-packages"))]
     return list(dict.fromkeys([*site.getsitepackages(), *map(str, others)]))
 
 
 def find_module(name: str, path: Sequence[str] | None, finders: Iterable[Any]) -> ModuleSpec | None:
-    """Unlike importlib's function, this imports no parent and ignores what is already imported."""
+    """Unlike `importlib.util.find_spec`, this imports no parent and ignores what is already imported."""
     specs = (finder.find_spec(name, path) for finder in finders if hasattr(finder, "find_spec"))
     return next(filter(None, specs), None)
 
 
 def origin_of(spec: ModuleSpec | None) -> str | None:
+    """A module's file, or the folders of a namespace package."""
     return None if spec is None else spec.origin or os.pathsep.join(spec.submodule_search_locations or ())
 
 
@@ -45,7 +72,7 @@ def locate(module: str) -> str | None:
 
 
 def is_present(module: str) -> bool:
-    """Without importing it or its parents."""
+    """Whether the module can be found. Neither it nor its parents are imported."""
     if sys.modules.get(module) is not None:
         return True
     name, path = "", None
@@ -59,21 +86,3 @@ def is_present(module: str) -> bool:
             return False
         path = list(spec.submodule_search_locations or ())
     return True
-
-
-@dataclass
-class Sources:
-    # Packages that were looked for count too: installing one may mend a backend.
-    packages: dict[str, str | None] = field(default_factory=dict)
-    files: dict[str, Stamp] = field(default_factory=dict)
-
-    @classmethod
-    def if_unchanged(cls, stored: Any) -> "Sources | None":
-        """From their stored form, which may be damaged."""
-        try:
-            sources = cls(**stored)
-            same_files = all(stamp(path) == then for path, then in sources.files.items())
-            same = same_files and all(locate(name) == then for name, then in sources.packages.items())
-        except (TypeError, ValueError, AttributeError):
-            return None
-        return sources if same and sources.files else None

@@ -1,4 +1,18 @@
-"""Choosing backends, a layout and a page size for a spec."""
+"""Choosing a backend for each phase, a layout and a page size for a spec.
+
+`resolver` makes the choice, from these parts:
+
+    request        what the caller and the environment ask for
+    plugins        backends that installed packages add to the registry
+    cache_layout   the layout and page size, which both phases share
+    tuning         timings stored by `attnmux tune`, which override the order of priority
+    probe          tests a chosen backend against the reference, and remembers the verdict
+    probe_runner   runs those tests in a child process
+    loading        imports a chosen backend
+    report         the result, `Selection`
+
+`disk_cache` stores the records of `plugins`, `tuning` and `probe`. Importing this package imports no torch.
+"""
 
 from attnmux.selection.report import Selection
 from attnmux.selection.request import Options

@@ -1,4 +1,7 @@
-"""Records in the user's cache folder. One that is missing, damaged or of another format reads as absent."""
+"""The disk cache: JSON records in the user's cache folder, with a subfolder for each kind of record.
+
+A record that is missing, damaged or of another format reads as absent.
+"""
 
 import contextlib
 import hashlib
@@ -14,10 +17,10 @@ import platformdirs
 
 from attnmux.options import variable
 
-# Each kind of record has a folder, and the version of its format.
 FORMATS = {"verdicts": 1, "plugins": 1, "tuning": 1}
+"""The kinds of record, each with the version of its format."""
 _OWN_FILE = re.compile(r"[0-9a-f]{32}\.(json|lock|[0-9a-f]{32}\.part)")
-_unsaved: dict[Path, dict[str, Any]] = {}  # What the folder could not take, or must not.
+_in_memory: dict[Path, dict[str, Any]] = {}  # Records that could not be written, or must not be.
 
 
 def folder() -> Path:
@@ -30,25 +33,25 @@ def folder() -> Path:
 
 
 class Record:
+    """One file of the disk cache. It is named after a hash of `key`, and holds the key beside its content."""
+
     def __init__(self, kind: str, key: dict[str, Any]) -> None:
         text = json.dumps(key, sort_keys=True)
         self._header = {"format": FORMATS[kind], "key": json.loads(text)}
         self.path = folder() / kind / f"{hashlib.sha256(text.encode()).hexdigest()[:32]}.json"
 
-    def read(self) -> dict[str, Any] | None:
-        if self.path in _unsaved:
-            return _unsaved[self.path]
-        try:
+    def read(self) -> dict[str, Any]:
+        """The content, which is empty if the record is absent. The caller must check each value in it."""
+        if self.path in _in_memory:
+            return _in_memory[self.path]
+        with contextlib.suppress(OSError, ValueError, RecursionError):
             found = json.loads(self.path.read_bytes())
-        except (OSError, ValueError, RecursionError):
-            return None
-        ours = isinstance(found, dict) and all(
-            found.get(name) == value for name, value in self._header.items()
-        )
-        return found if ours else None
+            if isinstance(found, dict) and all(found.get(name) == x for name, x in self._header.items()):
+                return found
+        return {}
 
     def write(self, content: dict[str, Any]) -> None:
-        """All of it, or nothing and an OSError."""
+        """Replaces the file atomically. Raises OSError, and then leaves the old file as it was."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
         part = self.path.with_suffix(f".{uuid.uuid4().hex}.part")
         try:
@@ -58,16 +61,19 @@ class Record:
             part.unlink(missing_ok=True)
 
     def remember(self, content: dict[str, Any], on_disk: bool = True) -> None:
-        """For this process at least."""
-        _unsaved[self.path] = content
+        """Like `write`, but keeps the content in this process if writing fails or `on_disk` is false."""
+        _in_memory[self.path] = content
         if on_disk:
             with contextlib.suppress(OSError):
                 self.write(content)
-                _unsaved.pop(self.path, None)
+                _in_memory.pop(self.path, None)
 
     @contextlib.contextmanager
     def turn(self, seconds: float) -> Iterator[None]:
-        """Waits for others who work on this record. Without a lock in time, the work is done twice."""
+        """Takes a file lock, so that processes which would all make this record take turns.
+
+        If the lock cannot be had in time, this goes on without it, and the work is merely done twice.
+        """
         import filelock
 
         with contextlib.ExitStack() as stack:
@@ -78,7 +84,7 @@ class Record:
 
 
 def files(kind: str) -> list[Path]:
-    """Only attnmux's own, since the folder may be one that the user keeps other things in."""
+    """attnmux's own files of this kind. The user may keep other things in the same folder."""
     return sorted(file for file in (folder() / kind).glob("*") if _OWN_FILE.fullmatch(file.name))
 
 
@@ -87,9 +93,9 @@ def count(kind: str) -> int:
 
 
 def clear() -> dict[str, int]:
-    """Returns how many records of each kind there were."""
+    """Deletes every record, and returns how many there were of each kind."""
     counts = {kind: count(kind) for kind in FORMATS}
-    _unsaved.clear()
+    _in_memory.clear()
     for kind in FORMATS:
         for file in files(kind):
             file.unlink(missing_ok=True)

@@ -1,27 +1,31 @@
-"""Prober a backend on the spec that it is about to serve, and remembering the verdict."""
+"""The probe: testing a backend against the reference before it first serves a spec.
+
+A probe runs one conformance case for each stage (see `probe_runner`), on random batches, in a child process.
+The result of a stage is its verdict. Verdicts go into the disk cache with a fingerprint of the code that they
+came from, so a later `build` starts no process until that code changes.
+"""
 
 import contextlib
 import hashlib
 import os
 import sys
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from attnmux import hardware
 from attnmux.backends.limits import PHASES
 from attnmux.backends.registry import Entry
 from attnmux.errors import FallbackWarning, InputError, describe
-from attnmux.isolation.fingerprint import Sources, locate
+from attnmux.isolation.fingerprint import Fingerprint, locate
 from attnmux.options import probe_timeout
 from attnmux.selection.disk_cache import Record
 from attnmux.selection.loading import LOAD_FAILURE, load
 from attnmux.selection.probe_runner import (
     MIXED,
+    CannotProbe,
     ConformanceCase,
-    OutOfReach,
-    absence,
-    by_value,
+    missing_package,
+    pickle_if_unimportable,
     run_cases,
     stages_for,
 )
@@ -31,122 +35,53 @@ from attnmux.specs import Spec
 if TYPE_CHECKING:
     import torch
 
-# These decide which native code a backend gets.
-_VARIABLES = (
+    from attnmux.backends.protocol import Backend
+
+# These variables decide which native code a backend gets, so a verdict holds only for their values.
+_KEYED_VARIABLES = (
     *("LD_LIBRARY_PATH", "LD_PRELOAD", "DYLD_LIBRARY_PATH", "CUDA_HOME", "ROCM_PATH", "CC", "CXX"),
     *("TRITON_INTERPRET", "ATTNMUX_CPU_ISA", "ATTNMUX_USE_TRTLLM", "FLASHINFER_CUBIN_DIR"),
 )
-Verdicts = dict[str, str | None]  # By stage: the failure, or None for a pass.
-
-
-class Findings(NamedTuple):
-    failures: dict[str, str]  # Of each phase that the backend must not serve.
-    remembered: bool = False
-
-
-def probe(
-    entry: Entry,
-    spec: Spec,
-    device: "torch.device",
-    layout: str,
-    page_size: int,
-    phases: Sequence[str],
-    afresh: bool,
-) -> Findings:
-    """Raises OutOfReach if the backend cannot be tried."""
-    if device.type == "meta":
-        raise OutOfReach("the meta device holds no values")
-    if missing := absence(entry.target):
-        return Findings(dict.fromkeys(phases, missing))
-    pickled = by_value(entry.target)
-    origin = (
-        locate(entry.target.partition(":")[0]) if pickled is None else hashlib.sha256(pickled).hexdigest()
-    )
-    features = entry.limits.features
-    trial = ConformanceCase(spec, layout, page_size, MIXED, "key_ranges" in features)
-    trial = replace(trial, on_device="on_device" in features, crowd=entry.crowd)
-    record, stages = Record("verdicts", _key(entry.target, origin, trial, device)), stages_for(phases)
-
-    verdicts, sources = ({}, Sources()) if afresh else _recall(record)
-    remembered = not _open(stages, verdicts)
-    if not remembered:
-        # A pickle differs from one process to the next, so its verdict is of no use to others.
-        is_shared = pickled is None
-        with record.turn(60 + 4 * probe_timeout()) if is_shared else contextlib.nullcontext():
-            verdicts, sources = ({}, Sources()) if afresh else _recall(record)
-            lasting, trials = dict(verdicts), [replace(trial, stage=x) for x in _open(stages, verdicts)]
-            with contextlib.closing(run_cases(entry.target, str(device), trials, sources)) as outcomes:
-                while pending := _open(stages, verdicts):
-                    outcome = next(outcomes)
-                    verdicts[pending[0]] = outcome.failure
-                    if outcome.lasting:
-                        lasting[pending[0]] = outcome.failure
-            if trials and lasting:
-                record.remember({"verdicts": lasting, "sources": vars(sources)}, on_disk=is_shared)
-
-    failures = {phase: failure for phase in phases if (failure := verdicts[phase])}
-    if not failures and MIXED in stages and (failure := verdicts[MIXED]):
-        failures = {"prefill": failure}  # Serving one phase, it never gets such a plan.
-    return Findings(failures, remembered)
-
-
-def _open(stages: list[str], verdicts: Verdicts) -> list[str]:
-    """Once a phase has failed, how the backend does with both no longer matters."""
-    has_failed = any(verdicts.get(stage) for stage in stages)
-    return [stage for stage in stages if stage not in verdicts and not (stage == MIXED and has_failed)]
-
-
-def _key(target: str, origin: str | None, trial: ConformanceCase, device: "torch.device") -> dict[str, Any]:
-    import torch
-
-    return {
-        "backend": [target, origin, trial.key_ranges, trial.on_device],
-        "spec": [type(trial.spec).__name__, vars(trial.spec), trial.layout, trial.page_size],
-        "device": [str(device), *hardware.hardware_of(device)],
-        "software": [sys.prefix, sys.version, torch.__version__, torch.version.git_version],
-        "variables": {name: os.environ[name] for name in _VARIABLES if name in os.environ},
-    }
-
-
-def _recall(record: Record) -> tuple[Verdicts, Sources]:
-    stored = record.read() or {}
-    verdicts, sources = stored.get("verdicts"), Sources.if_unchanged(stored.get("sources"))
-    if sources is None or not isinstance(verdicts, dict):
-        return {}, Sources()
-    return {stage: x for stage, x in verdicts.items() if x is None or (x and isinstance(x, str))}, sources
-
-
-if TYPE_CHECKING:
-    import torch
-
-    from attnmux.backends.protocol import Backend
+Verdicts = dict[str, str | None]
+"""For each stage, the failure, or None for a pass."""
 
 
 class Prober:
-    """Without a device, everything passes."""
+    """Probes and loads the backends of one selection, and collects what goes wrong.
+
+    Args:
+        spec: What the backends are to serve.
+        device: Where they are to serve it. With None, for absent hardware, nothing is probed or loaded.
+        validate: True to probe every backend afresh, False to probe none, and None to probe those that are
+            not trusted and have no remembered verdict.
+
+    Attributes:
+        failures: The reason why a backend must not serve a phase, by its name and that phase.
+        remembered: The names of the backends whose failure came from the disk cache.
+        unprobed: By name, the reason why a backend that needs a probe could not have one.
+        loaded: The backends that have been loaded, by name.
+    """
 
     def __init__(self, spec: Spec, device: "torch.device | None", validate: bool | None) -> None:
         self._spec, self._device, self._validate = spec, device, validate
         self._passed: set[tuple[str, str, int, str]] = set()
-        self.failures: dict[tuple[str, str], str] = {}  # By name and phase.
-        self.remembered: set[str] = set()  # Backends that failed on an earlier occasion.
-        self.out_of_reach: dict[str, str] = {}
+        self.failures: dict[tuple[str, str], str] = {}
+        self.remembered: set[str] = set()
+        self.unprobed: dict[str, str] = {}
         self.loaded: dict[str, Backend[Any]] = {}
 
     def probes(self, setup: Setup) -> bool:
-        """False after noting a failure."""
+        """Probes the setup's backends. Returns False as soon as one fails, having noted it in `failures`."""
         for entry in dict.fromkeys(setup.backends.values()):
             phases = [phase for phase, chosen in setup.backends.items() if chosen is entry]
-            keys = {(entry.name, setup.layout, setup.page_size, x) for x in (*phases, " ".join(phases))}
+            keys = {(entry.name, setup.layout, setup.page_size, stage) for stage in stages_for(phases)}
             if self._device is None or not self._needs_probe(entry) or keys <= self._passed:
                 continue
-            afresh = self._validate is True
             try:
-                failures, remembered = probe(entry, self._spec, self._device, *setup[1:], phases, afresh)
-                self.remembered |= {entry.name} if failures and remembered else set()
-            except OutOfReach as reason:
-                failures = dict.fromkeys(phases if afresh else (), f"could not be probed: {reason}")
-                self.out_of_reach[entry.name] = str(reason)
+                failures = self._probe(entry, self._device, setup, phases)
+            except CannotProbe as reason:
+                failures = dict.fromkeys(phases if self._validate else (), f"could not be probed: {reason}")
+                self.unprobed[entry.name] = str(reason)
             if failures:
                 self.failures |= {(entry.name, phase): failure for phase, failure in failures.items()}
                 return False
@@ -154,29 +89,96 @@ class Prober:
         return True
 
     def loads(self, setup: Setup) -> bool:
+        """Loads the setup's backends. Returns False as soon as one fails, having noted it in `failures`."""
         for entry in setup.backends.values():
             try:
                 if self._device is not None and entry.name not in self.loaded:
                     self.loaded[entry.name] = load(entry.target, self._spec, self._device)
-            except (InputError, FallbackWarning):  # The user's own setting, or warning made an error.
+            except (InputError, FallbackWarning):  # The user's setting is bad, or makes warnings errors.
                 raise
             except (Exception, SystemExit) as error:
                 self.failures |= {(entry.name, phase): LOAD_FAILURE + describe(error) for phase in PHASES}
                 return False
         return True
 
-    def _needs_probe(self, entry: Entry) -> bool:
-        return not (entry.trusted or self._interprets(entry)) if self._validate is None else self._validate
+    def status(self, entry: Entry) -> str:
+        """What the selection says about a chosen backend's probe. It is empty where none is expected."""
+        if self._device is not None and self._needs_probe(entry):
+            return f"not probed: {self.unprobed[entry.name]}" if entry.name in self.unprobed else "probed"
+        if entry.trusted:
+            return ""
+        if self._device is None:
+            return "not probed: the hardware is not here"
+        return f"not probed: {'it is interpreted' if self._is_interpreted(entry) else 'validation is off'}"
 
-    def _interprets(self, entry: Entry) -> bool:
-        """A probe would then take minutes."""
+    def _needs_probe(self, entry: Entry) -> bool:
+        if self._validate is not None:
+            return self._validate
+        return not entry.trusted and not self._is_interpreted(entry)
+
+    def _is_interpreted(self, entry: Entry) -> bool:
+        """Whether a GPU backend runs in its interpreter here, where a probe would take minutes."""
         return entry.interpreter is not None and self._device is not None and self._device.type == "cpu"
 
-    def note_for(self, entry: Entry) -> str:
-        """Of a backend that serves."""
-        if self._device is None:
-            return "" if entry.trusted else "not probed: the hardware is not here"
-        if not self._needs_probe(entry):
-            cause = "it is interpreted" if self._interprets(entry) else "validation is off"
-            return "" if entry.trusted else f"not probed: {cause}"
-        return f"not probed: {self.out_of_reach[entry.name]}" if entry.name in self.out_of_reach else "probed"
+    def _probe(self, entry: Entry, device: "torch.device", setup: Setup, phases: list[str]) -> dict[str, str]:
+        """The failure of each phase that the backend must not serve. Raises CannotProbe."""
+        if device.type == "meta":
+            raise CannotProbe("the meta device holds no values")
+        if missing := missing_package(entry.target):
+            return dict.fromkeys(phases, missing)
+        pickled, stages = pickle_if_unimportable(entry.target), stages_for(phases)
+        case = ConformanceCase.for_backend(entry, self._spec, setup.layout, setup.page_size, MIXED)
+        record = Record("verdicts", _key(entry.target, pickled, case, device))
+
+        verdicts, _ = self._recall(record)
+        is_remembered = not _pending(stages, verdicts)
+        if not is_remembered:
+            # A pickle differs from one process to the next, so its verdict is of no use to others.
+            is_shared = pickled is None
+            with record.turn(60 + 4 * probe_timeout()) if is_shared else contextlib.nullcontext():
+                verdicts, fingerprint = self._recall(record)  # Another process may have probed meanwhile.
+                to_remember = dict(verdicts)
+                cases = [replace(case, stage=stage) for stage in _pending(stages, verdicts)]
+                with contextlib.closing(run_cases(entry.target, str(device), cases, fingerprint)) as outcomes:
+                    while pending := _pending(stages, verdicts):
+                        outcome = next(outcomes)
+                        verdicts[pending[0]] = outcome.failure
+                        if outcome.lasting:
+                            to_remember[pending[0]] = outcome.failure
+                if cases and to_remember:
+                    record.remember({"verdicts": to_remember, "sources": vars(fingerprint)}, is_shared)
+
+        failures = {phase: failure for phase in phases if (failure := verdicts[phase])}
+        if not failures and MIXED in stages and (failure := verdicts[MIXED]):
+            failures = {"prefill": failure}  # Left with decode alone, the backend never gets a mixed plan.
+        if failures and is_remembered:
+            self.remembered.add(entry.name)
+        return failures
+
+    def _recall(self, record: Record) -> tuple[Verdicts, Fingerprint]:
+        """The record's verdicts that still hold, and their fingerprint. `validate=True` trusts none."""
+        stored = {} if self._validate else record.read()
+        verdicts, fingerprint = stored.get("verdicts"), Fingerprint.if_unchanged(stored.get("sources"))
+        if fingerprint is None or not isinstance(verdicts, dict):
+            return {}, Fingerprint()
+        return {key: x for key, x in verdicts.items() if x is None or (x and isinstance(x, str))}, fingerprint
+
+
+def _pending(stages: list[str], verdicts: Verdicts) -> list[str]:
+    """The stages that still need a verdict. Once a phase has failed, the mixed stage no longer matters."""
+    has_failed = any(verdicts.get(stage) for stage in stages)
+    return [stage for stage in stages if stage not in verdicts and not (stage == MIXED and has_failed)]
+
+
+def _key(target: str, pickled: bytes | None, case: ConformanceCase, device: "torch.device") -> dict[str, Any]:
+    """All that a verdict depends on, apart from the files in its fingerprint."""
+    import torch
+
+    origin = locate(target.partition(":")[0]) if pickled is None else hashlib.sha256(pickled).hexdigest()
+    return {
+        "backend": [target, origin, case.key_ranges, case.on_device],
+        "spec": [type(case.spec).__name__, vars(case.spec), case.layout, case.page_size],
+        "device": [str(device), *hardware.hardware_of(device)],
+        "software": [sys.prefix, sys.version, torch.__version__, torch.version.git_version],
+        "variables": {name: os.environ[name] for name in _KEYED_VARIABLES if name in os.environ},
+    }

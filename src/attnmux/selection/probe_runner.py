@@ -1,74 +1,146 @@
-"""Comparing a backend with the reference in a child process: what the probe, `check` and `doctor` share."""
+"""Running conformance cases in a child process, for the probe, `attnmux check` and `attnmux doctor`.
+
+This is the parent's side. The child's side is `attnmux.testing.runner.run_in_child`, which is named here only
+by an import string, since `testing` imports torch and is built on selection.
+"""
 
 import sys
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
+from attnmux.backends.gpu_registry import OFFLINE
+from attnmux.backends.registry import Entry
 from attnmux.errors import AttnmuxError, describe
-from attnmux.isolation.fingerprint import Sources, locate, origin_of
+from attnmux.isolation.fingerprint import Fingerprint, locate, origin_of
 from attnmux.options import probe_timeout
 from attnmux.selection.loading import LOAD_FAILURE
 from attnmux.specs import Spec
 
-MIXED = "mixed"  # The stage in which one backend gets both phases in one plan.
+MIXED = "mixed"
+_IN_CHILD = "attnmux.testing.runner:run_in_child"
 
 
 @dataclass(frozen=True)
 class ConformanceCase:
+    """One comparison of a backend with the reference, on the random batches of `testing.scenarios`.
+
+    Attributes:
+        stage: What the backend serves in this case: "prefill", "decode", or MIXED for both in one plan.
+        key_ranges: Whether the backend declares this feature, so that it is tested too.
+        thorough: Whether to add the slower batches, which the conformance suite runs and a probe does not.
+        on_device: Whether the backend declares this feature.
+        large_batch: A number of decoding sequences at which the backend takes another path, or 0.
+    """
+
     spec: Spec
     layout: str
     page_size: int
-    stage: str  # A phase, or MIXED.
-    key_ranges: bool  # Whether the backend declares them.
-    thorough: bool = False  # The conformance suite's, with more than a probe needs.
-    on_device: bool = False  # Whether the backend declares it.
-    crowd: int = 0  # As the backend's entry has it.
+    stage: str
+    key_ranges: bool
+    thorough: bool = False
+    on_device: bool = False
+    large_batch: int = 0
+
+    @classmethod
+    def for_backend(cls, entry: Entry, spec: Spec, layout: str, page_size: int, stage: str) -> Self:
+        """The case that a probe runs, given what the backend declares."""
+        key_ranges, on_device = (name in entry.limits.features for name in ("key_ranges", "on_device"))
+        return cls(spec, layout, page_size, stage, key_ranges, on_device=on_device, large_batch=entry.crowd)
 
     def failed(self, cause: str) -> str:
         return f"failed in {'a batch of both phases' if self.stage == MIXED else self.stage}: {cause}"
 
 
 class Outcome(NamedTuple):
+    """The result of one case.
+
+    Attributes:
+        failure: What went wrong, or None for a pass.
+        lasting: Whether the result holds for as long as the code's files stay the same, so that it may be
+            remembered. It is false for a time-out, a lack of memory and the like.
+        detail: The backend's `detail`.
+    """
+
     failure: str | None
-    lasting: bool = True  # False for a time-out, a lack of memory and the like.
-    detail: str = ""  # The backend's own.
+    lasting: bool = True
+    detail: str = ""
 
 
-class OutOfReach(AttnmuxError):
-    """No child can get at the backend's code. The text says why."""
+class CannotProbe(AttnmuxError):
+    """The backend cannot be run in a child process, which is not its fault. The text says why."""
 
 
 def stages_for(phases: Sequence[str]) -> list[str]:
+    """The stages in which to test a backend that serves these phases."""
     return [*phases, MIXED] if len(set(phases)) > 1 else list(phases)
 
 
-def by_value(target: str) -> bytes | None:
+def run_cases(
+    target: str, device: str, cases: Sequence[ConformanceCase], fingerprint: Fingerprint | None = None
+) -> Generator[Outcome, None, None]:
+    """Yields an outcome for each case. A crash or a hang fails one case, and a new child runs the rest.
+
+    The code that the children load is added to `fingerprint`. Raises CannotProbe.
+    """
+    from attnmux.isolation.process import Child, Ended, interpreter
+
+    if missing := missing_package(target):
+        yield from [Outcome(missing)] * len(cases)
+        return
+    if not interpreter():
+        raise CannotProbe("this program has no Python interpreter to start")
+    module, _, attribute = target.partition(":")
+    pickled, seconds, done, is_from_files = pickle_if_unimportable(target), probe_timeout(), 0, True
+    while remaining := cases[done:]:
+        child = Child(_IN_CHILD, (pickled or target, device, remaining), module, seconds, OFFLINE)
+        child.fingerprint = fingerprint or child.fingerprint
+        # If the child ends now, this many cases fail, with a message that starts with this prefix.
+        affected, prefix = len(remaining), "could not be probed: "
+        try:
+            with child:
+                prefix = LOAD_FAILURE
+                match child.receive():
+                    case ["unimportable", why, _] if pickled is not None:
+                        raise CannotProbe(
+                            f"a child process cannot import {module}, and unpickling gave {why}"
+                        )
+                    case ["absent" | "unimportable", _, _] if hasattr(sys.modules.get(module), attribute):
+                        # This process has the backend nonetheless, so it was made in a way no file shows.
+                        pickled, is_from_files = _pickle_by_value(target), False
+                        continue
+                    case ["absent", _, _]:
+                        raise CannotProbe(f"only this process's import hooks can find {module}")
+                    case ["unimportable", why, lasting]:
+                        raise Ended(why, lasting)
+                for case in remaining:
+                    affected, prefix = 1, case.failed("it ")
+                    failure, lasting, detail, needs_new_child = child.receive()
+                    done += 1
+                    yield Outcome(failure, lasting and is_from_files, detail)
+                    if needs_new_child:
+                        break
+        except Ended as ended:
+            done += affected
+            yield from [Outcome(f"{prefix}{ended}", ended.lasting and is_from_files)] * affected
+
+
+def missing_package(target: str) -> str | None:
+    """The failure of a backend whose package is not there at all. It takes no child to find that."""
+    module = target.partition(":")[0]
+    if module in sys.modules or locate(module) is not None:
+        return None
+    return f"{LOAD_FAILURE}ModuleNotFoundError: No module named {module.partition('.')[0]!r}"
+
+
+def pickle_if_unimportable(target: str) -> bytes | None:
     """The pickled code of a backend that a child cannot import, such as one in a script or a notebook."""
     name = target.partition(":")[0]
-    return None if name not in sys.modules or _is_importable(name) else _pickled(target)
-
-
-def _pickled(target: str) -> bytes:
-    import cloudpickle
-
-    name, _, attribute = target.partition(":")
-    module = sys.modules[name]
-    is_new = module.__name__ not in cloudpickle.list_registry_pickle_by_value()
-    try:
-        cloudpickle.register_pickle_by_value(module)
-        pickled: bytes = cloudpickle.dumps(getattr(module, attribute))
-    except Exception as error:  # Any object's own code may run here.
-        raise OutOfReach(
-            f"a child process cannot import {name}, and pickling gave {describe(error)}"
-        ) from error
-    finally:
-        if is_new and module.__name__ in cloudpickle.list_registry_pickle_by_value():
-            cloudpickle.unregister_pickle_by_value(module)
-    return pickled
+    return None if name not in sys.modules or _is_importable(name) else _pickle_by_value(target)
 
 
 def _is_importable(name: str) -> bool:
+    """Whether a child would get the same module as this process has, simply by importing it."""
     spec, top = (getattr(sys.modules.get(x), "__spec__", None) for x in (name, name.partition(".")[0]))
     # Importing a module that is still running would run the caller's program again.
     if name == "__main__" or spec is None or getattr(spec, "_initializing", False):
@@ -76,59 +148,19 @@ def _is_importable(name: str) -> bool:
     return bool(spec.has_location) and origin_of(top) == locate(name)
 
 
-def absence(target: str) -> str | None:
-    """The failure of a backend whose package is not there at all, which takes no child to find."""
-    module = target.partition(":")[0]
-    if module in sys.modules or locate(module) is not None:
-        return None
-    return f"{LOAD_FAILURE}ModuleNotFoundError: No module named {module.partition('.')[0]!r}"
+def _pickle_by_value(target: str) -> bytes:
+    """Pickles the backend's code itself, where an ordinary pickle would hold only its name."""
+    import cloudpickle
 
-
-def run_cases(
-    target: str, device: str, trials: Sequence[ConformanceCase], sources: Sources | None = None
-) -> Generator[Outcome, None, None]:
-    """An outcome for each trial. A crash or a hang costs one trial, and a new child does the rest.
-
-    The files that the children load are added to `sources`.
-    """
-    from attnmux.isolation.process import Child, Ended, interpreter
-
-    if missing := absence(target):
-        yield from [Outcome(missing)] * len(trials)
-        return
-    if not interpreter():
-        raise OutOfReach("this program has no Python interpreter to start")
-    module, _, attribute = target.partition(":")
-    pickled, seconds, done, from_files = by_value(target), probe_timeout(), 0, True
-    while done < len(trials):
-        child = Child(
-            "attnmux.testing.runner:examine", (pickled or target, device, trials[done:]), module, seconds
-        )
-        child.sources = sources or child.sources
-        prefix, affected = "could not be probed: ", len(trials) - done
-        try:
-            with child:
-                prefix = LOAD_FAILURE
-                match child.receive():
-                    case ["unimportable", cause, _] if pickled is not None:
-                        raise OutOfReach(
-                            f"a child process cannot import {module}, and unpickling gave {cause}"
-                        )
-                    case ["absent" | "unimportable", _, _] if hasattr(sys.modules.get(module), attribute):
-                        # This process has it nonetheless, so it was made in a way that no file shows.
-                        pickled, from_files = _pickled(target), False
-                        continue
-                    case ["absent", _, _]:
-                        raise OutOfReach(f"only this process's import hooks can find {module}")
-                    case ["unimportable", cause, lasting]:
-                        raise Ended(cause, lasting)
-                for trial in trials[done:]:
-                    prefix, affected = trial.failed("it "), 1
-                    failure, lasting, detail, is_spent = child.receive()
-                    done += 1
-                    yield Outcome(failure, lasting and from_files, detail)
-                    if is_spent:
-                        break
-        except Ended as ended:
-            done += affected
-            yield from [Outcome(f"{prefix}{ended}", ended.lasting and from_files)] * affected
+    name, _, attribute = target.partition(":")
+    module = sys.modules[name]
+    was_registered = module.__name__ in cloudpickle.list_registry_pickle_by_value()
+    try:
+        cloudpickle.register_pickle_by_value(module)
+        return bytes(cloudpickle.dumps(getattr(module, attribute)))
+    except Exception as error:  # Any object's own code may run here.
+        why = describe(error)
+        raise CannotProbe(f"a child process cannot import {name}, and pickling gave {why}") from error
+    finally:
+        if not was_registered and module.__name__ in cloudpickle.list_registry_pickle_by_value():
+            cloudpickle.unregister_pickle_by_value(module)

@@ -1,4 +1,4 @@
-"""What was chosen, and why nothing else was."""
+"""The result of selection: what was chosen, and why nothing else was."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,37 +13,71 @@ OTHER_FAMILY = "does not serve the "
 
 @dataclass(frozen=True)
 class Choice:
-    """One phase's backend. `source` is "argument", "ATTNMUX_BACKEND", "tuning" or "priority"."""
+    """The backend that serves one phase, as `Selection.prefill` and `Selection.decode` give it.
+
+    `str()` of it is one line, such as "cpu [avx2] (by priority)" or "mine (by argument; probed)". The square
+    brackets hold the backend's own `detail`.
+
+    Attributes:
+        backend: The backend's registered name, in lower case.
+        source: What decided the choice. It is the first of these that applies: "argument" (the `backend`
+            option), "ATTNMUX_BACKEND", "tuning" (the timings of `attnmux tune`) or "priority".
+    """
 
     backend: str
     source: str
     _detail: str = ""
     _rejected: tuple[tuple[str, tuple[str, ...]], ...] = ()
-    _probe: str = ""  # "probed", or "not probed" and why. Empty for a backend that needs none.
+    _probe: str = ""
 
     @property
     def rejected(self) -> Mapping[str, tuple[str, ...]]:
-        """Every other backend, with its reasons."""
+        """A read-only mapping from the name of every other backend to the reasons why it does not serve.
+
+        The reasons are text for people, such as ("lower priority than cpu",). A broken plugin is listed too,
+        and so is an unknown name that was asked for.
+        """
         return MappingProxyType(dict(self._rejected))
 
     def __str__(self) -> str:
         detail, probe = self._detail and f" [{self._detail}]", self._probe and f"; {self._probe}"
         return f"{self.backend}{detail} (by {self.source}{probe})"
 
-    def _lines(self) -> list[str]:
-        """Backends for another kind of device or family share a line."""
+    def _rejection_lines(self) -> list[str]:
+        """A line for each rejected backend. Those for another kind of device or family share one."""
         lines: list[str] = []
-        elsewhere: dict[str, list[str]] = {}
+        shared: dict[str, list[str]] = {}
         for name, reasons in self._rejected:
             if reasons[0].startswith((OTHER_DEVICE, OTHER_FAMILY)):
-                elsewhere.setdefault(reasons[0], []).append(name)
+                shared.setdefault(reasons[0], []).append(name)
             else:
                 lines.append(f"not {name}: {'; '.join(reasons)}")
-        return lines + [f"not {', '.join(names)}: {reason}" for reason, names in elsewhere.items()]
+        return lines + [f"not {', '.join(names)}: {reason}" for reason, names in shared.items()]
 
 
 @dataclass(frozen=True, repr=False)
 class Selection:
+    """The backends, layout and page size that were chosen for a spec, with the reasons.
+
+    `attnmux.select` returns one, and every attention has one as `attn.selection`. It cannot be changed, and
+    is not meant to be constructed. `print()` shows the whole explanation, and `repr()` a line.
+
+    Attributes:
+        prefill: The `Choice` for sequences with several new tokens. A `Choice` has `backend` (a name),
+            `source` (what decided it) and `rejected` (the reasons against every other backend).
+        decode: The `Choice` for sequences with one new token.
+        layout: The order of the axes in a page of keys or values: "NHD" for [tokens, heads, dim], or "HND"
+            for [heads, tokens, dim]. It matters only to the dense and neo families.
+        page_size: The number of tokens in a page. It matters only to a spec with a paged cache.
+
+    Example:
+        >>> selection = attnmux.select(attnmux.DenseSpec(heads=8, head_dim=64), backend="prefill=sdpa")
+        >>> selection.prefill.backend, selection.prefill.source
+        ('sdpa', 'argument')
+        >>> selection.prefill.rejected["cpu"]
+        ('argument names sdpa',)
+    """
+
     prefill: Choice
     decode: Choice
     layout: str
@@ -56,7 +90,14 @@ class Selection:
     _validate: bool | None = field(default=None, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
-        """The same as plain data, ready for JSON."""
+        """The selection as plain data, ready for `json.dumps`.
+
+        Returns:
+            A dict with "family", "spec" (its fields), "platform", "prefill", "decode", "layout",
+            "layout_source", "page_size" and "page_size_source". Each phase is a dict with "backend",
+            "detail", "source", "probe" and "rejected". "probe" is "probed", or "not probed: " and the
+            reason, or empty for a backend that needs no probe. "rejected" maps names to lists of reasons.
+        """
         return {
             "family": self._spec.family,
             "spec": dict(vars(self._spec)),
@@ -77,16 +118,6 @@ class Selection:
             "page_size_source": self._page_size_source,
         }
 
-    def _summary(self) -> str:
-        storage = "".join(f", {what} {value}" for what, value, _ in self._storage())
-        return f"{self._spec} on {self._platform}: prefill {self.prefill}, decode {self.decode}{storage}"
-
-    def _storage(self) -> list[tuple[str, object, str]]:
-        """What matters to this spec's cache, if it has one, with each value's source."""
-        layout = [("layout", self.layout, self._layout_source)] if self._spec._has_layout else []
-        pages = [("page size", self.page_size, self._page_size_source)] if self._spec._has_pages else []
-        return [*layout, *pages]
-
     def __repr__(self) -> str:
         return f"<Selection {self._summary()}>"
 
@@ -96,7 +127,16 @@ class Selection:
             phases = {"prefill and decode": self.prefill}
         lines = [f"{self._spec} on {self._platform}"]
         for phase, choice in phases.items():
-            lines.append(f"  {phase}: {choice}")
-            lines += [f"    {line}" for line in choice._lines()]
+            lines += [f"  {phase}: {choice}", *(f"    {line}" for line in choice._rejection_lines())]
         lines += [f"  {what}: {value} (by {source})" for what, value, source in self._storage()]
         return "\n".join(lines)
+
+    def _summary(self) -> str:
+        cache = "".join(f", {what} {value}" for what, value, _ in self._storage())
+        return f"{self._spec} on {self._platform}: prefill {self.prefill}, decode {self.decode}{cache}"
+
+    def _storage(self) -> list[tuple[str, object, str]]:
+        """The layout and the page size, where the spec's cache has them, as (label, value, source)."""
+        layout = [("layout", self.layout, self._layout_source)] if self._spec._has_layout else []
+        pages = [("page size", self.page_size, self._page_size_source)] if self._spec._has_pages else []
+        return [*layout, *pages]

@@ -1,4 +1,4 @@
-"""Picks each phase's backend from the catalog. It knows no backend by name."""
+"""Choosing each phase's backend from the registry. No backend is known here by name."""
 
 import logging
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from attnmux.backends import registry
-from attnmux.backends.limits import facts_of, unmet, wrong_device
+from attnmux.backends.limits import PHASES, facts_of, unmet, wrong_device
 from attnmux.backends.registry import Entry
 from attnmux.errors import InputError, SelectionError, warn_caller, warn_fallback
 from attnmux.hardware import Platform, local_platform, named_platform
@@ -25,9 +25,11 @@ if TYPE_CHECKING:
 
     from attnmux.backends.protocol import Backend
 
+Resolved = tuple[Selection, "dict[str, Backend[Any]]"]
+"""A selection, and the backends that were loaded for it, by name."""
 _logger = logging.getLogger("attnmux")
 # Decode chooses first: it reads the whole cache for each token, so the layout matters most to it.
-_ORDER = ("decode", "prefill")
+_PHASE_ORDER = ("decode", "prefill")
 
 
 def select(
@@ -41,44 +43,79 @@ def select(
     validate: bool | None = None,
     platform: str | None = None,
 ) -> Selection:
-    """What `build` would choose. With `platform`, for absent hardware, from declared limits alone."""
+    """Say which backends, layout and page size `build` would choose, without making the attention.
+
+    Each phase (prefill and decode) gets the backend that is named for it. If none is, it gets the one that
+    `attnmux tune` timed as fastest, or without timings the one of highest priority that can serve the spec.
+    As in `build`, the chosen backends are loaded, and any but `cpu`, `sdpa` and `reference` is first probed:
+    a child process tests it against the reference on random batches, which takes some seconds, once.
+
+    Args:
+        spec: What the attention computes, such as a `DenseSpec`.
+        device: The torch device that it would run on.
+        backend: A backend's name, "auto", or names with a phase or a family as their scope, such as
+            "prefill=sdpa,decode=cpu". Where it names nothing, ATTNMUX_BACKEND applies.
+        layout: "NHD" or "HND". With None, ATTNMUX_KV_LAYOUT or else the backends decide. "auto" is like None,
+            but also lets the timings of `attnmux tune` decide.
+        page_size: The number of tokens in a page. With None the backends decide, and with "auto" the timings
+            of `attnmux tune` may.
+        strict: Whether it is an error, and not a warning, that a named backend cannot serve. The default is
+            ATTNMUX_STRICT, or else False.
+        validate: True probes every chosen backend afresh, and False probes none. The default is
+            ATTNMUX_VALIDATE, or else to probe as described above unless a verdict is remembered.
+        platform: Hardware to answer for in place of `device`, which need not be present: "a100", "l4",
+            "h100", "h200", "b200", "mi300x" or "cpu". The answer then comes from declared limits alone, as if
+            every library were installed. No backend is probed or loaded, and torch is not imported.
+
+    Returns:
+        A `Selection`. Printing it shows the choice, and the reasons against every other backend.
+
+    Raises:
+        InputError: The spec, the device, an option or an environment variable is invalid.
+        SelectionError: No backend can serve the spec, or `strict` is set and a named one cannot.
+
+    Warns:
+        FallbackWarning: A named backend cannot serve, a backend failed its probe or failed to load, or
+            ATTNMUX_KV_LAYOUT was overruled.
+        UserWarning: A backend serves without its probe, because no child process can run it.
+
+    Example:
+        >>> spec = attnmux.DenseSpec(heads=32, kv_heads=8, head_dim=128, dtype="bfloat16")
+        >>> attnmux.select(spec, platform="h100").decode.backend
+        'fa3'
+    """
     hardware = local_platform(device) if platform is None else named_platform(platform)
     return resolve(spec, hardware, Options(backend, layout, page_size, strict, validate))[0]
 
 
 def resolve(
     spec: Spec, platform: Platform, options: Options, warn: Callable[[str], None] = warn_fallback
-) -> "tuple[Selection, dict[str, Backend[Any]]]":
-    """The selection, and the backends that were loaded for it by name."""
+) -> Resolved:
+    """Chooses, probes and loads the backends for a spec. `warn` gets the message of each fallback."""
     if not isinstance(spec, Spec):
-        raise InputError(
-            f"spec must be an attnmux.DenseSpec or another of its specs; got {type(spec).__name__}"
-        )
-    resolver = _Resolver(spec, platform, read_request(spec.family, options))
-    selection = resolver.run(warn)
+        kind = type(spec).__name__
+        raise InputError(f"spec must be an attnmux.DenseSpec or another of its specs; got {kind}")
+    selection, loaded = _Resolver(spec, platform, read_request(spec.family, options)).run(warn)
     _logger.info("%s", selection._summary())
-    return selection, resolver.proving.loaded
+    return selection, loaded
 
 
-def resolve_fallback(
-    selection: Selection, device: "torch.device", feature: str
-) -> "tuple[Selection, dict[str, Backend[Any]]]":
-    """As `resolve`, on the same cache, for the batches that need a feature which a chosen backend lacks."""
-    spec = selection._spec
+def resolve_fallback(selection: Selection, device: "torch.device", feature: str) -> Resolved:
+    """Chooses again, for batches that need a feature which a chosen backend lacks. The cache stays the same.
+
+    Raises SelectionError if no backend has the feature, or if one that lacks it was named under `strict`.
+    """
     for choice in (selection.prefill, selection.decode):
-        entry = registry.find(choice.backend, spec.family)
-        lacks_it = entry is not None and feature not in entry.limits.features
-        if lacks_it and selection._strict and choice.source not in ("priority", "tuning"):
+        entry = registry.find(choice.backend, selection._spec.family)
+        lacks_feature = entry is not None and feature not in entry.limits.features
+        if lacks_feature and selection._strict and choice.source not in ("priority", "tuning"):
             raise SelectionError(f"backend {choice.backend} does not support {feature}")
-    layout, size, validate = selection.layout, selection.page_size, selection._validate
-    resolver = _Resolver(
-        spec, local_platform(device), Request({}, layout, None, size, False, validate, False, False, feature)
-    )
-    return resolver.run(warn_fallback), resolver.proving.loaded
+    request = Request({}, selection.layout, selection.page_size, selection._validate, feature=feature)
+    return _Resolver(selection._spec, local_platform(device), request).run(warn_fallback)
 
 
 def check_options(options: Options, warn: Callable[[str], None]) -> None:
-    """Before any spec is known: refuses invalid options, and reports unknown names as `resolve` will."""
+    """Refuses invalid options and reports unknown names, as `resolve` will, before any spec is known."""
     any_spec = DenseSpec(heads=1, head_dim=1)
     resolver = _Resolver(any_spec, named_platform("cpu"), read_request(any_spec.family, options))
     if not all(registry.named(named.name) for named in resolver.request.named.values()):
@@ -86,61 +123,82 @@ def check_options(options: Options, warn: Callable[[str], None]) -> None:
 
 
 class _Resolver:
+    """One run of selection: attempts until one succeeds, and then the explanation.
+
+    An attempt chooses a setup, and then probes and loads its backends. If one fails, the prober notes it, and
+    the next attempt starts over without it. A probe cannot come earlier, since it needs the layout and the
+    page size, which depend on both phases' backends.
+
+    Each attempt sets these anew:
+        chosen: The backend of each phase, before tuning.
+        rejected: For each phase, the reasons against each backend that was tried for it, by name.
+        cache_layout: What the request and the chosen backends have fixed about the cache.
+        named: By phase, the named backends that can serve.
+        refused: The named backends that cannot, each with the phases that it was named for.
+        setup: The result, after tuning. `layout_source` and `page_size_source` say what decided its cache.
+    """
+
     def __init__(self, spec: Spec, platform: Platform, request: Request) -> None:
         self.spec, self.platform, self.request = spec, platform, request
-        self.broken_plugins = plugins.broken()
+        self.broken_plugins = plugins.broken()  # This also adds the other plugins to the registry.
         self.entries = registry.entries(spec.family)
-        self.ranked = {phase: self._ranked(phase) for phase in _ORDER}
-        self.proving = Prober(spec, platform.device, request.validate)
+        self.ranked = {phase: self._by_priority(phase) for phase in _PHASE_ORDER}
+        self.prober = Prober(spec, platform.device, request.validate)
         self.tuning = None if platform.device is None else Tuning.stored_for(spec, platform.device)
 
-    def _ranked(self, phase: str) -> list[Entry]:
-        facts = facts_of(self.spec, self.platform.device_type, phase, self.platform.gpu)
-        return sorted(self.entries, key=lambda entry: -entry.priority_for(facts))
-
-    def run(self, warn: Callable[[str], None]) -> Selection:
-        # A probe needs the layout and page size, which both phases decide. So a failure starts all over.
+    def run(self, warn: Callable[[str], None]) -> Resolved:
         while not self._attempt():
             pass
-        for warning in [*self._fallbacks(), *self.overruled]:
-            warn(warning)
-        for name, reason in self.proving.out_of_reach.items():
-            if name in self.proving.loaded and self.platform.device_type != "meta":
+        for message in self._fallback_warnings():
+            warn(message)
+        for name, reason in self.prober.unprobed.items():
+            if name in self.prober.loaded and self.platform.device_type != "meta":
                 warn_caller(f"backend {name!r} serves without a probe: {reason}", UserWarning)
-        prefill, decode = map(self._choice, ("prefill", "decode"))
-        sources, options = self.storage_sources, (self.request.strict, self.request.validate)
-        return Selection(prefill, decode, *self.setup[1:], self.spec, self.platform.name, *sources, *options)
+        prefill, decode = map(self._explain, PHASES)
+        cache = self.setup.layout, self.setup.page_size
+        sources = self.layout_source, self.page_size_source
+        options = self.request.strict, self.request.validate
+        selection = Selection(prefill, decode, *cache, self.spec, self.platform.name, *sources, *options)
+        return selection, self.prober.loaded
 
     def _attempt(self) -> bool:
         self._choose()
-        # Tuning starts from what would serve without it, so that has to be proved first.
-        if not self.proving.probes(self.setup):
+        # Tuning compares with the setup that would serve without it, so that one must pass its probe first.
+        if not self.prober.probes(self.setup):
             return False
-        self._follow_tuning()
-        return self.proving.probes(self.setup) and self.proving.loads(self.setup)
+        if self.tuning is not None:
+            self._follow_tuning(self.tuning)
+        return self.prober.probes(self.setup) and self.prober.loads(self.setup)
+
+    def _by_priority(self, phase: str) -> list[Entry]:
+        facts = facts_of(self.spec, self.platform.device_type, phase, self.platform.gpu)
+        return sorted(self.entries, key=lambda entry: -entry.priority_for(facts))
 
     def _choose(self) -> None:
-        """By names, limits and priorities, without the backends that have failed so far."""
-        self.storage = CacheLayout(self.request.layout, "argument", self.request.page_size)
+        """Sets `setup` from names, limits and priorities, without the backends that have failed so far."""
+        request = self.request
+        self.cache_layout = CacheLayout(request.layout, page_size=request.page_size)
         self.chosen: dict[str, Entry] = {}
-        self.rejected: dict[str, dict[str, list[str]]] = {phase: {} for phase in _ORDER}
+        self.rejected: dict[str, dict[str, list[str]]] = {phase: {} for phase in _PHASE_ORDER}
+        self.refused: dict[Named, list[str]] = {}
         # Named backends come first, because a layout that they require wins over the variable's.
-        self.refused = {
-            phase: named
-            for phase in _ORDER
-            if (named := self.request.named.get(phase)) and not self._try_named(phase, named)
-        }
-        if self.refused and self.request.strict:
-            raise SelectionError("; ".join(self._refusal(*item) for item in self._by_request().items()))
-        self.named = {phase: self.request.named[phase] for phase in self.chosen}
-        self.overruled = self._apply_variable_layout()
-        for phase in _ORDER:
+        for phase in _PHASE_ORDER:
+            if (named := request.named.get(phase)) and not self._try_named(phase, named):
+                self.refused.setdefault(named, []).append(phase)
+        if self.refused and request.strict:
+            raise SelectionError("; ".join(map(self._refusal, self.refused)))
+        self.named = {phase: request.named[phase] for phase in self.chosen}
+        if self.cache_layout.layout is None and (layout := request.variable_layout):
+            self.cache_layout = replace(self.cache_layout, layout=layout, layout_source="ATTNMUX_KV_LAYOUT")
+
+        for phase in _PHASE_ORDER:
             if phase not in self.chosen and not any(self._try(phase, entry) for entry in self.ranked[phase]):
-                raise SelectionError(self._nothing_serves(phase))
-        layout, layout_source = self.storage.settle_layout()
-        page_size, page_size_source = self.storage.settle_page_size()
-        self.setup = Setup({phase: self.chosen[phase] for phase in _ORDER}, layout, page_size)
-        self.storage_sources = layout_source, page_size_source
+                lines = "".join(f"\n  {name}: {'; '.join(why)}" for name, why in self.rejected[phase].items())
+                where = f"{self.platform.name} ({phase})"
+                raise SelectionError(f"no backend can serve {self.spec} on {where}:{lines}")
+        layout, self.layout_source = self.cache_layout.settle_layout()
+        page_size, self.page_size_source = self.cache_layout.settle_page_size()
+        self.setup = Setup({phase: self.chosen[phase] for phase in _PHASE_ORDER}, layout, page_size)
 
     def _try_named(self, phase: str, named: Named) -> bool:
         entry = registry.find(named.name, self.spec.family)
@@ -150,21 +208,19 @@ class _Resolver:
         return entry is not None and self._try(phase, entry)
 
     def _try(self, phase: str, entry: Entry) -> bool:
-        reasons = self._reasons(phase, entry, self.storage)
-        if reasons:
+        """Chooses the backend for the phase if it can serve, and otherwise notes the reasons."""
+        if reasons := self._reasons_against(phase, entry, self.cache_layout):
             self.rejected[phase][entry.name] = reasons
         else:
-            self.chosen[phase], self.storage = entry, self.storage.including(entry)
+            self.chosen[phase], self.cache_layout = entry, self.cache_layout.including(entry)
         return not reasons
 
-    def _reasons(self, phase: str, entry: Entry, storage: CacheLayout) -> list[str]:
-        platform, feature = self.platform, self.request.feature
-        if self.spec.family not in entry.families:
-            return [
-                *wrong_device(entry.limits, platform.device_type),
-                f"{OTHER_FAMILY}{self.spec.family} family",
-            ]
-        if failure := self.proving.failures.get((entry.name, phase)):
+    def _reasons_against(self, phase: str, entry: Entry, cache_layout: CacheLayout) -> list[str]:
+        """Why the backend cannot serve this phase on this cache. The list is empty if it can."""
+        platform, family, feature = self.platform, self.spec.family, self.request.feature
+        if family not in entry.families:
+            return [*wrong_device(entry.limits, platform.device_type), f"{OTHER_FAMILY}{family} family"]
+        if failure := self.prober.failures.get((entry.name, phase)):
             return [failure]
         reasons = unmet(entry.limits, self.spec, platform.device_type, phase, platform.gpu)
         if feature is not None and feature not in entry.limits.features:
@@ -172,121 +228,98 @@ class _Resolver:
         # Only a backend that could serve is looked for on the disk.
         if not reasons and (absent := switched_off(entry) if platform.device is None else unavailable(entry)):
             return [absent]
-        return reasons + storage.conflicts(entry)
+        return reasons + cache_layout.conflicts(entry)
 
-    def _apply_variable_layout(self) -> list[str]:
-        wanted, storage = self.request.variable_layout, self.storage
-        if wanted is None or wanted == storage.layout:
-            return []
-        if storage.layout is None:
-            self.storage = replace(storage, layout=wanted, layout_source="ATTNMUX_KV_LAYOUT")
-            return []
-        return [
-            f"ATTNMUX_KV_LAYOUT={wanted} is overruled: "
-            f"the layout is {storage.layout} by {storage.layout_source}"
-        ]
-
-    def _follow_tuning(self) -> None:
-        if (tuning := self.tuning) is None:
-            return
+    def _follow_tuning(self, tuning: Tuning) -> None:
+        """Replaces `setup` with the fastest that was timed, as far as the request leaves it open."""
         candidates = {
             phase: [self.chosen[phase]]
             if phase in self.named
-            else [entry for entry in self.entries if not self._reasons(phase, entry, CacheLayout())]
-            for phase in _ORDER
+            else [entry for entry in self.entries if not self._reasons_against(phase, entry, CacheLayout())]
+            for phase in _PHASE_ORDER
         }
         layouts = tuning.layouts if self.request.tunable_layout else []
         sizes = tuning.page_sizes if self.request.tunable_page_size else []
-        usual = self.setup
-        found = tuning.fastest(usual, candidates, layouts or [usual.layout], sizes or [usual.page_size])
-        if found is not None:
-            layout_source, page_size_source = self.storage_sources
-            self.storage_sources = (
-                "tuning" if layouts else layout_source,
-                "tuning" if sizes else page_size_source,
-            )
-            self.setup = found
+        setup = self.setup
+        if fastest := tuning.fastest(
+            setup, candidates, layouts or [setup.layout], sizes or [setup.page_size]
+        ):
+            self.setup = fastest
+            self.layout_source = "tuning" if layouts else self.layout_source
+            self.page_size_source = "tuning" if sizes else self.page_size_source
 
-    def _seconds(self, phase: str, entry: Entry) -> float | None:
-        """Where measurements decide the phase."""
+    def _tuned_seconds(self, phase: str, entry: Entry) -> float | None:
+        """The backend's stored time on the final cache, if timings decide this phase."""
         if self.tuning is None or phase in self.named:
             return None
         return self.tuning.seconds(phase, entry.name, self.setup.layout, self.setup.page_size)
 
-    def _choice(self, phase: str) -> Choice:
-        winner, named = self.setup.backends[phase], self.named.get(phase)
-        best = self._seconds(phase, winner)
+    def _explain(self, phase: str) -> Choice:
+        """The phase's backend, with a reason against each of the others, whether it was tried or not."""
+        setup, cache_layout, rejected = self.setup, self.cache_layout, dict(self.rejected[phase])
+        winner, named = setup.backends[phase], self.named.get(phase)
+        best = self._tuned_seconds(phase, winner)
         source = named.source if named else "tuning" if best else "priority"
         outranked = f"{source} names {winner.name}" if named else f"lower priority than {winner.name}"
-        rejected, storage = dict(self.rejected[phase]), self.storage
-        if best:  # The reasons that counted before tuning may have been about another cache.
+        if best:  # The reasons that were noted before tuning may have been about another cache.
             rejected = {name: why for name, why in rejected.items() if not registry.named(name)}
-            layout_source, page_size_source = self.storage_sources
-            storage = CacheLayout(self.setup.layout, layout_source, self.setup.page_size, page_size_source)
+            cache_layout = CacheLayout(
+                setup.layout, self.layout_source, setup.page_size, self.page_size_source
+            )
         for entry in self.ranked[phase]:
-            if best and (seconds := self._seconds(phase, entry)):
+            if best and (seconds := self._tuned_seconds(phase, entry)):
                 outranked = f"measured {seconds * 1e3:.3g} ms against {winner.name}'s {best * 1e3:.3g} ms"
             elif best:
                 outranked = "not timed by `attnmux tune`"
             if entry.name != winner.name and entry.name not in rejected:
-                rejected[entry.name] = self._reasons(phase, entry, storage) or [outranked]
-        # In one order for both phases, which the report then shows as one if they agree.
+                rejected[entry.name] = self._reasons_against(phase, entry, cache_layout) or [outranked]
+        # Both phases list the backends in one order, so that the report can merge two equal choices.
         rejected |= {entry.name: rejected.pop(entry.name) for entry in self.entries if entry.name in rejected}
         rejected |= {name: [failure] for name, failure in self.broken_plugins.items()}
-        loaded = self.proving.loaded.get(winner.name)
+        detail = self.prober.loaded[winner.name].detail if winner.name in self.prober.loaded else ""
         reasons = tuple((name, tuple(why)) for name, why in rejected.items())
-        detail = "" if loaded is None else loaded.detail
-        return Choice(winner.name, source, detail, reasons, self.proving.note_for(winner))
+        return Choice(winner.name, source, detail, reasons, self.prober.status(winner))
 
-    def _by_request(self) -> dict[Named, list[str]]:
-        refused = self.refused
-        return {named: [phase for phase in refused if refused[phase] == named] for named in refused.values()}
+    def _fallback_warnings(self) -> list[str]:
+        """A message for each refused name, for each better backend that is broken, and for a lost layout."""
+        messages = [f"{self._refusal(x)}. {self._instead(x.name, self.refused[x])}" for x in self.refused]
+        reported = {entry.name for named in self.refused for entry in registry.named(named.name)}
+        unnamed, failures = [x for x in _PHASE_ORDER if x not in self.named], self.prober.failures
+        for entry in self.entries:
+            phases = [phase for phase in unnamed if (entry.name, phase) in failures]
+            causes = "; ".join(dict.fromkeys(failures[entry.name, phase] for phase in phases))
+            if phases and entry.name not in reported and not is_not_installed(entry, causes):
+                messages.append(f"backend {entry.name!r} {causes}. {self._instead(entry.name, phases)}")
+        wanted, layout = self.request.variable_layout, self.cache_layout.layout
+        if wanted not in (None, layout):
+            source = self.cache_layout.layout_source
+            messages.append(f"ATTNMUX_KV_LAYOUT={wanted} is overruled: the layout is {layout} by {source}")
+        return messages
 
-    def _refusal(self, named: Named, phases: list[str]) -> str:
-        entry = registry.find(named.name, self.spec.family)
-        request = f"backend {named.name!r} (by {named.source})"
+    def _refusal(self, named: Named) -> str:
+        """Why a named backend does not serve, with hints on what to do about it."""
+        entry, phases = registry.find(named.name, self.spec.family), self.refused[named]
+        subject = f"backend {named.name!r} (by {named.source})"
         valid = [
             other.name
             for other in self.entries
             if entry is None or other.name != entry.name
-            if not any(self._reasons(phase, other, self.storage) for phase in phases)
+            if not any(self._reasons_against(phase, other, self.cache_layout) for phase in phases)
         ]
         hint = f"; the nearest valid name is {nearest(named.name, valid)!r}" if valid else ""
         if entry is None:
             failure = plugins.failure_of(named.name)
-            return f"{request} is {f'unusable: {failure}' if failure else 'unknown'}{hint}"
+            return f"{subject} is {f'unusable: {failure}' if failure else 'unknown'}{hint}"
         reasons = dict.fromkeys(reason for phase in phases for reason in self.rejected[phase][entry.name])
         if is_not_installed(entry, next(iter(reasons))):
             hint = f" ({entry.install}){hint}"
         if entry.interpreter and self.platform.device_type == "cpu" and wrong_device(entry.limits, "cpu"):
             hint = f"; {entry.interpreter}=1 would interpret it{hint}"
-        return f"{request} cannot serve {self.spec}: {'; '.join(reasons)}{hint}"
-
-    def _fallbacks(self) -> list[str]:
-        """One message for each name that was refused, and for each better backend that is broken."""
-        messages = [
-            f"{self._refusal(named, phases)}. {self._instead(named.name, phases)}"
-            for named, phases in self._by_request().items()
-        ]
-        told = {entry.name for named in self.refused.values() for entry in registry.named(named.name)}
-        failures = self.proving.failures
-        for entry in self.entries:
-            causes = {
-                x: failures[entry.name, x]
-                for x in _ORDER
-                if (entry.name, x) in failures and x not in self.named
-            }
-            text = "; ".join(dict.fromkeys(causes.values()))
-            if causes and entry.name not in told and not is_not_installed(entry, text):
-                messages.append(f"backend {entry.name!r} {text}. {self._instead(entry.name, list(causes))}")
-        return messages
+        return f"{subject} cannot serve {self.spec}: {'; '.join(reasons)}{hint}"
 
     def _instead(self, name: str, phases: list[str]) -> str:
+        """The end of a warning about a backend: what serves its phases in its place."""
         uses = (f"{self.setup.backends[phase].name} for {phase}" for phase in reversed(phases))
-        is_old = any(entry.name in self.proving.remembered for entry in registry.named(name))
+        is_old = any(entry.name in self.prober.remembered for entry in registry.named(name))
         hint = " This verdict is a remembered one; `attnmux cache clear` forgets it." if is_old else ""
         return f"Using {' and '.join(uses)} instead.{hint}"
-
-    def _nothing_serves(self, phase: str) -> str:
-        lines = [f"  {name}: {'; '.join(reasons)}" for name, reasons in self.rejected[phase].items()]
-        return "\n".join([f"no backend can serve {self.spec} on {self.platform.name} ({phase}):", *lines])

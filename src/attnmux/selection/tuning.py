@@ -1,4 +1,4 @@
-"""The measurements that `attnmux tune` has stored, and the choice that follows from them."""
+"""The timings that `attnmux tune` has stored, and the choice that follows from them."""
 
 import itertools
 import math
@@ -13,39 +13,48 @@ from attnmux.specs import Spec
 if TYPE_CHECKING:
     import torch
 
-# The usual choice counts as this much of its time, so that noise does not unseat it.
-_BENEFIT_OF_DOUBT = 0.95
+_DEFAULT_DISCOUNT = 0.95  # The untuned choice's time is multiplied by this, so that noise does not unseat it.
 # These hardly bear on speed, and differ between callers: transformers repeats a delta rule's key heads.
-_UNKEYED = ("scale", "key_heads")
-
-
-class Timing(NamedTuple):
-    phase: str
-    backend: str
-    layout: str | None  # None where the spec's cache has none, as for the page size.
-    page_size: int | None
-    seconds: float
+_UNKEYED_FIELDS = ("scale", "key_heads")
 
 
 class Setup(NamedTuple):
-    backends: dict[str, Entry]  # By phase.
+    """All that selection decides: a backend for each phase, and the cache's layout and page size."""
+
+    backends: dict[str, Entry]
     layout: str
     page_size: int
 
 
+class Timing(NamedTuple):
+    """One row of a tuning record. `layout` and `page_size` are None where the spec's cache has none."""
+
+    phase: str
+    backend: str
+    layout: str | None
+    page_size: int | None
+    seconds: float
+
+
 def record_for(spec: Spec, device: "torch.device") -> Record:
-    """The key names the file, so it is part of the format. Unset fields are left out, to allow new ones."""
-    fields = {name: value for name, value in vars(spec).items() if value and name not in _UNKEYED}
+    """The record of a spec's timings on a device.
+
+    Its key names the file, which every later release must find. So fields that are unset stay out of the key,
+    and a spec can gain new ones.
+    """
+    fields = {name: value for name, value in vars(spec).items() if value and name not in _UNKEYED_FIELDS}
     where = [str(device), hardware.hardware_of(device).name]
     return Record("tuning", {"spec": type(spec).__name__, "fields": fields, "device": where})
 
 
 def save(spec: Spec, device: "torch.device", timings: Sequence[Timing], conditions: dict[str, Any]) -> None:
-    """Raises OSError. `conditions` are for whoever reads the file."""
+    """Replaces the stored timings, or raises OSError. `conditions` are only for people who read the file."""
     record_for(spec, device).write({"conditions": conditions, "timings": [x._asdict() for x in timings]})
 
 
 class Tuning:
+    """The timings of one spec on one device. `layouts` and `page_sizes` list those that were timed."""
+
     def __init__(self, timings: Sequence[Timing]) -> None:
         self._seconds = {timing[:4]: timing.seconds for timing in timings}
         self._timed = {(timing.phase, timing.backend) for timing in timings}
@@ -54,7 +63,8 @@ class Tuning:
 
     @classmethod
     def stored_for(cls, spec: Spec, device: "torch.device") -> "Tuning | None":
-        rows = (record_for(spec, device).read() or {}).get("timings")
+        """Returns None if there is no record, or if any row of it is damaged."""
+        rows = record_for(spec, device).read().get("timings")
         timings = []
         for row in rows if isinstance(rows, list) else ():
             match row:
@@ -71,27 +81,31 @@ class Tuning:
         return cls(timings) if timings else None
 
     def seconds(self, phase: str, backend: str, layout: str, page_size: int) -> float | None:
-        """A page size that was not measured counts as the nearest that was."""
+        """The stored time, if there is one. A page size that was not timed counts as the nearest that was."""
         nearest = min(self.page_sizes, key=lambda size: abs(math.log(size / page_size)), default=None)
         return self._seconds.get((phase, backend, layout if self.layouts else None, nearest))
 
     def fastest(
         self,
-        usual: Setup,
+        default: Setup,
         candidates: Mapping[str, Sequence[Entry]],
         layouts: Sequence[str],
         page_sizes: Sequence[int],
     ) -> Setup | None:
-        """Both phases share the cache, and a gain of a tenth counts the same in either."""
+        """The fastest setup of these backends (by phase), layouts and page sizes. None if none was timed.
+
+        `default` is the setup without tuning. The cost of a setup is the product of its phases' times, so
+        that a gain of a tenth counts the same in either phase.
+        """
 
         def cost(phase: str, entry: Entry, layout: str, size: int) -> float:
             if layout not in entry.limits.layouts or size not in entry.limits.page_sizes:
                 return math.inf
-            is_usual = entry is usual.backends[phase]
+            is_default = entry is default.backends[phase]
             if not any((phase, other.name) in self._timed for other in candidates[phase]):
-                return 1 if is_usual else math.inf
+                return 1 if is_default else math.inf  # A phase without times keeps its backend.
             seconds = self.seconds(phase, entry.name, layout, size) or math.inf
-            return seconds * _BENEFIT_OF_DOUBT if is_usual else seconds
+            return seconds * _DEFAULT_DISCOUNT if is_default else seconds
 
         best, lowest = None, math.inf
         for layout, size in itertools.product(layouts, page_sizes):
@@ -100,8 +114,8 @@ class Tuning:
                 for phase, entries in candidates.items()
             }
             total = math.prod(cost(phase, entry, layout, size) for phase, entry in winners.items())
-            if (layout, size) == (usual.layout, usual.page_size):
-                total *= _BENEFIT_OF_DOUBT ** len({phase for phase, _ in self._timed})
+            if (layout, size) == (default.layout, default.page_size):
+                total *= _DEFAULT_DISCOUNT ** len({phase for phase, _ in self._timed})
             if total < lowest:
                 best, lowest = Setup(winners, layout, size), total
         return best

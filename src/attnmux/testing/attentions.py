@@ -1,4 +1,4 @@
-"""Attentions on given backends, without selection."""
+"""Making an attention from given backends, without selection or a probe."""
 
 from typing import Any
 
@@ -20,9 +20,10 @@ def attention_on(
     page_size: int,
     on_device: bool = False,
 ) -> Attention[Any]:
-    """`backends` is by phase. The reference serves a phase that it lacks.
+    """An attention that uses `backends`, by phase, and the reference for a phase that they leave out.
 
-    `on_device` says whether the given ones declare that feature.
+    `on_device` says whether the given backends declare that feature. The registry cannot say, because they
+    go by made-up names here. That also keeps any fallback from taking over a batch that is meant for them.
     """
     loaded = {f"the {phase} backend": backends.get(phase) or reference.load(spec, device) for phase in PHASES}
     prefill, decode = (Choice(name, "argument") for name in loaded)
@@ -33,4 +34,5 @@ def attention_on(
 
 
 def reference_for(spec: Spec, device: torch.device, layout: str, page_size: int) -> Any:
+    """An attention of the spec's own family, on the reference backend."""
     return attention_on({}, spec, device, layout, page_size)

@@ -1,4 +1,4 @@
-"""When a backend's numbers count as the reference's."""
+"""Comparing a backend's numbers with the reference's."""
 
 import math
 
@@ -6,36 +6,33 @@ import torch
 
 from attnmux.errors import AttnmuxError
 
-# Of a token's relative error: a few times what honest rounding gives, and far below any mistake.
 TOLERANCE = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
-# Of a stored token: another rounding may move a channel by one step.
+"""The relative error allowed in an output token: a few times that of rounding, and far below a fault's."""
 STORED_TOLERANCE = {"auto": 0, "int8": 1e-2, "fp8": 4e-2, "int4": 1e-1}
+"""The same for a token in the cache, by kv_dtype. Another way of rounding may move a channel by one step."""
 
 
 class Mismatch(AttnmuxError, AssertionError):
     """A wrong result. The text says what is wrong with it."""
 
 
-def _exact(x: torch.Tensor) -> torch.Tensor:
-    return x.cpu().double()
-
-
-def _errors(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
-    """Relative to the row, or to a typical row where terms happen to cancel in this one."""
-    actual, expected = (_exact(x).flatten(1) for x in (actual, expected))
+def _row_errors(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """Each row's error, relative to its norm, or to the median norm if terms happen to cancel in that row."""
+    actual, expected = (x.cpu().double().flatten(1) for x in (actual, expected))
     sizes = expected.norm(dim=1)
     errors: torch.Tensor = (actual - expected).norm(dim=1) / sizes.clamp(min=float(sizes.median()) + 1e-6)
     return errors
 
 
 def agrees(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> bool:
-    return not actual.numel() or bool((_errors(actual, expected) <= tolerance).all())
+    return not actual.numel() or bool((_row_errors(actual, expected) <= tolerance).all())
 
 
 def compare(what: str, actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> None:
+    """Raises Mismatch, naming the worst row of `what`, unless every row is within the tolerance."""
     if agrees(actual, expected, tolerance):
         return
-    errors = _errors(actual, expected)
+    errors = _row_errors(actual, expected)
     if not errors.isfinite().all():
         row = int((~errors.isfinite()).nonzero()[0])
         raise Mismatch(f"row {row} of {what} is unwritten or holds NaN or infinity")
@@ -44,7 +41,7 @@ def compare(what: str, actual: torch.Tensor, expected: torch.Tensor, tolerance: 
 
 
 def compare_stored(what: str, actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> None:
-    """Each row against its own size, since stale ones are huge. NaN must stay where it was."""
+    """Like `compare`, for a cache. Stale rows are huge, so each has its own scale, and NaN must stay NaN."""
     actual, expected = actual.flatten(1).float(), expected.flatten(1).float()
     actual, expected = torch.where(actual.isnan() & expected.isnan(), 1, actual), expected.nan_to_num(1)
     sizes = expected.norm(dim=1, keepdim=True).clamp(min=1e-6)
@@ -52,7 +49,8 @@ def compare_stored(what: str, actual: torch.Tensor, expected: torch.Tensor, tole
 
 
 def compare_lse(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> None:
-    actual, expected = _exact(actual), _exact(expected)
+    """Raises Mismatch unless the two log-sum-exps, [tokens, heads], are close."""
+    actual, expected = actual.cpu().double(), expected.cpu().double()
 
     def close_to(wanted: torch.Tensor) -> torch.Tensor:
         return torch.isclose(actual, wanted, atol=tolerance, rtol=tolerance / 8)

@@ -1,4 +1,4 @@
-"""The conformance suite: specs that cover what a backend declares."""
+"""The conformance suite: the cases that cover what a backend declares."""
 
 import contextlib
 from collections.abc import Iterator
@@ -22,75 +22,90 @@ from attnmux.specs import (
     Spec,
     VisionSpec,
 )
-
-_DENSE_FEATURES: dict[str, dict[str, Any]] = {
-    "window": {"window": 21},
-    "chunk": {"chunk": 32},
-    "softcap": {"softcap": 20.0},
-    "alibi": {"alibi": True},
-    "sinks": {"sinks": True},
-    "value_dim": {"value_dim": 32},
-    "non_causal": {"causal": False},
-}
+from attnmux.testing.modifiers import MODIFIERS
 
 
-def _grouped(kind: type[DenseSpec], limits: Limits, dim: int) -> Iterator[Spec]:
-    plain = kind(heads=8, kv_heads=2, head_dim=dim)
-    yield from (
-        plain,
-        kind(heads=3, head_dim=2 * dim, scale=0.2),
-        kind(heads=6, kv_heads=1, head_dim=dim // 2 or 1),
-    )
-    declared = {name: fields for name, fields in _DENSE_FEATURES.items() if name in limits.features}
-    causal = {
-        key: value
-        for name, fields in declared.items()
-        if name != "non_causal"
-        for key, value in fields.items()
-    }
-    together = [causal, causal | declared.get("non_causal", {})]
-    for fields in (*declared.values(), *together):
-        with contextlib.suppress(InputError):  # The neo family is always causal.
-            yield replace(plain, **fields)
+def cases_for(entry: Entry, device_type: str, gpu: str | None = None) -> list[ConformanceCase]:
+    """The backend's conformance cases. `gpu` is the device's generation, such as "sm90".
+
+    Every combination would take too long. So only the first spec of each class runs in every dtype and
+    kv_dtype. In the first of those types it also runs thoroughly, and on other layouts and page sizes. The
+    remaining specs run once.
+    """
+    limits, cases, covered = entry.limits, [], set[type[Spec]]()
+    for shape in dict.fromkeys(spec for family in entry.families for spec in _specs(family, limits)):
+        # DeepSeek V4's heads of 512 have a quantised format of their own, so that spec counts as a first too.
+        is_first = type(shape) not in covered or getattr(shape, "head_dim", 0) == 512
+        for index, spec in enumerate(dict.fromkeys(_with_types(shape, limits, every_type=is_first))):
+            phases = [phase for phase in PHASES if not unmet(limits, spec, device_type, phase, gpu)]
+            covered |= {type(spec)} if phases else set()
+            is_main, (default, *others) = is_first and index == 0, _cache_layouts(entry, spec)
+            for cache in [default, *others] if is_main else [default]:
+                thorough = is_main and cache == default
+                for stage in stages_for(phases):
+                    case = ConformanceCase.for_backend(entry, spec, *cache, stage)
+                    cases.append(replace(case, thorough=True) if thorough else replace(case, large_batch=0))
+    return cases
+
+
+def samples_for(entry: Entry, device_type: str, gpu: str | None = None) -> list[ConformanceCase]:
+    """One quick case for each class of spec: on the smallest heads, and of both phases where it can be."""
+    cases = sorted(cases_for(entry, device_type, gpu), key=lambda x: (x.spec._head_size(), x.stage != MIXED))
+    return list({type(case.spec): replace(case, thorough=False) for case in reversed(cases)}.values())
+
+
+def title_of(case: ConformanceCase) -> str:
+    layout = f", {case.layout}" if case.spec._has_layout else ""
+    pages = f", pages of {case.page_size}" if case.spec._has_pages else ""
+    return f"{case.spec}{layout}{pages}: {case.stage}"
 
 
 def _specs(family: str, limits: Limits) -> Iterator[Spec]:
-    """Real models' sizes are among them, since some kernels know no others."""
+    """The family's specs, in default types. Real models' sizes are among them, as some kernels need those."""
     dim = min(64, limits.max_head_dim or 64)
+    half = dim // 2 or 1
     if family in ("dense", "neo"):
-        yield from _grouped(DenseSpec if family == "dense" else NeoSpec, limits, dim)
+        kind = DenseSpec if family == "dense" else NeoSpec
+        yield (plain := kind(heads=8, kv_heads=2, head_dim=dim))
+        yield kind(heads=3, head_dim=2 * dim, scale=0.2)
+        yield kind(heads=6, kv_heads=1, head_dim=half)
+        yield from _with_features(plain, limits)
     elif family == "vision":
-        yield from (
-            VisionSpec(heads=4, head_dim=dim),
-            VisionSpec(heads=4, kv_heads=2, head_dim=72, scale=0.2),
-        )
+        yield VisionSpec(heads=4, head_dim=dim)
+        yield VisionSpec(heads=4, kv_heads=2, head_dim=72, scale=0.2)
     elif family == "mla":
         yield MLASpec(heads=16, latent_dim=512, rope_dim=64, nope_dim=128, value_dim=128, scale=0.1)
-        half = dim // 2 or 1
         yield MLASpec(heads=3, latent_dim=half, rope_dim=dim // 4, nope_dim=half, value_dim=dim, scale=0.2)
     elif family == "sparse":
-        small = SparseSpec(heads=4, head_dim=dim, value_dim=dim // 2 or 1, scale=0.2, topk=16)
-        v32 = SparseSpec(heads=8, head_dim=576, value_dim=512, scale=0.1, topk=128)
-        yield from (
-            v32,
-            small,
-            replace(small, sinks=True),
-            replace(small, window=21),
-            replace(small, ratio=4),
-        )
-        yield replace(v32, head_dim=512, window=128, ratio=4, sinks=True)
+        yield (deepseek_v32 := SparseSpec(heads=8, head_dim=576, value_dim=512, scale=0.1, topk=128))
+        yield (small := SparseSpec(heads=4, head_dim=dim, value_dim=half, scale=0.2, topk=16))
+        yield from (replace(small, sinks=True), replace(small, window=21), replace(small, ratio=4))
+        yield replace(deepseek_v32, head_dim=512, window=128, ratio=4, sinks=True)
         yield IndexerSpec(heads=4, head_dim=128, topk=16)
         yield from (IndexerSpec(heads=3, head_dim=dim, topk=8, ratio=ratio) for ratio in (1, 4))
     else:
         yield LinearSpec(key_heads=2, value_heads=4, key_dim=128, value_dim=128)
-        yield LinearSpec(
-            key_heads=3, value_heads=3, key_dim=dim, value_dim=dim // 2 or 1, scale=0.2, l2norm=False
-        )
+        yield LinearSpec(key_heads=3, value_heads=3, key_dim=dim, value_dim=half, scale=0.2, l2norm=False)
         yield from (ConvSpec(channels=128, width=4), ConvSpec(channels=37, width=2))
 
 
-def _typed(spec: Any, limits: Limits, every_type: bool) -> Iterator[Spec]:
-    """In the backend's first types, or in each of them."""
+def _with_features(plain: DenseSpec, limits: Limits) -> Iterator[Spec]:
+    """The spec with each declared feature alone, and then with all of them, causal and not."""
+    values: dict[str, Any] = {name: modifier.on for name, modifier in MODIFIERS.items()} | {"value_dim": 32}
+    declared = {name: value for name, value in values.items() if name in limits.features}
+    non_causal: dict[str, Any] = {"causal": False} if "non_causal" in limits.features else {}
+    for fields in (
+        *({name: declared[name]} for name in declared),
+        non_causal,
+        declared,
+        declared | non_causal,
+    ):
+        with contextlib.suppress(InputError):  # The neo family is always causal.
+            yield replace(plain, **fields)
+
+
+def _with_types(spec: Any, limits: Limits, every_type: bool) -> Iterator[Spec]:
+    """The spec in the backend's first dtype and kv_dtype, and with `every_type` in each of the others too."""
     pairs = [(dtype, kv) for dtype in limits.dtypes[:1] for kv in limits.kv_dtypes[:1]]
     if every_type:
         pairs += [(dtype, kv) for dtype in limits.dtypes[1:] for kv in limits.kv_dtypes[:1]]
@@ -100,45 +115,10 @@ def _typed(spec: Any, limits: Limits, every_type: bool) -> Iterator[Spec]:
             yield replace(spec, dtype=dtype, **({"kv_dtype": kv_dtype} if spec._has_pages else {}))
 
 
-def _storages(entry: Entry, spec: Spec) -> list[tuple[str, int]]:
-    """The one that the backend would get, then its other layout and page sizes."""
-    limits, storage = entry.limits, CacheLayout().including(entry)
-    layout, size = storage.settle_layout()[0], storage.settle_page_size()[0]
-    sizes = [
-        other for other in (limits.page_sizes[0], 5, 256) if other in limits.page_sizes and spec._has_pages
-    ]
-    layouts = [other for other in LAYOUTS if other in limits.layouts and spec._has_layout]
-    pairs = [(layout, size), *((other, size) for other in layouts), *((layout, other) for other in sizes)]
-    return list(dict.fromkeys(pairs))
-
-
-def cases_for(entry: Entry, device_type: str, gpu: str | None = None) -> list[ConformanceCase]:
-    """Each spec once; and the first of each kind in every type, layout and several page sizes."""
-    limits, trials, kinds = entry.limits, [], set()
-    for shape in dict.fromkeys(spec for family in entry.families for spec in _specs(family, limits)):
-        is_first = type(shape) not in kinds or getattr(shape, "head_dim", 0) == 512  # V4's rows are its own.
-        for number, spec in enumerate(dict.fromkeys(_typed(shape, limits, is_first))):
-            phases = [phase for phase in PHASES if not unmet(limits, spec, device_type, phase, gpu)]
-            kinds |= {type(spec)} if phases else set()
-            storages = _storages(entry, spec)[: None if is_first and not number else 1]
-            for i, (layout, size) in enumerate(storages):
-                thorough = is_first and not (i or number)
-                declared = ("key_ranges" in limits.features, thorough, "on_device" in limits.features)
-                trials += [
-                    ConformanceCase(spec, layout, size, stage, *declared, entry.crowd * thorough)
-                    for stage in stages_for(phases)
-                ]
-    return trials
-
-
-def title_of(trial: ConformanceCase) -> str:
-    layout = f", {trial.layout}" * trial.spec._has_layout
-    pages = f", pages of {trial.page_size}" * trial.spec._has_pages
-    return f"{trial.spec}{layout}{pages}: {trial.stage}"
-
-
-def samples_for(entry: Entry, device_type: str, gpu: str | None = None) -> list[ConformanceCase]:
-    """One quick trial of each kind of spec: on the smallest heads, and of both phases where it can."""
-    trials = sorted(cases_for(entry, device_type, gpu), key=lambda x: (x.spec._head_size(), x.stage != MIXED))
-    first = {type(trial.spec): replace(trial, thorough=False) for trial in reversed(trials)}
-    return list(first.values())
+def _cache_layouts(entry: Entry, spec: Spec) -> list[tuple[str, int]]:
+    """Pairs of a layout and a page size: first the backend's default, and then some others."""
+    limits, default = entry.limits, CacheLayout().including(entry)
+    layout, size = default.settle_layout()[0], default.settle_page_size()[0]
+    sizes = [x for x in (limits.page_sizes[0], 5, 256) if x in limits.page_sizes and spec._has_pages]
+    layouts = [x for x in LAYOUTS if x in limits.layouts and spec._has_layout]
+    return list(dict.fromkeys([(layout, size), *((x, size) for x in layouts), *((layout, x) for x in sizes)]))

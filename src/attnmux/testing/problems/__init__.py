@@ -1,10 +1,15 @@
-"""Random inputs for any spec, and the check of a backend's results on them."""
+"""Test problems: random inputs for any spec, with the check of a backend's results on them.
+
+`base.Problem` is the interface. `paged` holds what the families with paged caches share, and `softmax`,
+`sparse` and `linear` have a class for each kind of spec.
+"""
 
 from typing import Any
 
 import torch
 
 from attnmux.specs import ConvSpec, IndexerSpec, LinearSpec, MLASpec, SparseSpec, Spec
+from attnmux.specs.base import by_kind
 from attnmux.specs.softmax import GroupedSpec
 from attnmux.testing.problems.base import Problem
 from attnmux.testing.problems.linear import ConvProblem, LinearProblem
@@ -25,5 +30,4 @@ _BY_SPEC: dict[type[Spec], type[Problem[Any]]] = {
 
 
 def problem_for(spec: Spec, device: torch.device, scenario: Scenario, layer: int = 0) -> Problem[Any]:
-    kind = next(kind for spec_type, kind in _BY_SPEC.items() if isinstance(spec, spec_type))
-    return kind(spec, device, scenario, layer)
+    return by_kind(_BY_SPEC, spec)(spec, device, scenario, layer)

@@ -3,33 +3,49 @@
 import abc
 import itertools
 import random
+from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from attnmux.batch import Batch, with_key_ranges
+from attnmux.attention import Attention
+from attnmux.batch import Batch
 from attnmux.specs import Spec
 from attnmux.testing.comparing import TOLERANCE, compare
 from attnmux.testing.scenarios import Scenario
 
 SpecT = TypeVar("SpecT", bound=Spec)
-FAR_OUTSIDE = (1 << 31) - 1  # As a page or slot.
+Ints = NDArray[np.int64]
+FAR_OUTSIDE = (1 << 31) - 1
+"""A page or slot that no cache has."""
+LAYERS = ("", ", in a second layer with strided inputs")
+"""The layers that a scenario runs, each with the words that a failure in it adds."""
 
 
 class Problem(abc.ABC, Generic[SpecT]):
-    """One layer's random inputs for a scenario. They do not depend on a layout or page size.
+    """One layer's random inputs for a scenario, with the check of a backend's results on them.
 
-    Layers share the batch. Odd layers have inputs with gaps in every axis, and ask for no LSE.
+    The inputs do not depend on a layout or a page size. As in a model, the layers of a scenario share one
+    batch, and each has other inputs. Layer 0's are contiguous, and it asks for the LSE. Layer 1's have gaps
+    in every axis, and it takes the other side of each option: no LSE, int64 metadata, no bias, and so on.
+
+    `attn` and `cache` have the types of the spec's family, which is why their annotation is `Any` here.
+
+    Attributes:
+        tokens: The number of queries in the batch.
+        positions: Each query's position in its sequence. It is negative where queries outnumber keys.
     """
 
     def __init__(self, spec: SpecT, device: torch.device, scenario: Scenario, layer: int = 0) -> None:
-        self.spec, self.device, self.scenario, self.is_odd = spec, device, scenario, layer % 2 == 1
+        self.spec, self.device, self.scenario, self.is_strided = spec, device, scenario, layer == 1
         self.dtype: torch.dtype = getattr(torch, spec.dtype)
         self.tolerance = TOLERANCE[spec.dtype]
         self.query_lens, self.kv_lens = [m for m, _ in scenario.lens], [n for _, n in scenario.lens]
+        self.past_lens = [keys - queries for queries, keys in scenario.lens]
         self.tokens = sum(self.query_lens)
-        self.positions = np.concatenate([np.arange(n - m, n) for m, n in scenario.lens])
+        self.positions: Ints = np.concatenate(list(map(np.arange, self.past_lens, self.kv_lens)))
         self.generator = torch.Generator().manual_seed(layer)
         self.make_inputs()
 
@@ -41,74 +57,67 @@ class Problem(abc.ABC, Generic[SpecT]):
 
     @abc.abstractmethod
     def cache(self, reference: Any) -> Any:
-        """With the sequences' past in it, written by the reference."""
+        """A new cache that holds the sequences' past, written by this attention. None if there is none."""
 
     @abc.abstractmethod
     def stored(self, cache: Any) -> list[torch.Tensor]:
         """The cache's tensors, with pages or slots as their first axis."""
 
     @abc.abstractmethod
-    def call(self, attn: Any, batch: Batch, cache: Any, **options: Any) -> Any: ...
+    def call(self, attn: Any, batch: Batch, cache: Any, **options: Any) -> Any:
+        """Calls the attention on this problem's inputs."""
 
     @abc.abstractmethod
-    def check(self, attn: Any, reference: Any, batch: Batch) -> None:
-        """Raises Mismatch. The two attentions have one layout and page size."""
+    def check(self, attn: Attention[Any], reference: Attention[Any], batch: Batch) -> None:
+        """Raises Mismatch unless both give the same results. They must have one layout and page size."""
 
     def compare(self, result: torch.Tensor, expected: torch.Tensor) -> None:
-        """A call's result with the reference's. Raises Mismatch."""
+        """Raises Mismatch unless a call's result is as good as the reference's."""
         compare("the output", result, expected, self.tolerance)
 
     def normal(self, *shape: int, scale: float = 1, dtype: torch.dtype | None = None) -> torch.Tensor:
         return self.as_input(scale * torch.randn(shape, generator=self.generator), dtype)
 
-    def as_input(self, values: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
-        values = values.to(self.device, dtype or self.dtype)
-        return torch.stack([values, torch.full_like(values, 7)], -1)[..., 0] if self.is_odd else values
-
     def unwritten(self, *shape: int) -> torch.Tensor:
+        """A tensor for `out`. It holds NaN, so that a row which the backend leaves alone shows."""
         return self.as_input(torch.full(shape, torch.nan))
 
-    def on_device(self, batch: Batch) -> Batch:
-        """The same in tensors of an engine, without its last sequence."""
+    def as_input(self, values: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """The values on the device, with this layer's strides, and by default in the spec's dtype."""
+        values = values.to(self.device, dtype or self.dtype)
+        return torch.stack([values, torch.full_like(values, 7)], -1)[..., 0] if self.is_strided else values
 
-        def held(values: Any) -> torch.Tensor:
-            return self.as_input(torch.tensor(values), torch.int64 if self.is_odd else torch.int32)
+    def on_device(self, batch: Batch) -> Batch:
+        """The batch as a `Batch.on_device`, without its last sequence, whose rows become padding."""
+
+        def tensor(values: Any) -> torch.Tensor:
+            return self.as_input(torch.tensor(values), torch.int64 if self.is_strided else torch.int32)
 
         table, slots = batch._page_table, batch._slots
         return Batch.on_device(
-            held(np.cumsum([0, *batch._query_lens[:-1]])),
-            held(batch._kv_lens[:-1]),
-            None if table is None else held(np.where(table < 0, FAR_OUTSIDE, table)[:-1]),
+            tensor(np.cumsum([0, *batch._query_lens[:-1]])),
+            tensor(batch._kv_lens[:-1]),
+            None if table is None else tensor(np.where(table < 0, FAR_OUTSIDE, table)[:-1]),
             max_query_len=max(1, *batch.query_lens[:-1]),
             max_kv_len=max(batch.kv_lens) + 1000,
-            slots=None if slots is None else held(slots[:-1]),
+            slots=None if slots is None else tensor(slots[:-1]),
         )
-
-    def with_ranges(self, batch: Batch, ends: Any) -> Batch:
-        """In a scenario of key ranges, a random part of the keys before each query's end, or none."""
-        if not self.scenario.key_ranges:
-            return batch
-        return with_key_ranges(batch, *self.ranges(ends))
-
-    def ranges(self, ends: Any) -> tuple[Any, Any]:
-        lo, hi = np.sort(np.random.default_rng(0).integers(0, ends + 1, (2, len(ends))), axis=0)
-        return lo * (lo < hi), hi * (lo < hi)
 
 
 class Pages:
-    """Shuffled pages for sequences of these lengths, with two to spare."""
+    """A shuffled page table for sequences of these lengths, with two pages to spare.
 
-    def __init__(self, lens: list[int], page_size: int) -> None:
-        counts = [-(-n // page_size) for n in lens]
+    Attributes:
+        count: The number of pages that the cache needs.
+        locations: Where each token of each sequence lies, in order.
+        everywhere: Every location of the cache.
+    """
+
+    def __init__(self, lens: Sequence[int], page_size: int) -> None:
+        counts = [-(-length // page_size) for length in lens]
         self.count = sum(counts) + 2
         order = iter(random.Random(0).sample(range(self.count), self.count))
         self.table = [list(itertools.islice(order, count)) for count in counts]
-        self.locations = torch.cat(
-            [
-                (
-                    torch.tensor(row, dtype=torch.long)[:, None] * page_size + torch.arange(page_size)
-                ).flatten()[:n]
-                for row, n in zip(self.table, lens)
-            ]
-        )
         self.everywhere = torch.arange(self.count * page_size)
+        by_page = self.everywhere.view(self.count, page_size)
+        self.locations = torch.cat([by_page[row].flatten()[:length] for row, length in zip(self.table, lens)])

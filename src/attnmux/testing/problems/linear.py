@@ -6,29 +6,35 @@ from typing import Any
 
 import torch
 
+from attnmux.attention import Attention
 from attnmux.batch import Batch
 from attnmux.cache import StateCache
 from attnmux.specs import ConvSpec, LinearSpec
 from attnmux.testing.comparing import compare_stored
 from attnmux.testing.problems.base import Problem, SpecT
 
-_MOST_SNAPSHOTS = 5
+_MAX_SNAPSHOTS = 5
 
 
 class _StatefulProblem(Problem[SpecT]):
+    """A problem whose cache holds one state for each sequence, in a slot."""
+
     @abc.abstractmethod
     def out_shape(self) -> tuple[int, ...]: ...
 
     def _slots(self) -> tuple[list[int], list[list[int]], int]:
-        """Each sequence's slot and snapshots, and how many slots that takes with one to spare."""
+        """Each sequence's slot, its snapshot slots, and the number of slots that the cache needs.
+
+        Slot 0 is left unused. In a test's host batch, the second and third sequences take snapshots if they
+        are short, and the fourth is padding.
+        """
         count = len(self.query_lens)
         slots, spare = list(range(count, 0, -1)), itertools.count(count + 1)
         snapshots: list[list[int]] = [[] for _ in slots]
         if not self.scenario.ordinary and not self.scenario.on_device:
-            snapshots = [
-                list(itertools.islice(spare, m if 0 < i < 3 and m <= _MOST_SNAPSHOTS else 0))
-                for i, m in enumerate(self.query_lens)
-            ]
+            for i, length in enumerate(self.query_lens):
+                if i in (1, 2) and length <= _MAX_SNAPSHOTS:
+                    snapshots[i] = list(itertools.islice(spare, length))
             if count > 4:
                 slots[3] = -1
         return slots, snapshots, next(spare)
@@ -37,22 +43,22 @@ class _StatefulProblem(Problem[SpecT]):
         slots, snapshots, _ = self._slots()
         return Batch(self.query_lens, self.kv_lens, slots=slots, snapshots=snapshots)
 
-    def stored(self, cache: Any) -> list[torch.Tensor]:
+    def stored(self, cache: StateCache) -> list[torch.Tensor]:
         return [cache.state]
 
-    def cache(self, reference: Any) -> Any:
+    def cache(self, reference: Any) -> StateCache:
         slots, _, count = self._slots()
         state = reference.new_cache(count).state
-        if self.is_odd:  # As engines that keep the last two axes the other way round.
+        if self.is_strided:  # Some engines keep the last two axes the other way round.
             state = state.mT.contiguous().mT if state.is_contiguous() else state.contiguous()
         state.fill_(self.scenario.stale)
         generator = torch.Generator().manual_seed(0)
-        for slot, (m, n) in zip(slots, self.scenario.lens):
-            if slot >= 0 and n > m:
+        for slot, past in zip(slots, self.past_lens):
+            if slot >= 0 and past > 0:
                 state[slot] = torch.randn(state.shape[1:], generator=generator) / 2
         return StateCache(state)
 
-    def check(self, attn: Any, reference: Any, batch: Batch) -> None:
+    def check(self, attn: Attention[Any], reference: Attention[Any], batch: Batch) -> None:
         cache, wanted = self.cache(reference), self.cache(reference)
         out = self.call(attn, batch, cache, out=self.unwritten(*self.out_shape()))
         self.compare(out, self.call(reference, batch, wanted))
@@ -67,14 +73,14 @@ class LinearProblem(_StatefulProblem[LinearSpec]):
         self.q, self.k = (self.normal(self.tokens, spec.key_heads, spec.key_dim, scale=size) for _ in "qk")
         self.v = self.normal(*self.out_shape())
         g, beta = (self.normal(self.tokens, spec.value_heads, dtype=torch.float32) for _ in range(2))
-        # From heads that forget within a token to heads that remember a whole chunk.
+        # The heads range from those that remember a whole chunk to those that forget within a token.
         self.g = -g.abs() * torch.logspace(-2, 0, spec.value_heads, device=self.device)
         self.beta = beta.sigmoid()
 
     def out_shape(self) -> tuple[int, ...]:
         return self.tokens, self.spec.value_heads, self.spec.value_dim
 
-    def call(self, attn: Any, batch: Batch, cache: Any, **options: Any) -> Any:
+    def call(self, attn: Any, batch: Batch, cache: StateCache, **options: Any) -> Any:
         return attn(self.q, self.k, self.v, self.g, self.beta, batch, cache, **options)
 
 
@@ -82,10 +88,10 @@ class ConvProblem(_StatefulProblem[ConvSpec]):
     def make_inputs(self) -> None:
         spec = self.spec
         self.x, self.weight = self.normal(*self.out_shape()), self.normal(spec.channels, spec.width)
-        self.bias = None if self.is_odd else self.normal(spec.channels)
+        self.bias = None if self.is_strided else self.normal(spec.channels)
 
     def out_shape(self) -> tuple[int, ...]:
         return self.tokens, self.spec.channels
 
-    def call(self, attn: Any, batch: Batch, cache: Any, **options: Any) -> Any:
+    def call(self, attn: Any, batch: Batch, cache: StateCache, **options: Any) -> Any:
         return attn(self.x, self.weight, batch, cache, bias=self.bias, **options)

@@ -1,71 +1,98 @@
 """What the problems of the families with paged caches share."""
 
-import abc
 import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
-from attnmux.batch import Batch
+from attnmux.attention import Attention
+from attnmux.batch import Batch, with_key_ranges
+from attnmux.cache import LatentCache, PagedCache
 from attnmux.errors import InputError
+from attnmux.specs import MLASpec, SparseSpec
+from attnmux.specs.softmax import GroupedSpec
 from attnmux.testing.attentions import reference_for
 from attnmux.testing.comparing import STORED_TOLERANCE, Mismatch, agrees, compare_lse, compare_stored
-from attnmux.testing.problems.base import Pages, Problem, SpecT
+from attnmux.testing.modifiers import MODIFIERS, modifiers_of
+from attnmux.testing.problems.base import Ints, Pages, Problem, SpecT
 
-_FEATURES_OFF = {"window": None, "chunk": None, "softcap": None, "alibi": False, "sinks": False}
+SoftmaxSpecT = TypeVar("SoftmaxSpecT", bound=GroupedSpec | MLASpec | SparseSpec)
+Rows = tuple[torch.Tensor, ...]
+"""What a cache stores for each key: (k, v) in the dense families, and one tensor in the others."""
+Fault = tuple[str, Attention[Any], Batch]
+"""A way of being wrong: words for it, and an attention and a batch on which the reference shares it."""
 
 
 class PagedProblem(Problem[SpecT]):
-    rows: tuple[torch.Tensor, ...]  # What a cache stores, for all the keys of all the sequences.
+    """A problem whose keys lie in pages. A subclass's `make_inputs` calls `make_rows`.
+
+    Attributes:
+        ratio: How many tokens make one key. Only an indexer has more than one.
+        counts: The number of keys of each sequence.
+        rows: Those of all the keys of all the sequences.
+        is_new: For each key, whether this step adds it.
+        new_rows: The rows of those keys.
+        written_rows: What a call with a cache is given: `new_rows`, and any padding between them.
+    """
+
     ratio = 1
 
-    def set_rows(self, *shapes: tuple[int, ...]) -> None:
-        self.counts = [n // self.ratio for n in self.kv_lens]
-        self.rows = tuple(self.normal(sum(self.counts), *shape) for shape in shapes)
-        pasts = [(n - m) // self.ratio for m, n in self.scenario.lens]
-        self.is_new = torch.cat([torch.arange(count) >= past for count, past in zip(self.counts, pasts)])
-        self.new_rows = tuple(self.as_input(x[self.is_new]) for x in self.rows)
-        self.written_rows = self.new_rows
-        if self.scenario.on_device and self.ratio == 1:  # Padding has rows too.
+    def make_rows(self, *shapes: tuple[int, ...]) -> None:
+        self.counts = [length // self.ratio for length in self.kv_lens]
+        self.rows: Rows = tuple(self.normal(sum(self.counts), *shape) for shape in shapes)
+        self.is_new = self._keys_from([past // self.ratio for past in self.past_lens])
+        self.written_rows = self.new_rows = tuple(self.as_input(x[self.is_new]) for x in self.rows)
+        if self.scenario.on_device and self.ratio == 1:
             real = torch.from_numpy(np.flatnonzero(self.positions >= 0)).to(self.device)
             self.written_rows = tuple(
                 self.as_input(x.new_full((self.tokens, *x.shape[1:]), 3).index_copy(0, real, x))
                 for x in self.new_rows
             )
 
-    def given_rows(self, cache: Any, write: bool) -> tuple[torch.Tensor | None, ...]:
+    def _keys_from(self, firsts: list[int]) -> torch.Tensor:
+        """A mask over all keys, which is true in each sequence from its entry of `firsts` on."""
+        return torch.cat([torch.arange(count) >= first for count, first in zip(self.counts, firsts)])
+
+    def given_rows(self, cache: object, write: bool) -> tuple[torch.Tensor | None, ...]:
+        """The keys and values that a call takes: all without a cache, else the new ones, or None to read."""
         return self.rows if cache is None else self.written_rows if write else (None,) * len(self.rows)
-
-    def stored(self, cache: Any) -> list[torch.Tensor]:
-        return list(cache._tensors())
-
-    def first_seen(self) -> list[int]:
-        """For each sequence, a key before which none of its queries looks."""
-        return [0] * len(self.kv_lens)
 
     def batch(self, page_size: int) -> Batch:
         batch = Batch(self.query_lens, self.kv_lens, Pages(self.counts, page_size).table, spans=self.spans())
-        return self.with_ranges(batch, self.range_ends())
+        return with_key_ranges(batch, *self.key_ranges()) if self.scenario.key_ranges else batch
 
     def spans(self) -> list[list[tuple[int, int]]] | None:
         return None
 
-    def range_ends(self) -> Any:
-        return np.maximum(self.positions + 1, 0) // self.ratio
+    def range_ends(self) -> Ints:
+        """For each query, the end of the keys that a key range may give it."""
+        return np.floor_divide(np.maximum(self.positions + 1, 0), self.ratio)
+
+    def key_ranges(self) -> tuple[Ints, Ints]:
+        """Each query's keys as [lo, hi): all before its end, or in a scenario of key ranges a random part."""
+        ends = self.range_ends()
+        if not self.scenario.key_ranges:
+            return np.zeros_like(ends), ends
+        lo, hi = np.sort(np.random.default_rng(0).integers(0, ends + 1, (2, len(ends))), axis=0)
+        return lo * (lo < hi), hi * (lo < hi)
+
+    def first_visible(self) -> list[int]:
+        """For each sequence, a key before which none of its queries looks. Earlier keys are left stale."""
+        return [0] * len(self.counts)
 
     def cache(self, reference: Any) -> Any:
         if not self.scenario.cached:
             return None
-        firsts = [0] * len(self.counts) if self.scenario.key_ranges else self.first_seen()
-        is_seen = torch.cat([torch.arange(count) >= first for count, first in zip(self.counts, firsts)])
-        return self.filled(
-            reference, Pages(self.counts, reference.page_size), self.rows, is_seen & ~self.is_new
-        )
+        firsts = [0] * len(self.counts) if self.scenario.key_ranges else self.first_visible()
+        pages = Pages(self.counts, reference.page_size)
+        return self.filled_cache(reference, pages, self.rows, self._keys_from(firsts) & ~self.is_new)
 
-    def filled(self, reference: Any, pages: Pages, rows: tuple[torch.Tensor, ...], kept: torch.Tensor) -> Any:
+    def filled_cache(self, reference: Any, pages: Pages, rows: Rows, kept: torch.Tensor | slice) -> Any:
+        """A new cache that holds `rows[kept]`, and the scenario's stale value everywhere else."""
         cache = reference.new_cache(pages.count, **self.cache_options())
         stale = (x.new_full((len(pages.everywhere), *x.shape[1:]), self.scenario.stale) for x in rows)
         cache.write(*stale, pages.everywhere)
@@ -73,10 +100,14 @@ class PagedProblem(Problem[SpecT]):
         return cache
 
     def cache_options(self) -> dict[str, Any]:
+        """The keyword arguments of `new_cache`."""
         return {}
 
-    def check_writes(self, cache: Any, reference: Any) -> None:
-        """That the new tokens are stored, and nothing else has changed."""
+    def stored(self, cache: PagedCache | LatentCache) -> list[torch.Tensor]:
+        return list(cache._tensors())
+
+    def check_writes(self, cache: Any, reference: Attention[Any]) -> None:
+        """Raises Mismatch unless the new tokens are stored, and nothing else in the cache has changed."""
         if not self.scenario.cached:
             return
         pages, wanted = Pages(self.counts, reference.page_size), PagedProblem.cache(self, reference)
@@ -86,39 +117,49 @@ class PagedProblem(Problem[SpecT]):
             compare_stored("the cache after the write", *pair, STORED_TOLERANCE[self.spec.kv_dtype])
 
 
-class SoftmaxProblem(PagedProblem[SpecT]):
-    @abc.abstractmethod
-    def out_shape(self) -> tuple[int, int, int]: ...
+class SoftmaxProblem(PagedProblem[SoftmaxSpecT]):
+    """A problem whose results are an output and an LSE. A subclass's `make_inputs` calls `make_queries`."""
 
-    def queries(self, heads: int, dim: int, scale: float, spread: float = 2) -> torch.Tensor:
-        """Whose scores have that spread. Nearly even weights would hide a wrong mask."""
-        return self.normal(self.tokens, heads, dim, scale=min(max(spread / (scale * dim**0.5), 1e-3), 1e3))
+    def make_queries(self, dim: int, spread: float = 2) -> None:
+        """Sets `q` so that scores have this standard deviation. Even weights would hide a wrong mask."""
+        scale = min(max(spread / (self.spec.scale * dim**0.5), 1e-3), 1e3)
+        self.q = self.normal(self.tokens, self.spec.heads, dim, scale=scale)
 
-    def check(self, attn: Any, reference: Any, batch: Batch) -> None:
+    def make_modifier_tensors(self) -> None:
+        per_head = partial(self.normal, self.spec.heads, dtype=torch.float32)
+        self._modifier_tensors = {x: MODIFIERS[x].tensors(per_head) for x in modifiers_of(self.spec)}
+
+    def modifier_arguments(self, spec: SoftmaxSpecT) -> dict[str, torch.Tensor]:
+        """The keyword arguments for the modifiers of `spec`, which may have fewer than this problem's."""
+        return {key: x for name in modifiers_of(spec) for key, x in self._modifier_tensors[name].items()}
+
+    def out_shape(self) -> tuple[int, int, int]:
+        return self.tokens, self.spec.heads, self.spec.value_dim
+
+    def check(self, attn: Attention[Any], reference: Attention[Any], batch: Batch) -> None:
         cache, out = self.cache(reference), self.unwritten(*self.out_shape())
-        result = self.call(attn, batch, cache, out=out, return_lse=not self.is_odd)
+        result = self.call(attn, batch, cache, out=out, return_lse=not self.is_strided)
         self.check_writes(cache, reference)
         # The reference reads what the backend stored, so that two ways of rounding are not compared.
         expected, lse = self.call(reference, batch, cache, write=False, return_lse=True)
         try:
             self.compare(out, expected)
         except Mismatch as mismatch:
-            for mistake, mistaken, its_batch in (
-                () if self.scenario.on_device else self.mistakes(reference, batch)
-            ):
+            faults = () if self.scenario.on_device else self.known_faults(reference, batch)
+            for words, faulty, faulty_batch in faults:
                 with contextlib.suppress(InputError):
-                    if agrees(out, self.call(mistaken, its_batch, cache, write=False), self.tolerance):
-                        raise Mismatch(f"it {mistake}: {mismatch}") from None
+                    if agrees(out, self.call(faulty, faulty_batch, cache, write=False), self.tolerance):
+                        raise Mismatch(f"it {words}: {mismatch}") from None
             raise
-        if not self.is_odd:
+        if not self.is_strided:
             compare_lse(result[1], lse, self.tolerance)
 
-    def mistakes(self, reference: Any, batch: Batch) -> Iterator[tuple[str, Any, Batch]]:
-        """Known ways of being wrong, each with an attention and a batch that would give its result."""
-        for name, off in _FEATURES_OFF.items():
-            if getattr(self.spec, name, None):
-                yield f"ignores the spec's {name}", self.changed(reference, **{name: off}), batch
+    def known_faults(self, reference: Attention[Any], batch: Batch) -> Iterator[Fault]:
+        """Common faults of backends. If a wrong output matches one of them, the failure names it."""
+        for name in modifiers_of(self.spec):
+            yield f"ignores the spec's {name}", self.changed(reference, name, MODIFIERS[name].off), batch
 
-    def changed(self, reference: Any, **fields: Any) -> Any:
-        spec = replace(self.spec, **fields)  # type: ignore[type-var]
+    def changed(self, reference: Attention[Any], field: str, value: object) -> Any:
+        """The reference for a spec that differs from this problem's in one field."""
+        spec = replace(reference.spec, **{field: value})
         return reference_for(spec, self.device, reference.layout, reference.page_size)
