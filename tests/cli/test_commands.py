@@ -75,7 +75,8 @@ def test_doctor_without_a_problem_but_with_a_useless_cache_folder(command):
 
 def test_doctor_knows_every_variable():
     source = "".join(file.read_text() for file in Path(am.__file__).parent.rglob("*.py"))
-    assert set(re.findall(r'variable\("(\w+)"\)', source)) == set(options.VARIABLES)
+    read = re.findall(r'\w\("(ATTNMUX_\w+)"\)', source)  # Each is the only argument of some call.
+    assert set(read) == set(options.VARIABLES)
 
 
 @pytest.mark.parametrize(
