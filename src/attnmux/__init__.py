@@ -1,4 +1,15 @@
-"""Attention over a paged KV cache, on the fastest backend that is right for it."""
+"""Attention over a paged KV cache, with one API for many backends.
+
+Describe a layer with a spec, such as `DenseSpec`. `build` chooses the backends for it, and returns an
+attention. Call that with each layer's tensors and cache, and with one `Batch` for each step:
+
+    attn = attnmux.build(attnmux.DenseSpec(heads=32, kv_heads=8, head_dim=128))
+    cache = attn.new_cache(pages=16)
+    out = attn(q, k, v, attnmux.Batch(query_lens, kv_lens, page_table), cache)
+
+`attnmux.hf` runs transformers models on it, and `attnmux.distributed` spreads it over ranks. `Backend`,
+`register` and `attnmux.testing` are for the authors of kernels.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -27,6 +38,7 @@ if TYPE_CHECKING:
     from attnmux.lse import merge
     from attnmux.plan import Plan
 
+__version__ = "0.1.0"
 __all__ = [
     "AttnmuxError",
     "Backend",
@@ -58,7 +70,7 @@ __all__ = [
     "select",
 ]
 
-# These need torch or numpy, so they load on first use.
+# These names need torch or numpy, so each is imported from its module when it is first used.
 _MODULE_OF = {
     "Backend": "backends.protocol",
     "Batch": "batch",

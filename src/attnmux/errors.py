@@ -5,19 +5,19 @@ import warnings
 
 
 class AttnmuxError(Exception):
-    """Base of every error that attnmux raises."""
+    """The base class of every error that attnmux raises."""
 
 
 class InputError(AttnmuxError, ValueError):
-    """A bad spec, batch, option or tensor. Nothing has been written."""
+    """A spec, batch, option, tensor or file is invalid. Nothing has been written to any cache."""
 
 
 class SelectionError(AttnmuxError):
-    """Nothing can serve the request, or strict mode forbids what could."""
+    """No backend can serve the request, or strict mode forbids the fallback. The text gives every reason."""
 
 
 class FallbackWarning(UserWarning):
-    """Something other than what was asked for, or than the usual choice, runs instead."""
+    """What was asked for, or the usual choice, cannot run. The text says why, and what runs instead."""
 
 
 def first_line(error: BaseException) -> str:
@@ -25,7 +25,7 @@ def first_line(error: BaseException) -> str:
 
 
 def describe(error: BaseException) -> str:
-    """Its type and text, as one line of bounded length."""
+    """The error's type and text, as one line of bounded length."""
     text = " ".join(str(error).split())
     return f"{type(error).__name__}: {text if len(text) <= 600 else f'{text[:300]} ... {text[-300:]}'}"
 

@@ -1,4 +1,4 @@
-"""Facts about this machine's devices. Each is read once."""
+"""Facts about this machine's devices, and the platform that a selection is made for."""
 
 import functools
 import itertools
@@ -15,11 +15,15 @@ if TYPE_CHECKING:
     import torch
 
 _DRIVER_FILES = ("/proc/driver/nvidia/version", "/sys/module/amdgpu/version")
+_GENERATIONS = {
+    "cpu": None,
+    **{"a100": "sm80", "l4": "sm89", "h100": "sm90", "h200": "sm90", "b200": "sm100", "mi300x": "gfx942"},
+}
 
 
 class Hardware(NamedTuple):
     name: str
-    features: str  # A CPU's flags, or an accelerator's architecture and memory.
+    features: str  # These are a CPU's flags, or an accelerator's architecture and memory.
     driver: str
 
 
@@ -34,14 +38,14 @@ def hardware_of(device: "torch.device") -> Hardware:
     facts = ("major", "minor", "gcnArchName", "multi_processor_count", "total_memory")
     features = ", ".join(f"{name} {getattr(found, name)}" for name in facts if hasattr(found, name))
     drivers = [getattr(found, "driver_version", ""), *(_text(Path(file)) for file in _DRIVER_FILES)]
-    # A driver that shows no version comes with the system.
+    # A driver that shows no version of its own is part of the operating system.
     driver = next(filter(None, drivers), platform.release()).partition("\n")[0]
     return Hardware(found.name, features, driver)
 
 
 @functools.cache
 def generation_of(device: "torch.device") -> str | None:
-    """Of a GPU, such as "sm90" or "gfx942". None for other devices."""
+    """A GPU's architecture, such as "sm90" or "gfx942", or None for any other device."""
     import torch
 
     if device.type != "cuda":
@@ -89,18 +93,17 @@ def cpu_limit(root: Path = Path("/")) -> float | None:
     return min(quotas, default=None)
 
 
-_GENERATIONS = {
-    "cpu": None,
-    **{"a100": "sm80", "l4": "sm89", "h100": "sm90", "h200": "sm90", "b200": "sm100", "mi300x": "gfx942"},
-}
-
-
 @dataclass(frozen=True)
 class Platform:
+    """The hardware that a selection is made for.
+
+    `device` is None for hardware that is only named and not here. `gpu` is as `generation_of` gives it.
+    """
+
     name: str
     device_type: str
-    device: "torch.device | None"  # None for hardware that is not here.
-    gpu: str | None = None  # Its generation.
+    device: "torch.device | None"
+    gpu: str | None = None
 
 
 def named_platform(name: str) -> Platform:
@@ -110,6 +113,7 @@ def named_platform(name: str) -> Platform:
 
 
 def device_with_values(device: "str | torch.device") -> "torch.device":
+    """A device of this machine on which results can be compared, which rules out the meta device."""
     found = local_platform(device).device
     if found is None or found.type == "meta":
         raise InputError("the meta device holds no values to compare")

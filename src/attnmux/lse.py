@@ -1,4 +1,4 @@
-"""Joining attention over separate sets of keys."""
+"""Merging the results of attention over separate sets of keys, by their log-sum-exp (LSE)."""
 
 import torch
 
@@ -9,7 +9,22 @@ from attnmux.tensors import check_tensor
 def merge(
     out_a: torch.Tensor, lse_a: torch.Tensor, out_b: torch.Tensor, lse_b: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The (out, lse) of attention over both parts' keys. At most one part may carry the sinks."""
+    """Merge two results of the same queries over different keys into the result over all those keys.
+
+    Each part is what a call with `return_lse=True` gives. At most one of them may include the sinks.
+
+    Args:
+        out_a: [tokens, heads, value_dim], the result over the first set of keys.
+        lse_a: float32 [tokens, heads], its log-sum-exp. It is -inf for a query that saw no key.
+        out_b: The result over the second set, in the shape and dtype of `out_a`.
+        lse_b: Its log-sum-exp.
+
+    Returns:
+        The merged result and its log-sum-exp, in the same shapes and dtypes.
+
+    Raises:
+        InputError: If the shapes, dtypes or devices disagree, or a tensor needs gradients.
+    """
     if not isinstance(out_a, torch.Tensor) or out_a.dim() == 0:
         raise InputError("out_a must be a tensor of shape [tokens, heads, value_dim]")
     shape, device = tuple(out_a.shape), out_a.device

@@ -1,1 +1,1 @@
-"""The backends and their catalog. Importing this package loads none of them."""
+"""The backends and their registry. Importing this package loads none of them."""

@@ -1,4 +1,4 @@
-"""The catalog's rows for GPUs. A backend has one for each family whose limits differ.
+"""The registry's entries for GPUs. A backend has one for each family whose limits differ.
 
 The priorities follow vLLM's and LightLLM's orders, not measurements: `attnmux tune` overrules them.
 """
@@ -6,13 +6,12 @@ The priorities follow vLLM's and LightLLM's orders, not measurements: `attnmux t
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from attnmux.backends.limits import FEATURES, Entry, Limits, parse_condition
+from attnmux.backends.limits import Entry, Limits, parse_condition
 from attnmux.options import MAX_PAGE_SIZE
-from attnmux.specs import FAMILIES, KV_DTYPES
 
 # Probes run with these set, so that a library does not download the kernels that it lacks.
 OFFLINE = {"FLASHINFER_NO_DOWNLOAD": "1"}
-TRTLLM_MOST_DECODED = 256  # Tokens. vLLM gives larger steps to FlashInfer's own kernel.
+TRTLLM_MOST_DECODED = 256  # vLLM gives a step of more tokens to FlashInfer's own kernel.
 
 _AMPERE = ["sm80", "sm86", "sm87", "sm89"]
 _HOPPER = ["sm90"]
@@ -28,7 +27,7 @@ _EXPANDED = {"when": _PREFILL, "nope_dim": [128], "value_dim": [128]}
 _ONLY_PAST_WINDOWS = {"when": {"causal": [False]}, "window": [None]}
 _FLASH = ["non_causal", "window", "softcap", "sinks", "on_device"]
 
-_LIBRARIES = {  # The command that installs each, and the modules that show it is there.
+_LIBRARIES = {  # Each has the command that installs it, and the modules that show it is there.
     "fa2": ("pip install flash-attn --no-build-isolation", "flash_attn_2_cuda"),
     "fa3": ("pip install --no-build-isolation .  # in flash-attention's folder hopper", "flash_attn_3"),
     # flash-attn 2 has an early flash_attn.cute too, without this module.
@@ -51,6 +50,7 @@ def _vendor(
     crowd: int = 0,
     **limits: Any,
 ) -> Entry:
+    """The entry of a GPU library. Each exception is a condition, and the priority where that holds."""
     install, *modules = _LIBRARIES[name]
     return Entry(
         name,
@@ -202,12 +202,15 @@ ROWS = (
     Entry(
         "triton",
         "attnmux.backends.triton:load",
-        tuple(dict.fromkeys(FAMILIES.values())),
+        ("dense", "neo", "vision", "mla", "sparse", "linear"),
         300,
         Limits(
             devices=["cuda"],
-            kv_dtypes=list(dict.fromkeys(KV_DTYPES.values())),
-            features=FEATURES,
+            kv_dtypes=["auto", "fp8", "int8", "int4"],
+            features=[
+                *("non_causal", "window", "chunk", "softcap", "alibi", "sinks", "value_dim", "key_ranges"),
+                *("ratio", "indexer", "convolution", "on_device"),
+            ],
             max_head_dim=576,
             preferred_layout="HND",
             preferred_page_size=64,

@@ -23,7 +23,9 @@ _MIN_PIECE_KEYS = 512
 
 @dataclass(frozen=True)
 class _Absorbed:
-    rows: torch.Tensor | None  # None where they are all of the call's.
+    """The sequences that take the absorbed form, which are served together."""
+
+    rows: torch.Tensor | None  # These rows of the call are absorbed. None stands for all of them.
     prepared: Any
 
 
@@ -36,9 +38,16 @@ class _Piece:
     prepared: Any
 
 
+_Prepared = tuple[
+    _Absorbed | None, list[tuple[slice, list[_Piece]]]
+]  # An expanded sequence has rows and pieces.
+
+
 class ComposedMLA(Backend[MLASpec]):
+    """An MLA backend that is made of two dense ones. A subclass may bring faster projections."""
+
     def compose(self, dense: Callable[[DenseSpec, torch.device], Backend[Any]]) -> Self:
-        """To be called once, with what makes the backend's dense attention."""
+        """Make the two dense backends with `dense`. This must be called once, before any other method."""
         spec, device = self.spec, self.device
         narrow = DenseSpec(
             heads=spec.heads,
@@ -53,16 +62,16 @@ class ComposedMLA(Backend[MLASpec]):
         return self
 
     def project(self, x: torch.Tensor, weights: torch.Tensor, out: torch.Tensor) -> None:
-        """[tokens, heads, a] by each head's own [heads, a, b]."""
+        """Multiply `x` of [tokens, heads, a] by each head's own matrix in `weights` of [heads, a, b]."""
         with without_autocast(self.device):
             out.copy_(torch.bmm(x.transpose(0, 1), weights).transpose(0, 1))
 
     def expansion_dtype(self, dtype: torch.dtype) -> torch.dtype:
-        """What torch's matrix product is to run in."""
+        """The dtype in which torch is to expand the keys."""
         return dtype
 
-    def prepare(self, plan: Plan) -> tuple[_Absorbed | None, list[tuple[slice, list[_Piece]]]]:
-        if plan.on_device:  # Expanding takes memory by lengths that the host does not know.
+    def prepare(self, plan: Plan) -> _Prepared:
+        if plan.on_device:  # Expanding needs memory in proportion to lengths that the host cannot see.
             return _Absorbed(None, self._absorbed.prepare(plan)), []
         absorbed, expanded = [], []
         for sequence, (start, count) in enumerate(zip(plan.query_starts.tolist(), plan.query_lens.tolist())):
@@ -89,9 +98,8 @@ class ComposedMLA(Backend[MLASpec]):
         if tokens == len(plan.key_lo):
             return _Absorbed(None, self._absorbed.prepare(plan))
         starts = lens.cumsum(0) - lens
-        rows = torch.arange(tokens, device="cpu") + (plan.query_starts[sequences] - starts).repeat_interleave(
-            lens
-        )
+        shifts = (plan.query_starts[sequences] - starts).repeat_interleave(lens)
+        rows = torch.arange(tokens, device="cpu") + shifts
         packed = Plan(
             query_starts=starts,
             query_lens=lens,
@@ -113,17 +121,15 @@ class ComposedMLA(Backend[MLASpec]):
             piece_lo, piece_hi = (lo - first).clamp(0, count), (hi - first).clamp(0, count)
             sees = piece_lo < piece_hi
             # The first piece takes every query, so that each gets a result.
-            blind = 0 if first == span.start else int(sees.int().argmax())
-            zero, queries, keys = torch.tensor([[0], [len(lo) - blind], [count]], device="cpu")
+            skipped = 0 if first == span.start else int(sees.int().argmax())
+            zero, queries, keys = torch.tensor([[0], [len(lo) - skipped], [count]], device="cpu")
             piece = Plan(
-                zero, queries, keys, zero, (piece_lo * sees)[blind:], (piece_hi * sees)[blind:], None, 1
+                zero, queries, keys, zero, (piece_lo * sees)[skipped:], (piece_hi * sees)[skipped:], None, 1
             )
             locations = plan.locations(sequence, torch.arange(first, first + count, device="cpu"))
-            yield _Piece(slice(blind, None), locations.to(self.device), self._expanded.prepare(piece))
+            yield _Piece(slice(skipped, None), locations.to(self.device), self._expanded.prepare(piece))
 
-    def attend(
-        self, prepared: tuple[_Absorbed | None, list[tuple[slice, list[_Piece]]]], call: MLACall
-    ) -> None:
+    def attend(self, prepared: _Prepared, call: MLACall) -> None:
         absorbed, expanded = prepared
         if absorbed is not None:
             self._attend_absorbed(absorbed, call)
@@ -153,7 +159,7 @@ class ComposedMLA(Backend[MLASpec]):
                 call.lse[rows] = lse
 
     def _attend_expanded(self, pieces: list[_Piece], call: MLACall) -> None:
-        """`call` is one sequence's."""
+        """Attend to one sequence a piece at a time, and merge the results. `call` has only its rows."""
         if len(pieces) == 1:
             self._attend_piece(pieces[0], call, call.out, call.lse)
             return
@@ -181,6 +187,6 @@ class ComposedMLA(Backend[MLASpec]):
 
 
 def _span(lo: torch.Tensor, hi: torch.Tensor) -> range:
-    """From the first key that any query sees to the last."""
+    """The keys from the first that any query sees to the last."""
     end = int(hi.max())
     return range(int(torch.where(hi > 0, lo, end).min()), end)

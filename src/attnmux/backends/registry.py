@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from attnmux.backends.gpu_registry import ROWS
-from attnmux.backends.limits import FEATURES, TRUSTED, Limits, listed
 from attnmux.backends.limits import REFERENCE as REFERENCE
+from attnmux.backends.limits import TRUSTED, Limits, listed
 from attnmux.backends.limits import Entry as Entry
 from attnmux.errors import InputError
 from attnmux.options import fold, one_of, variable
-from attnmux.specs import FAMILIES, KV_DTYPES
+from attnmux.specs import FAMILIES
 
-# Other engines' spellings. A backend that is registered under one of them takes it over.
+# These are other engines' spellings. A backend that is registered under one of them takes it over.
 _ALIASES = {"flash_attn": "fa2", "triton_attn": "triton", "torch_sdpa": "sdpa", "vanilla": "reference"}
-_entries: dict[str, tuple[Entry, ...]] = {}  # A name has one for each of its registrations.
+_entries: dict[str, tuple[Entry, ...]] = {}  # A name has an entry for each of its registrations.
 
 
 def register(
@@ -26,11 +26,22 @@ def register(
     limits: Limits | None = None,
     install: str | None = None,
 ) -> None:
-    """Add a backend, given as "module:Class". Nothing is imported unless selection chooses it.
+    """Make a backend known to selection. Nothing is imported unless selection chooses it.
 
-    The highest priority that can serve a spec wins; the built-in backends have 10 to 999. Register a name
-    again for other families, to give those a target, a priority or limits of their own. `install` is the
-    command that installs what the backend needs, for `attnmux doctor` to show.
+    Register a name again for other families, to give those a target, a priority or limits of their own.
+
+    Args:
+        name: What `build(backend=...)` and `ATTNMUX_BACKEND` call it.
+        target: "module:name" of a subclass of `Backend`, or of a function that takes `(spec, device)` and
+            returns a backend.
+        families: Those that it serves, of "dense", "neo", "vision", "mla", "sparse" and "linear".
+        priority: Of the backends that can serve a spec, the highest wins. The built-in ones have 10 to 999.
+        limits: What it can serve. The default is `Limits()`.
+        install: The command that installs the library which it needs, for `attnmux doctor` to show. While
+            that library is missing, the backend is passed over without a warning unless it is named.
+
+    Raises:
+        InputError: If an argument is invalid, or another backend has the name.
     """
     if not isinstance(name, str) or not re.fullmatch(r"[a-z][a-z0-9_-]*", name.strip().lower()):
         raise InputError(f"a backend's name is a letter, then letters, digits, '_' or '-'; got {name!r}")
@@ -61,12 +72,12 @@ def add(entry: Entry) -> None:
 
 
 def _for_family(registrations: tuple[Entry, ...], family: str) -> Entry:
-    """Where none serves the family, any one, to be rejected for that."""
+    """The registration that serves the family. If none does, any one, which selection will then reject."""
     return next((entry for entry in registrations if family in entry.families), registrations[0])
 
 
 def entries(family: str) -> list[Entry]:
-    """One for each name, in the family's order of priority."""
+    """Each name's entry for this family, highest priority first."""
     found = (_for_family(registrations, family) for registrations in _entries.values())
     return sorted(found, key=lambda entry: -entry.priority)
 
@@ -79,7 +90,7 @@ def every_entry() -> list[Entry]:
 
 
 def named(name: str) -> tuple[Entry, ...]:
-    """The registrations of a name or an alias, as they serve one who asks for them."""
+    """The registrations of a name or an alias. A named backend may also be interpreted on the CPU."""
     aliases = {fold(alias): meant for alias, meant in _ALIASES.items()}
     found = _entries.get(fold(name)) or _entries.get(aliases.get(fold(name), ""), ())
     return tuple(map(_with_interpreter, found))
@@ -96,18 +107,19 @@ def find(name: str, family: str) -> Entry | None:
     return _for_family(registrations, family) if registrations else None
 
 
-_EVERYTHING = Limits(
-    features=[name for name in FEATURES if name != "on_device"],
-    kv_dtypes=list(dict.fromkeys(KV_DTYPES.values())),
-)
+# Each backend lists what it serves, so that a new feature, family or kv_dtype is refused until it is listed.
 register(
     "cpu",
     TRUSTED["cpu"],
-    families=list(FAMILIES),
+    families=["dense", "neo", "vision", "mla", "sparse", "linear"],
     priority=500,
-    limits=replace(
-        _EVERYTHING,
+    limits=Limits(
         devices=["cpu"],
+        kv_dtypes=["auto", "fp8", "int8", "int4"],
+        features=[
+            *("non_causal", "window", "chunk", "softcap", "alibi", "sinks", "value_dim", "key_ranges"),
+            *("ratio", "indexer", "convolution"),
+        ],
         max_head_dim=576,
         preferred_layout="HND",
         preferred_page_size=64,
@@ -118,8 +130,23 @@ register(
     TRUSTED["sdpa"],
     families=["dense", "neo", "vision", "mla"],
     priority=100,
-    limits=_EVERYTHING,
+    limits=Limits(
+        kv_dtypes=["auto", "fp8", "int8", "int4"],
+        features=["non_causal", "window", "chunk", "softcap", "alibi", "sinks", "value_dim", "key_ranges"],
+    ),
 )
-register(REFERENCE, TRUSTED[REFERENCE], families=list(FAMILIES), priority=10, limits=_EVERYTHING)
-for _row in ROWS:
-    add(_row)
+register(
+    REFERENCE,
+    TRUSTED[REFERENCE],
+    families=["dense", "neo", "vision", "mla", "sparse", "linear"],
+    priority=10,
+    limits=Limits(
+        kv_dtypes=["auto", "fp8", "int8", "int4"],
+        features=[
+            *("non_causal", "window", "chunk", "softcap", "alibi", "sinks", "value_dim", "key_ranges"),
+            *("ratio", "indexer", "convolution"),
+        ],
+    ),
+)
+for _entry in ROWS:
+    add(_entry)

@@ -19,12 +19,12 @@ from attnmux.tensors import without_autocast
 
 _MAX_TILE_QUERIES = 256
 _MAX_TILE_SCORES = 1 << 23
-_MAX_GATHERED = 1 << 21  # Elements of K that decoding sequences gather at once.
+_MAX_GATHERED = 1 << 21  # Decoding sequences gather at most this many elements of K at once.
 
 
 @dataclass(frozen=True)
 class _Tile:
-    """Each tensor is [sequences, queries], and counts keys from the first that the group gathers."""
+    """Some queries of a group. Each tensor is [sequences, queries], and key 0 is the first one gathered."""
 
     rows: torch.Tensor
     positions: torch.Tensor
@@ -36,7 +36,7 @@ class _Tile:
 
 @dataclass(frozen=True)
 class _Group:
-    """One sequence in tiles, or sequences of like length with one query each in a single tile."""
+    """Sequences whose keys are gathered together: one in prefill, or several of like length in decode."""
 
     locations: torch.Tensor  # [sequences, keys]
     tiles: list[_Tile]
@@ -59,7 +59,7 @@ class SdpaBackend(Backend[GroupedSpec]):
         return [self._group(plan, sequences) for sequences in (*prefill, *self._decode_groups(plan))]
 
     def _decode_groups(self, plan: Plan) -> Iterator[list[int]]:
-        """Lengths in a group differ by less than a factor of two, which bounds the padding."""
+        """Group lengths that differ by less than a factor of two, which bounds the padding."""
         lengths = (plan.key_hi - plan.key_lo)[plan.query_starts].tolist()
         by_bits: dict[int, list[int]] = {}
         for i, (query_len, length) in enumerate(zip(plan.query_lens.tolist(), lengths)):
@@ -95,22 +95,19 @@ class SdpaBackend(Backend[GroupedSpec]):
         return _Tile(rows, positions, lo, hi, slice(start, stop), masked)
 
     def attend(self, prepared: list[_Group], call: DenseCall) -> None:
-        with without_autocast(self.device):
-            self._attend_groups(prepared, call)
-
-    def _attend_groups(self, prepared: list[_Group], call: DenseCall) -> None:
         spec = self.spec
-        fused = call.lse is None and not (spec.softcap or spec.alibi or spec.sinks)
-        # Elsewhere torch may hold all of a call's scores at once.
-        flash = fused and spec.head_dim == spec.value_dim and self.device.type in ("cpu", "cuda")
-        for group in prepared:
-            dtype = call.q.dtype if fused else torch.float32
-            k, v = (x.transpose(1, 2).to(dtype) for x in call.gather(group.locations))
-            if flash and group.square:
-                self._attend_square(call, torch.cat([tile.rows for tile in group.tiles], dim=1), k, v)
-                continue
-            for tile in group.tiles:
-                self._attend_tile(call, tile, k[:, :, tile.keys], v[:, :, tile.keys], fused)
+        uses_kernel = call.lse is None and not (spec.softcap or spec.alibi or spec.sinks)
+        # Only then does torch run FlashAttention. Otherwise it may hold all of a call's scores at once.
+        flash = uses_kernel and spec.head_dim == spec.value_dim and self.device.type in ("cpu", "cuda")
+        dtype = call.q.dtype if uses_kernel else torch.float32
+        with without_autocast(self.device):
+            for group in prepared:
+                k, v = (x.transpose(1, 2).to(dtype) for x in call.gather(group.locations))
+                if flash and group.square:
+                    self._attend_square(call, torch.cat([tile.rows for tile in group.tiles], dim=1), k, v)
+                    continue
+                for tile in group.tiles:
+                    self._attend_tile(call, tile, k[:, :, tile.keys], v[:, :, tile.keys], uses_kernel)
 
     def _attend_square(self, call: DenseCall, rows: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
         # A group's heads become the batch axis, over which K and V are broadcast without a copy.
@@ -120,24 +117,24 @@ class SdpaBackend(Backend[GroupedSpec]):
         call.out[rows[0]] = _keep_nan(out, q).permute(2, 1, 0, 3).flatten(1, 2)
 
     def _attend_tile(
-        self, call: DenseCall, tile: _Tile, k: torch.Tensor, v: torch.Tensor, fused: bool
+        self, call: DenseCall, tile: _Tile, k: torch.Tensor, v: torch.Tensor, uses_kernel: bool
     ) -> None:
-        # [sequences, kv_heads, queries, group, dim]. The kernel is several times faster with a group's
-        # heads folded into its rows than with enable_gqa.
+        # q becomes [sequences, kv_heads, queries, group, dim]. The kernel is several times faster with a
+        # group's heads folded into its rows than with enable_gqa.
         q = call.q[tile.rows].unflatten(2, (self.spec.kv_heads, -1)).transpose(1, 2)
         keys = torch.arange(tile.keys.start, tile.keys.stop, device=self.device)
         visible = None
         if tile.masked:
             visible = ((keys >= tile.lo[..., None]) & (keys < tile.hi[..., None]))[:, None, :, None]
-        if fused and len(keys):
-            out = self._fused(q, k, v, visible)
+        if uses_kernel and len(keys):
+            out = self._with_kernel(q, k, v, visible)
         else:
             out, lse = self._from_scores(call, q, k, v, visible, tile.positions[..., None] - keys)
             if call.lse is not None:
                 call.lse[tile.rows] = lse.transpose(1, 2).flatten(2, 3)
         call.out[tile.rows] = out.transpose(1, 2).flatten(2, 3).to(call.out.dtype)
 
-    def _fused(
+    def _with_kernel(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, visible: torch.Tensor | None
     ) -> torch.Tensor:
         mask = None if visible is None else visible.expand(-1, -1, -1, q.shape[3], -1).flatten(2, 3)
@@ -167,13 +164,13 @@ class SdpaBackend(Backend[GroupedSpec]):
             scores.masked_fill_(~visible, -torch.inf)
         lse = scores.logsumexp(-1)
         out = (scores.softmax(-1).flatten(2, 3) @ v.float()).unflatten(2, q.shape[2:4])
-        saw_nothing = lse.isneginf()[..., None]
+        fully_masked = lse.isneginf()[..., None]
         if call.sinks is not None:
             sinks = call.sinks.view(spec.kv_heads, 1, -1)
             out, lse = out * (lse - sinks).sigmoid()[..., None], torch.logaddexp(lse, sinks)
-        return torch.where(saw_nothing, 0, out), lse
+        return torch.where(fully_masked, 0, out), lse
 
 
 def _keep_nan(out: torch.Tensor, q: torch.Tensor) -> torch.Tensor:
-    """torch's kernel can take a row of NaN scores for a masked one, and give zeros."""
+    """Put a query's NaN back. torch can take a row of NaN scores for a masked one, and give zeros."""
     return torch.where(q.isnan().any(-1, keepdim=True), torch.nan, out)

@@ -5,11 +5,14 @@ from attnmux.specs.latent import IndexerSpec, MLASpec, SparseSpec
 from attnmux.specs.linear import ConvSpec, LinearSpec
 from attnmux.specs.softmax import DenseSpec, NeoSpec, VisionSpec
 
+SPECS = (DenseSpec, NeoSpec, VisionSpec, MLASpec, SparseSpec, IndexerSpec, LinearSpec, ConvSpec)
+
 __all__ = [
     "DTYPES",
     "FAMILIES",
     "KV_DTYPES",
     "SCORE_MODIFIERS",
+    "SPECS",
     "ConvSpec",
     "DenseSpec",
     "IndexerSpec",

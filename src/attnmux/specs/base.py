@@ -9,6 +9,7 @@ from attnmux.options import one_of, positive_int
 
 T = TypeVar("T")
 DTYPES = ("float32", "bfloat16", "float16")
+# Both tables go from each accepted spelling, other engines' too, to our own.
 FAMILIES = {
     **{name: name for name in ("dense", "neo", "vision", "mla", "sparse", "linear")},
     **{"regular": "dense", "nsa": "sparse", "vit": "vision"},
@@ -32,7 +33,7 @@ def sizes(**fields: Any) -> dict[str, int]:
 
 
 def positive_float(what: str, value: Any) -> float:
-    # The bounds keep its products and quotients with other factors inside float32.
+    # These bounds keep the number's products and quotients with other factors inside float32.
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if not is_number or not 1e-15 <= value <= 1e15:
         raise InputError(f"{what} must be a number from 1e-15 to 1e15; got {value!r}")
@@ -45,10 +46,13 @@ def require_multiple(spec: "Spec", many: str, few: str) -> None:
 
 
 class Spec:
-    """Defaults are filled in, and `dtype` is kept as a name."""
+    """The base class of the specs, which are frozen, hashable and keyword-only.
+
+    A spec's defaults are filled in when it is made, and its `dtype` is kept as a name.
+    """
 
     family: ClassVar[str]
-    # What selection has to settle for this spec's cache.
+    # These say whether selection has to settle a layout and a page size for the spec's cache.
     _has_layout: ClassVar[bool] = False
     _has_pages: ClassVar[bool] = False
 
@@ -56,6 +60,7 @@ class Spec:
     kv_dtype: str = "auto"
 
     def _shape(self) -> str:
+        """The sizes in a few words, for messages."""
         raise NotImplementedError
 
     def _head_size(self) -> int:

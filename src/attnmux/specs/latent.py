@@ -14,6 +14,8 @@ MAX_TOPK = 1 << 20
 
 
 class LatentSpec(Spec):
+    """A spec whose cache is a LatentCache."""
+
     _has_pages = True
 
     heads: int
@@ -26,7 +28,24 @@ class LatentSpec(Spec):
 
 @dataclass(frozen=True, init=False)
 class MLASpec(LatentSpec):
-    """Causal attention over keys and values that are projections of a cached latent."""
+    """Multi-head latent attention (MLA), as in DeepSeek V2 and V3. Pass it to `build`.
+
+    The cache holds one row for each token: a latent, and then a rotary part that all heads share. The result
+    is causal attention over the keys and values that each call's `up_proj` expands the latent to.
+
+    Args:
+        heads: The number of query heads.
+        latent_dim: The channels of the latent, which DeepSeek calls `kv_lora_rank`.
+        rope_dim: The channels of a query or key that carry its rotary position. It may be 0.
+        nope_dim: Their other channels.
+        value_dim: The channels of a value and of the result.
+        scale: The positive factor of the scores.
+        dtype: float32, bfloat16 or float16, as a name or a torch.dtype.
+        kv_dtype: "auto" to cache the rows in `dtype`, or "fp8".
+
+    Raises:
+        InputError: If a field is invalid.
+    """
 
     family: ClassVar[str] = "mla"
 
@@ -68,7 +87,27 @@ class MLASpec(LatentSpec):
 
 @dataclass(frozen=True, init=False)
 class SparseSpec(LatentSpec):
-    """Attention over chosen rows, each of which is a key whose first `value_dim` channels are its value."""
+    """Attention over a few chosen rows of the cache, as in DeepSeek V3.2 and V4. Pass it to `build`.
+
+    A row is the key of all heads, and its first `value_dim` channels are the value. Each call's `indices` say
+    which rows a query reads, and usually come from an `IndexerSpec`.
+
+    Args:
+        heads: The number of query heads.
+        head_dim: The channels of a query or a row.
+        value_dim: The channels of a value and of the result, at most `head_dim`.
+        scale: The positive factor of the scores.
+        topk: The most indices that a query has.
+        window: A sliding window of recent tokens, all of which the query sees, its own included.
+        ratio: If given, indices name compressed entries, each of which stands for this many tokens.
+        sinks: Whether each call takes `sinks`.
+        dtype: float32, bfloat16 or float16, as a name or a torch.dtype.
+        kv_dtype: "auto" to cache the rows in `dtype`, or "fp8" for DeepSeek's formats. Those need a
+            `head_dim` of 576 or 512, and a `value_dim` of 512.
+
+    Raises:
+        InputError: If a field is invalid.
+    """
 
     family: ClassVar[str] = "sparse"
 
@@ -126,7 +165,23 @@ class SparseSpec(LatentSpec):
 
 @dataclass(frozen=True, init=False)
 class IndexerSpec(LatentSpec):
-    """Chooses the `topk` keys that each query of a sparse layer attends to."""
+    """The indexer, which chooses the keys that each query of a sparse layer attends to. Pass it to `build`.
+
+    It keeps the best of the keys j that query t sees causally. Of equal scores, the earlier key wins.
+
+        score[t, j] = sum over h of weights[t, h] * relu(q[t, h] . k[j])
+
+    Args:
+        heads: The number of the indexer's query heads, which all share one key for each token.
+        head_dim: The channels of a query or a key.
+        topk: How many keys to choose.
+        ratio: Above 1, the keys are compressed entries, each of which stands for this many tokens.
+        dtype: float32, bfloat16 or float16, as a name or a torch.dtype.
+        kv_dtype: "auto" to cache the keys in `dtype`, or "fp8" for DeepSeek's format.
+
+    Raises:
+        InputError: If a field is invalid.
+    """
 
     family: ClassVar[str] = "sparse"
 

@@ -15,7 +15,24 @@ _MAX_WIDTH = 1 << 10
 
 @dataclass(frozen=True, init=False)
 class LinearSpec(Spec):
-    """The gated delta rule. Value head h reads key head h // (value_heads // key_heads)."""
+    """Linear attention by the gated delta rule, as in Qwen3-Next. Pass it to `build`.
+
+    Each value head of a sequence has a state S of [key_dim, value_dim], which each token updates:
+
+        S = exp(g) S;   S += k (beta (v - S^T k))^T;   out = scale * S^T q
+
+    Args:
+        key_heads: The number of query and key heads, which must divide `value_heads`.
+        value_heads: The number of value heads. Head h reads key head `h // (value_heads // key_heads)`.
+        key_dim: The channels of a query or a key.
+        value_dim: The channels of a value and of the result.
+        scale: The positive factor of the result. The default is `key_dim ** -0.5`.
+        l2norm: Whether queries and keys are first divided by `sqrt(sum(x * x) + 1e-6)`.
+        dtype: float32, bfloat16 or float16, as a name or a torch.dtype.
+
+    Raises:
+        InputError: If a field is invalid.
+    """
 
     family: ClassVar[str] = "linear"
 
@@ -57,7 +74,16 @@ class LinearSpec(Spec):
 
 @dataclass(frozen=True, init=False)
 class ConvSpec(Spec):
-    """A causal depthwise convolution, then SiLU."""
+    """The causal depthwise convolution, followed by SiLU, that precedes the delta rule. Pass it to `build`.
+
+    Args:
+        channels: The number of channels, each of which has its own filter.
+        width: The number of tokens that a filter covers, the current one included.
+        dtype: float32, bfloat16 or float16, as a name or a torch.dtype.
+
+    Raises:
+        InputError: If a field is invalid.
+    """
 
     family: ClassVar[str] = "linear"
 

@@ -10,21 +10,24 @@ from attnmux.specs.base import KV_DTYPES, Spec, parse_dtype, positive_float, req
 if TYPE_CHECKING:
     import torch
 
+# Each of these fields of a DenseSpec is off by default, and is a feature of the same name in Limits.
+OPTIONAL_FIELDS = ("window", "chunk", "softcap", "alibi", "sinks")
+
 
 class GroupedSpec(Spec):
-    """What one kernel needs to serve all three families."""
+    """The fields that one kernel reads to serve all three families."""
 
     heads: int
     head_dim: int
     kv_heads: int
     value_dim: int
     scale: float
-    causal: bool
-    window: int | None
-    chunk: int | None
-    softcap: float | None
-    alibi: bool
-    sinks: bool
+    causal: bool = True
+    window: int | None = None
+    chunk: int | None = None
+    softcap: float | None = None
+    alibi: bool = False
+    sinks: bool = False
 
     def _set_heads(self, heads: int, head_dim: int, kv_heads: int | None, scale: float | None) -> None:
         vars(self).update(
@@ -42,7 +45,32 @@ class GroupedSpec(Spec):
 
 @dataclass(frozen=True, init=False)
 class DenseSpec(GroupedSpec):
-    """Softmax attention with grouped heads."""
+    """Softmax attention with grouped heads: MHA, GQA and MQA. Pass it to `build`.
+
+    For the query at position p, over the keys j that it sees:
+
+        s = scale * q.k;   s = softcap * tanh(s / softcap);   s -= slope * |p - j|
+        out = sum(exp(s) * v) / (exp(sink) + sum(exp(s)))
+
+    Args:
+        heads: The number of query heads.
+        head_dim: The channels of a query or a key.
+        kv_heads: The number of key and value heads, which must divide `heads`. The default is `heads`. Head h
+            reads KV head `h // (heads // kv_heads)`.
+        value_dim: The channels of a value and of the result. The default is `head_dim`.
+        scale: The positive factor of the scores. The default is `head_dim ** -0.5`.
+        causal: Whether the query sees key j only if j <= p.
+        window: A sliding window: the query sees key j only if |p - j| < window, so the query itself counts.
+        chunk: Chunked attention: the query sees key j only if `j // chunk == p // chunk`.
+        softcap: A bound on the size of the scores, as in Gemma 2.
+        alibi: Whether each call takes `alibi_slopes`.
+        sinks: Whether each call takes `sinks`, as in gpt-oss.
+        dtype: float32, bfloat16 or float16, as a name or a torch.dtype.
+        kv_dtype: "auto" to cache keys and values in `dtype`, or "fp8", "int8" or "int4" to quantise them.
+
+    Raises:
+        InputError: If a field is invalid.
+    """
 
     family: ClassVar[str] = "dense"
     _has_layout = _has_pages = True
@@ -97,25 +125,47 @@ class DenseSpec(GroupedSpec):
         values = {
             "non_causal": not self.causal,
             "value_dim": self.value_dim != self.head_dim and self.value_dim,
-            **{name: getattr(self, name) for name in ("window", "chunk", "softcap", "alibi", "sinks")},
+            **{name: getattr(self, name) for name in OPTIONAL_FIELDS},
         }
         return {name: value for name, value in values.items() if value}
 
 
 @dataclass(frozen=True, init=False)
 class NeoSpec(DenseSpec):
-    """Causal attention in which the tokens of each of `batch.spans` all see each other."""
+    """Causal attention for a multimodal decoder, in which the tokens of one image all see each other.
+
+    Gemma 3 and 4 work like this. The name "neo" is LightLLM's. `Batch(spans=...)` says where the images are.
+    A window limits only how far back a query sees.
+
+    Args:
+        heads, head_dim, kv_heads, value_dim, scale, window, chunk, softcap, alibi, sinks, dtype, kv_dtype: As
+            for `DenseSpec`.
+        causal: It must be True.
+
+    Raises:
+        InputError: If a field is invalid.
+    """
 
     family: ClassVar[str] = "neo"
 
 
 @dataclass(frozen=True, init=False)
 class VisionSpec(GroupedSpec):
-    """Bidirectional attention within each sequence, without a cache."""
+    """Bidirectional attention within each sequence and without a cache, as in a vision tower.
+
+    Args:
+        heads: The number of query heads.
+        head_dim: The channels of a query, a key or a value.
+        kv_heads: The number of key and value heads, which must divide `heads`. The default is `heads`.
+        scale: The positive factor of the scores. The default is `head_dim ** -0.5`.
+        dtype: float32, bfloat16 or float16, as a name or a torch.dtype.
+
+    Raises:
+        InputError: If a field is invalid.
+    """
 
     family: ClassVar[str] = "vision"
-    causal = alibi = sinks = False
-    window = chunk = softcap = None
+    causal = False
 
     heads: int
     head_dim: int

@@ -35,6 +35,8 @@ def runners_of(instruction_set: str) -> dict[torch.dtype, native.Runner]:
 
 
 class CpuBackend(Backend[SpecT]):
+    """The base of the cpu backend's classes. A runner holds one instruction set's kernels for one dtype."""
+
     def __init__(self, spec: SpecT, device: torch.device, instruction_set: str | None = None) -> None:
         super().__init__(spec, device)
         self.detail = instruction_set or chosen_instruction_set()

@@ -1,4 +1,4 @@
-"""Calls that take the least time in which this CPU can do some arithmetic, or read some bytes."""
+"""This CPU's roofline: calls that do nothing but some arithmetic, or read some bytes, as fast as it can."""
 
 from collections.abc import Callable
 
@@ -14,7 +14,7 @@ def multiply_add_step(dtype: torch.dtype, flops: int) -> Callable[[], object]:
 
 
 def read_step(nbytes: int, write_back: bool = False) -> Callable[[], object]:
-    """Of a buffer of its own. Memory that was never written would all be one page."""
+    """A call that reads a buffer of its own. It is filled first, since unwritten memory is all one page."""
     runner = runners_of(chosen_instruction_set())[torch.float32]
     data = zeros((nbytes,), torch.uint8, torch.device("cpu")).fill_(1)
     return lambda: runner.only_read(torch.get_num_threads(), data, write_back)

@@ -7,7 +7,7 @@ import torch
 
 from attnmux.plan import Plan
 
-_QUERIES_AT_ONCE = 64  # Only so that long prompts fit in memory.
+_QUERIES_AT_ONCE = 64  # Tiles exist only so that long prompts fit in memory.
 
 
 def exact(x: torch.Tensor) -> torch.Tensor:
@@ -15,12 +15,15 @@ def exact(x: torch.Tensor) -> torch.Tensor:
 
 
 class Tile(NamedTuple):
-    """Some queries of one sequence, and the keys that any of them sees."""
+    """Some queries of one sequence, and the keys that any of them sees.
+
+    `visible` and `distance`, from the key to the query, are [rows, keys] on the device.
+    """
 
     rows: torch.Tensor
     keys: torch.Tensor
     locations: torch.Tensor
-    visible: torch.Tensor  # [rows, keys], on the device.
+    visible: torch.Tensor
     distance: torch.Tensor
 
 
@@ -30,14 +33,14 @@ def tiles(plan: Plan, device: torch.device) -> Iterator[Tile]:
         for rows in torch.arange(start, start + query_len, device="cpu").split(_QUERIES_AT_ONCE):
             keys = torch.arange(kv_len, device="cpu")
             visible = (keys >= plan.key_lo[rows, None]) & (keys < plan.key_hi[rows, None])
-            # What none of these queries sees may have no page, or hold NaN.
+            # A key that none of these queries sees may have no page, or hold NaN.
             keys, visible = keys[visible.any(0)], visible[:, visible.any(0)]
             distance = (rows - start + kv_len - query_len)[:, None] - keys
             yield Tile(rows, keys, plan.locations(sequence, keys), visible.to(device), distance.to(device))
 
 
 def softmax(scores: torch.Tensor, sinks: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
-    """The weights and the LSE of [..., heads, keys], in which a hidden key has -inf."""
+    """The weights and the log-sum-exp of scores of [..., heads, keys], in which a hidden key has -inf."""
     lse = scores.logsumexp(dim=-1)
     if sinks is not None:
         lse = torch.logaddexp(lse, exact(sinks))
