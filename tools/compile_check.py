@@ -1,9 +1,9 @@
-"""Compiles the triton backend's kernels for GPUs that are not here.
+"""`make compile-check`: compiles the triton backend's kernels for GPUs that are not here.
 
-    python tests/gpu/compile_check.py [--sweep] [--gpu sm90] [part of a call's name]
+    python tools/compile_check.py [--sweep] [--gpu sm90] [part of a call's name]
 
-Each calls_*.py in this folder lists CALLS of the public API. They run on CPU tensors, and each launch
-that they make is compiled, with its real arguments, instead of being run.
+compile_calls/ lists calls of the public API. They run on CPU tensors, and each launch that they make is
+compiled with its real arguments, instead of being run.
 """
 
 import argparse
@@ -15,14 +15,17 @@ import pkgutil
 import re
 import sys
 import tempfile
-from collections.abc import Callable, Collection
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any, NamedTuple
 from unittest import mock
 
+import compile_calls
 import torch
 import triton
+from compile_calls import MAIN_GPUS, Call
 from triton.backends.compiler import GPUTarget
+from triton.compiler import CompiledKernel
 
 import attnmux as am
 import attnmux.backends.triton as package
@@ -38,46 +41,37 @@ TARGETS = {
     "sm100": GPUTarget("cuda", 100, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
-MAIN_GPUS = ("sm80", "sm90", "sm100", "gfx942")
 _TENSOR_MEMORY_COLUMNS = 512
 
 
-class Call(NamedTuple):
-    name: str
-    run: Callable
-    """Takes a function like the `build` fixture. Results hold garbage."""
-    matrix: Collection[str] = ()
-    """The kernels that must use matrix instructions."""
-    may_spill: bool = False
-    """For unusual shapes, whose spills are only reported."""
-    gpus: Collection[str] = MAIN_GPUS
-    """Where it is compiled in every test run. The sweep takes all of TARGETS."""
+class KernelStats(NamedTuple):
+    """What the compiler made of one launch."""
 
-
-class Built(NamedTuple):
     kernel: str
     shared_memory: int
     tensor_memory: int
     registers: int
-    spilled: int  # Bytes for each thread.
+    spilled: int
+    """The bytes that each thread spills."""
     matrix: str
+    """The kinds of matrix instruction that it uses, if any."""
     uses_tf32: bool
 
 
 class _Driver:
-    """As much of one as compiling needs. Triton keeps kernels apart by device."""
+    """As much of a GPU driver as compiling needs. Triton caches kernels by device, so each GPU is one."""
 
-    def __init__(self, generation):
+    def __init__(self, generation: str) -> None:
         self.get_current_device = lambda: generation
         self.get_current_stream = lambda device: 0
         self.get_current_target = lambda: TARGETS[generation]
 
 
-def _number(pattern, text):
+def _number(pattern: str, text: str) -> int:
     return int(re.search(pattern, text)[1])
 
 
-def _built(compiled, log):
+def _stats_of(compiled: CompiledKernel, log: str) -> KernelStats:
     if code := compiled.asm.get("amdgcn"):
         registers = _number(r"\.vgpr_count:\s+(\d+)", code)
         spilled = _number(r"\.private_segment_fixed_size:\s+(\d+)", code)
@@ -88,24 +82,28 @@ def _built(compiled, log):
     tensor_memory = getattr(compiled.metadata, "tmem_size", None) or 0
     uses_tf32 = bool(re.search(r"(mma|mfma)\S*[tx]f32", code))
     shared = compiled.metadata.shared
-    return Built(compiled.name, shared, tensor_memory, registers, spilled, "+".join(matrix), uses_tf32)
+    return KernelStats(compiled.name, shared, tensor_memory, registers, spilled, "+".join(matrix), uses_tf32)
 
 
-_known = {}
+_known: dict[CompiledKernel, KernelStats] = {}
 
 
-def compile_launches(call, generation):
-    """Each distinct kernel that the call launches on that GPU, as Triton's object and its figures."""
+def compile_launches(call: Call, generation: str) -> dict[CompiledKernel, KernelStats]:
+    """Compiles each distinct kernel that the call would launch on that GPU."""
     found = {}
 
-    def launch(self, kernel, grid, *arguments, **named):
+    def launch(
+        self: TritonBackend, kernel: triton.JITFunction, grid: tuple[int, ...], *arguments: Any, **named: Any
+    ) -> None:
         with contextlib.redirect_stdout(io.StringIO()) as log:
             compiled = kernel.warmup(*arguments, grid=grid, **OPTIONS, **named)
         if compiled not in _known:
-            _known[compiled] = _built(compiled, log.getvalue())
+            _known[compiled] = _stats_of(compiled, log.getvalue())
         found[compiled] = _known[compiled]
 
-    def build(layout=None, page_size=16, spec=am.DenseSpec, **fields):
+    def build(
+        layout: str | None = None, page_size: int = 16, spec: type = am.DenseSpec, **fields: Any
+    ) -> Any:
         return am.build(spec(**fields), backend="compiled", layout=layout, page_size=page_size, strict=True)
 
     triton.runtime.driver.set_active(_Driver(generation))
@@ -118,35 +116,41 @@ def compile_launches(call, generation):
     return found
 
 
-def faults_of(built, call, generation):
-    if built.shared_memory > gpus.GPUS[generation].shared_memory:
+def faults_of(stats: KernelStats, call: Call, generation: str) -> Iterator[str]:
+    if stats.shared_memory > gpus.GPUS[generation].shared_memory:
         yield "needs more shared memory than there is"
-    if built.tensor_memory > _TENSOR_MEMORY_COLUMNS:
+    if stats.tensor_memory > _TENSOR_MEMORY_COLUMNS:
         yield "needs more tensor memory than there is"
-    if built.kernel in call.matrix and not built.matrix:
+    if stats.kernel in call.matrix and not stats.matrix:
         yield "has no matrix instructions"
-    if built.spilled and not call.may_spill:
+    if stats.spilled and not call.may_spill:
         yield "spills registers"
-    if built.uses_tf32:
+    if stats.uses_tf32:
         yield "rounds float32 to TF32"
 
 
-def kernels_of_the_package():
-    names = [module.name for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}.")]
-    members = [member for name in names for member in vars(importlib.import_module(name)).values()]
+def _modules_of(parent: ModuleType) -> list[ModuleType]:
+    found = pkgutil.walk_packages(parent.__path__, f"{parent.__name__}.")
+    return [importlib.import_module(module.name) for module in found]
+
+
+def kernels_of_the_package() -> set[str]:
+    members = [member for module in _modules_of(package) for member in vars(module).values()]
     return {
         x.__name__ for x in members if isinstance(x, triton.JITFunction) and x.__name__.endswith("_kernel")
     }
 
 
-def all_calls():
-    files = sorted(Path(__file__).parent.glob("calls_*.py"))
-    return [call for file in files for call in importlib.import_module(file.stem).CALLS]
+def all_calls() -> list[Call]:
+    return [call for module in _modules_of(compile_calls) for call in module.CALLS]
 
 
 @contextlib.contextmanager
-def compiling():
-    """With an empty cache, since ptxas tells of spills only while it compiles."""
+def compiling() -> Iterator[None]:
+    """Registers the backend for CPU tensors, and gives Triton an empty cache.
+
+    The cache must be empty because ptxas reports spills only while it compiles.
+    """
     kv_dtypes = ["auto", "fp8", "int8", "int4"]
     am.register(
         "compiled",
@@ -160,7 +164,7 @@ def compiling():
             yield
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("name", nargs="?", default="")
     parser.add_argument("--sweep", action="store_true", help="every call on every GPU")
@@ -171,12 +175,12 @@ def main():
     for call in (call for call in all_calls() if options.name in call.name):
         for generation in [options.gpu] if options.gpu else TARGETS if options.sweep else call.gpus:
             found = compile_launches(call, generation).values()
-            for built in found:
-                figures = f"{built.shared_memory:7}{built.registers:10}{built.spilled:8}  {built.matrix}"
-                print(f"{generation:7}{call.name:44}{built.kernel:28}{figures}", flush=True)
-                where = f"{generation}, {call.name}: {built.kernel}"
-                faults += [f"{where} {fault}" for fault in faults_of(built, call, generation)]
-            kernels = {built.kernel for built in found}
+            for stats in found:
+                figures = f"{stats.shared_memory:7}{stats.registers:10}{stats.spilled:8}  {stats.matrix}"
+                print(f"{generation:7}{call.name:44}{stats.kernel:28}{figures}", flush=True)
+                where = f"{generation}, {call.name}: {stats.kernel}"
+                faults += [f"{where} {fault}" for fault in faults_of(stats, call, generation)]
+            kernels = {stats.kernel for stats in found}
             faults += [f"{generation}, {call.name}: {x} is not launched" for x in {*call.matrix} - kernels]
             compiled_for[generation] |= kernels
     for generation in () if options.name else [options.gpu] if options.gpu else MAIN_GPUS:

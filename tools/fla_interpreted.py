@@ -1,6 +1,6 @@
-"""`make vendor-check`: the conformance suite on fla's own kernels, in Triton's interpreter.
+"""`make vendor-check`: runs the conformance suite on fla's own kernels, in Triton's interpreter.
 
-    python tests/gpu/fla_interpreted.py FOLDER
+    python tools/fla_interpreted.py FOLDER
 
 Unlike the other libraries' sources in FOLDER, these are imported and run.
 """
@@ -22,20 +22,20 @@ from attnmux.testing.suite import cases_for, title_of
 NEEDED = {"fla": vendor_sources.SOURCES["fla"], "einops": "einops==0.8.2"}
 
 
-class Counter(int):
+class LoopIndex(int):
     """The interpreter counts a loop in plain integers, and fla converts one as if it were a tensor."""
 
-    def to(self, dtype):
+    def to(self, dtype: object) -> object:
         import triton.language as tl
 
         return tl.full([], int(self), dtype)
 
 
-def main(folder):
-    folder = Path(folder).resolve()
-    folder.mkdir(parents=True, exist_ok=True)
+def main(folder: str) -> None:
+    sources = Path(folder).resolve()
+    sources.mkdir(parents=True, exist_ok=True)
     with mock.patch.dict(vendor_sources.SOURCES, NEEDED):
-        sys.path[:0] = [str(vendor_sources.download(module, folder, {})) for module in NEEDED]
+        sys.path[:0] = [str(vendor_sources.download(module, sources, {})) for module in NEEDED]
     os.environ |= {"TRITON_INTERPRET": "1", "FLA_CACHE_RESULTS": "0"}
     from triton.runtime.autotuner import Autotuner
 
@@ -43,18 +43,18 @@ def main(folder):
     pruned = Autotuner.prune_configs
     Autotuner.prune_configs = lambda self, arguments: pruned(self, arguments)[:1]
     Autotuner._bench = lambda *_, **__: [0.0]
-    importlib.import_module("fla.ops.common.chunk_delta_h").range = lambda *x: map(Counter, range(*x))
+    importlib.import_module("fla.ops.common.chunk_delta_h").range = lambda *x: map(LoopIndex, range(*x))
 
     entry, failures = registry.find("fla", "linear"), 0
-    for trial in cases_for(entry, "cuda", "sm90"):
-        if trial.spec.dtype != "bfloat16":  # The interpreter's matrix product is wrong in it.
-            examination = CaseRunner(entry.target, torch.device("cpu"), replace(trial, thorough=False))
+    for case in cases_for(entry, "cuda", "sm90"):
+        if case.spec.dtype != "bfloat16":  # The interpreter's matrix product is wrong in bfloat16.
+            runner = CaseRunner(entry.target, torch.device("cpu"), replace(case, thorough=False))
             try:
-                examination.run()
-                print(f"fla, {title_of(trial)}: passed", flush=True)
+                runner.run()
+                print(f"fla, {title_of(case)}: passed", flush=True)
             except Exception as error:
                 failures += 1
-                print(f"fla, {title_of(trial)}: {examination.failure(error)}", flush=True)
+                print(f"fla, {title_of(case)}: {runner.failure(error)}", flush=True)
     sys.exit(failures and f"{failures} cases failed on fla's own kernels")
 
 

@@ -16,39 +16,43 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 STAGED = ROOT / "build/gpu-check"
 STEPS = ("conformance", "replay", "bench")
-COMPILED = ("torch", "numpy", "safetensors")  # The last is for exports only.
+COMPILED = ("torch", "numpy", "safetensors")
+"""The dependencies that cannot be staged. Only exports need safetensors, so it may be missing."""
 
 
-def pure_dependencies():
+def pure_dependencies() -> dict[str, str]:
+    """Gives the requirement of each pure-Python dependency, by name."""
     needed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     return {name: x for x in needed if (name := re.match(r"[\w-]+", x)[0]) not in COMPILED}
 
 
-def stage():
+def stage() -> int:
+    """Downloads the pure-Python dependencies, in a form that any platform can import."""
     portable = ["--only-binary=:all:", "--platform=any", "--python-version=3.11", "--no-compile"]
     install = [sys.executable, "-m", "pip", "install", "--quiet", "--upgrade", "--target", STAGED]
     return subprocess.run([*install, *portable, *pure_dependencies().values()]).returncode
 
 
-def find_packages():
-    """What is installed comes first. Child processes get the same path."""
+def find_packages() -> None:
+    """Adds the checkout and the staged packages to the path, after what is installed.
+
+    Child processes get the same path.
+    """
     sys.path += [str(ROOT / "src"), str(STAGED)]
     if missing := [x for x in ("torch", "numpy", *pure_dependencies()) if not importlib.util.find_spec(x)]:
         hint = "`make gpu-check-stage` on a machine with a network puts all but torch and numpy in"
         sys.exit(f"error: {sys.executable} lacks {', '.join(missing)}; {hint} {STAGED}")
 
 
-def options_of(arguments):
+def options_of(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     add = parser.add_argument
     add("--device", default="cuda", help="with cpu, eager calls take the place of graphs")
     add("--report", type=Path, default=ROOT / "build/gpu-check.md", help="written again after each result")
-    add(
-        "--step", action="append", choices=STEPS, help="only this one; may be repeated, as the next three may"
-    )
-    add("--backend", action="append", help="only this one, for conformance and replay")
-    add("--family", action="append", help="only this one, for conformance and replay")
-    add("--only", action="append", default=[], help="only the workloads whose names start so")
+    add("--step", action="append", choices=STEPS, help="only this step; this and the next three may repeat")
+    add("--backend", action="append", help="only this backend, for conformance and replay")
+    add("--family", action="append", help="only this family, for conformance and replay")
+    add("--only", action="append", default=[], help="only the workloads whose names start with this")
     add("--jobs", type=int, help="processes at once, except for bench; by default half the cores, up to 8")
     add("--stage", action="store_true", help="only download the pure-Python dependencies")
     options = parser.parse_args(arguments)
@@ -58,14 +62,15 @@ def options_of(arguments):
     return options
 
 
-def main(arguments=None):
+def main(arguments: list[str] | None = None) -> int | str:
+    """Gives the exit status, or the text of an error."""
     options = options_of(arguments)
     if options.stage:
         return stage()
     find_packages()
-    # A case may compile many kernels, while others do too.
+    # One case may compile many kernels, while other processes compile too.
     os.environ.setdefault("ATTNMUX_PROBE_TIMEOUT", "300")
-    from gpu_check_steps import run
+    from gpu_check_parts.steps import run
 
     from attnmux import AttnmuxError
     from attnmux.backends.gpu_registry import OFFLINE

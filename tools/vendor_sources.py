@@ -1,6 +1,6 @@
 """`make vendor-check`: binds the adapters' calls against the GPU libraries' real signatures.
 
-    python tests/gpu/vendor_sources.py FOLDER [REPOSITORY=CLONE ...]
+    python tools/vendor_sources.py FOLDER [REPOSITORY=CLONE ...]
 
 The sources go into FOLDER, and are only parsed: nothing of them is built, imported or run.
 """
@@ -13,12 +13,14 @@ import subprocess
 import sys
 import tempfile
 import zipfile
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 FLASH_ATTENTION = "https://github.com/Dao-AILab/flash-attention"
-# By module: a wheel, or a repository with a commit and the folder that holds the module.
+# Each module comes from a wheel, or from a repository, at a commit and in a folder of it.
 SOURCES = {
-    # Release 2.8.3.post1. Its package is source only, which pip does not fetch without running it.
+    # This is release 2.8.3.post1. It has no wheel, and pip runs a source package in order to fetch it.
     "flash_attn": (FLASH_ATTENTION, "a8aa52b1ab3e9ca574c8a33b3f35afc017ffa2e2", "."),
     "flash_attn_interface": (FLASH_ATTENTION, "0251105a2fb19d2957484b7f023cd8c115286ced", "hopper"),
     "flash_attn.cute": "flash-attn-4==4.0.0b36",
@@ -28,13 +30,13 @@ SOURCES = {
     "flash_qla": "flash-qla==0.1.3",
     "xformers": "xformers==0.0.35",
 }
-# Functions that hand their keywords on.
+# These functions hand their keywords on to another, whose signature is the one that counts.
 _DECODER = "flashinfer.BatchDecodeWithPagedKVCacheWrapper"
 FORWARDED = {f"{_DECODER}.plan": f"{_DECODER}._plan_impl"}
 
 
-def download(module, folder, clones):
-    """Returns the folder from which the module would be imported."""
+def download(module: str, folder: Path, clones: Mapping[str, str]) -> Path:
+    """Fetches a module's source if need be, and gives the folder that it would be imported from."""
     source = SOURCES[module]
     target = folder / (source if isinstance(source, str) else f"{module}-{source[1]}")
     if not target.exists():
@@ -44,7 +46,7 @@ def download(module, folder, clones):
     return target
 
 
-def _unpack_wheel(requirement, scratch, _):
+def _unpack_wheel(requirement: str, scratch: Path, _: Mapping[str, str]) -> Path:
     options = ["--quiet", "--no-deps", "--only-binary=:all:", "--platform=manylinux_2_28_x86_64"]
     subprocess.run(
         [sys.executable, "-m", "pip", "download", *options, "-d", scratch, requirement], check=True
@@ -52,7 +54,7 @@ def _unpack_wheel(requirement, scratch, _):
     return _python_files(next(scratch.glob("*.whl")), scratch / "files")
 
 
-def _unpack_commit(source, scratch, clones):
+def _unpack_commit(source: tuple[str, str, str], scratch: Path, clones: Mapping[str, str]) -> Path:
     url, commit, folder = source
     clone = clones.get(url.rpartition("/")[2])
     if clone is None:
@@ -64,19 +66,19 @@ def _unpack_commit(source, scratch, clones):
     return _python_files(archive, scratch / "files") / folder
 
 
-def _python_files(archive, folder):
+def _python_files(archive: Path, folder: Path) -> Path:
     with zipfile.ZipFile(archive) as files:
         files.extractall(folder, [name for name in files.namelist() if name.endswith(".py")])
     return folder
 
 
-def _file_of(root, parts):
+def _file_of(root: Path, parts: list[str]) -> Path | None:
     path = root.joinpath(*parts)
     return next((x for x in (path / "__init__.py", path.with_suffix(".py")) if x.is_file()), None)
 
 
-def _statements(body):
-    """Last first, since a later definition replaces an earlier one."""
+def _statements(body: list[ast.stmt]) -> Iterator[ast.stmt]:
+    """Gives the statements from the last to the first, since a later definition replaces an earlier one."""
     for node in reversed(body):
         if isinstance(node, ast.If | ast.Try | ast.With):
             yield from _statements([*getattr(node, "orelse", ()), *node.body])
@@ -84,8 +86,8 @@ def _statements(body):
             yield node
 
 
-def definition(root, parts):
-    """Of a dotted name, following the imports by which a package offers it. None if there is none."""
+def definition(root: Path, parts: list[str]) -> ast.stmt | None:
+    """Finds the definition of a dotted name, following the imports by which a package offers it."""
     count = next((n for n in range(len(parts) - 1, 0, -1) if _file_of(root, parts[:n])), None)
     if count is None:
         return None
@@ -107,14 +109,13 @@ def definition(root, parts):
     return None
 
 
-def signature_of(function):
-    """Without `**kwargs`, which would take any misspelling. Defaults are their source text."""
+def signature_of(function: ast.FunctionDef) -> inspect.Signature:
+    """Gives the signature, with defaults as source text, and without a `**kwargs` that would hide typos."""
     given, kinds = function.args, inspect.Parameter
     ordered = [*given.posonlyargs, *given.args]
     defaults = [*[None] * (len(ordered) - len(given.defaults)), *given.defaults, *given.kw_defaults]
-    each_kind = [kinds.POSITIONAL_ONLY] * len(given.posonlyargs) + [kinds.POSITIONAL_OR_KEYWORD] * len(
-        given.args
-    )
+    each_kind = [kinds.POSITIONAL_ONLY] * len(given.posonlyargs)
+    each_kind += [kinds.POSITIONAL_OR_KEYWORD] * len(given.args)
     each_kind += [kinds.KEYWORD_ONLY] * len(given.kwonlyargs)
     return inspect.Signature(
         kinds(x.arg, kind, default=kinds.empty if default is None else ast.unparse(default))
@@ -122,14 +123,16 @@ def signature_of(function):
     )
 
 
-def faults_of(root, name, positional, keywords, defaults):
-    """Of one recorded call, and of the defaults that its stand-in has."""
+def faults_of(
+    root: Path, name: str, positional: int, keywords: list[str], defaults: dict[str, str]
+) -> list[str]:
+    """Checks one recorded call, and the defaults that its mock has, against the real signature."""
     found = [definition(root, x.split(".")) for x in (name, FORWARDED.get(name, name))]
     if not all(found):
         return ["there is no such function"]
     signature = signature_of(found[-1])
     faults = [
-        f"the stand-in's default {key}={value} is not the real one"
+        f"the mock's default {key}={value} is not the real one"
         for key, value in defaults.items()
         if key not in signature.parameters or signature.parameters[key].default != value
     ]
@@ -142,21 +145,21 @@ def faults_of(root, name, positional, keywords, defaults):
     return faults
 
 
-def recorded_calls(folder):
-    """From the whole conformance suite, where CI runs a sample."""
+def recorded_calls(folder: Path) -> list[list[Any]]:
+    """Runs the whole conformance suite on the mocks, and gives each distinct call that they recorded."""
     file = folder / "calls.jsonl"
     file.write_text("")
-    tests = sorted(Path(__file__).parents[1].glob("tests/**/test_vendor*.py"))
+    tests = Path(__file__).resolve().parents[1] / "tests/backends/vendors"
     subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", *tests],
+        [sys.executable, "-m", "pytest", "-q", tests],
         env=os.environ | {"VENDOR_CALLS": str(file)},
         check=True,
     )
     return [json.loads(line) for line in sorted(set(file.read_text().splitlines()))]
 
 
-def main(folder, *clones):
-    folder, clones = Path(folder).resolve(), dict(clone.split("=", 1) for clone in clones)
+def main(path: str, *pairs: str) -> None:
+    folder, clones = Path(path).resolve(), dict(pair.split("=", 1) for pair in pairs)
     folder.mkdir(parents=True, exist_ok=True)
     roots = {module: download(module, folder, clones) for module in SOURCES}
     calls, faults = recorded_calls(folder), []

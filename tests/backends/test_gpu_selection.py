@@ -1,4 +1,4 @@
-"""Selection for GPUs: by name where the hardware is not here, and with the CPU standing for one."""
+"""Selection for GPUs: on a named platform that is not here, and on a CPU that pretends to be one."""
 
 import dataclasses
 import json

@@ -1,4 +1,4 @@
-"""gpu_check.py, with the CPU as its device."""
+"""tools/gpu_check.py, with the CPU as its device."""
 
 import os
 import sys
@@ -7,14 +7,14 @@ from unittest import mock
 
 import faulty
 import gpu_check
-import gpu_check_steps
 import pytest
 import torch
-from gpu_check_report import Report, against_the_aim
-from graph_replay import check_replay
+from gpu_check_parts import steps
+from gpu_check_parts.graph_replay import check_replay
+from gpu_check_parts.report import Report, against_the_aim
 
 import attnmux as am
-from attnmux.backends.triton import linear
+from attnmux.backends.triton.linear import backend as linear
 from attnmux.selection.probe_runner import ConformanceCase
 from attnmux.testing.comparing import Mismatch
 
@@ -78,7 +78,7 @@ def test_the_report_has_the_aims_beside_the_times(tmp_path):
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
-    """Gives the exit status, and the report's file."""
+    """Runs the tool with some arguments, and gives the exit status and the report's file."""
     monkeypatch.setattr(sys, "path", list(sys.path))
     file = tmp_path / "report.md"
     with mock.patch.dict(os.environ):
@@ -90,7 +90,7 @@ def test_a_crash_costs_nothing_else(run, monkeypatch):
     case = replace(decode_of(DENSE), on_device=False)
     # Vision has no cache, so it is not replayed.
     cases = {"cpu": [case], "crashesindecode": [replace(case, spec=am.VisionSpec(heads=1, head_dim=8))]}
-    monkeypatch.setattr(gpu_check_steps, "cases_for", lambda entry, *_: cases.get(entry.name, []))
+    monkeypatch.setattr(steps, "cases_for", lambda entry, *_: cases.get(entry.name, []))
     status, file = run("--step=conformance", "--step=replay", "--jobs=1")
     conformance, replay, failures, left_out = file.read_text().split("\n## ")[1:]
     assert status == 1 and "| crashesindecode | 0 | 1 | 0 |\n| cpu | 1 | 0 | 0 |" in conformance

@@ -1,3 +1,5 @@
+"""Which generation's launch settings each real GPU gets."""
+
 from types import SimpleNamespace
 
 import pytest

@@ -10,11 +10,11 @@ from quantisation import MAGNITUDES
 from triton.runtime.interpreter import InterpretedFunction
 
 import attnmux as am
-from attnmux.backends.protocol import Rows
+from attnmux.backends.protocol import Rows, write_rows_skipping, write_skipping
 from attnmux.backends.triton.base import TritonBackend
 from attnmux.backends.triton.gpus import GPUS
 from attnmux.backends.triton.reading import load_rows
-from attnmux.backends.triton.stored import stored_pages, stored_rows
+from attnmux.backends.triton.tensors import describe_cache, describe_rows
 
 INF = float("inf")
 ROWS = {
@@ -38,7 +38,7 @@ def writer():
 
 
 def awkward(*shape):
-    """32 tokens of every size, with fp8's ties, constants, zeros and infinities."""
+    """Makes 32 tokens of every magnitude, with fp8's ties, constants, zeros and infinities."""
     x = torch.randn(32, *shape) * torch.logspace(-12, 12, 32).view(-1, *[1] * len(shape))
     ties = torch.from_numpy(MAGNITUDES[1:] + MAGNITUDES[:-1]).float() / 2
     for token in range(8, 14):
@@ -53,18 +53,19 @@ def assert_same_values(actual, expected):
 
 
 @InterpretedFunction
-def read(stored, out, head, FORM: tl.constexpr, START: tl.constexpr, WIDTH: tl.constexpr):
+def read(tensor, out, head, FORMAT: tl.constexpr, START: tl.constexpr, WIDTH: tl.constexpr):
+    """Loads the first 32 locations, of which the last is not valid."""
     location = tl.arange(0, 32)
-    page, place = location // FORM.page_size, location % FORM.page_size
-    x = load_rows(stored, FORM, page, place, head, location != 31, START, WIDTH, tl.float32)
+    found = location // FORMAT.page_size, location % FORMAT.page_size, location != 31
+    x = load_rows(tensor, FORMAT, found, head, START, WIDTH, tl.float32, False)
     tl.store(out + location[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :], x)
 
 
-def assert_reads(part, head, expected, tiles):
+def assert_reads(described, head, expected, parts):
     expected = torch.nn.functional.pad(expected[:31], (0, 1024, 0, 1))
-    for start, width in tiles:
+    for start, width in parts:
         out = torch.empty(32, width)
-        read[(1,)](part[0], out, head, part[1], start, width)
+        read[(1,)](described[0], out, head, described[1], start, width)
         assert_same_values(out, expected[:, start : start + width])
 
 
@@ -81,17 +82,17 @@ def test_keys_and_values(writer, kv_dtype, layout, dim, dtype, calibrated):
     ours, theirs = attn.new_cache(7, **options), attn.new_cache(7, **options)
     k, v, locations = awkward(3, dim).to(dtype), awkward(3, 20).to(dtype), torch.randperm(32)
     writer.write(ours, strided(k), v, locations)
-    theirs._store(theirs, k, v, locations)
+    write_skipping(theirs, k, v, locations)
 
     finite = locations[k.isfinite().flatten(1).all(1) & v.isfinite().flatten(1).all(1)]
-    for part, codec, mine, wanted in zip(
-        stored_pages(ours, writer.gpu), ours._codecs, ours._as_nhd(), theirs._as_nhd()
+    for described, codec, mine, wanted in zip(
+        describe_cache(ours, writer.gpu), ours._codecs, ours._as_nhd(), theirs._as_nhd()
     ):
         mine, wanted = mine.flatten(0, 1), wanted.flatten(0, 1)
-        assert torch.equal(mine[finite], wanted[finite])  # NaN has many spellings.
+        assert torch.equal(mine[finite], wanted[finite])  # NaN has many encodings.
         assert_same_values(codec.decode(mine), codec.decode(wanted))
         values = replace(codec, scale=None, offset=None).decode(mine)[:, 2].float()
-        assert_reads(part, 2, values, [(0, 128), (32, 16)])
+        assert_reads(described, 2, values, [(0, 128), (32, 16)])
 
 
 @pytest.mark.parametrize(
@@ -102,17 +103,17 @@ def test_rows(writer, kind, shifted):
     ours, theirs = attn.new_cache(11), attn.new_cache(11)
     if shifted:  # An engine's bytes may lie at any address.
         ours = am.LatentCache(torch.zeros(ours.kv.numel() + 1, dtype=torch.uint8)[1:].view(ours.kv.shape))
-    kv, locations = awkward(ours._codec.format.dim), torch.randperm(32)
+    kv, locations = awkward(ours.format.dim), torch.randperm(32)
     writer.write_rows(ours, kv, locations)
-    theirs._store(theirs, kv, locations)
+    write_rows_skipping(theirs, kv, locations)
 
     finite = locations[kv.isfinite().all(1)]
     for mine, wanted in zip(ours._tensors(), theirs._tensors()):
         assert torch.equal(mine.flatten(0, 1)[finite], wanted.flatten(0, 1)[finite])
     values = theirs._gather(torch.arange(33))
     assert_same_values(ours._gather(torch.arange(33)), values)
-    part = stored_rows(Rows(ours.kv, ours), GPUS["interpreter"])
-    assert_reads(part, 0, values, [(0, 512), (512, 64), (128, 32), (384, 128)])
+    described = describe_rows(Rows(ours.kv, ours), GPUS["interpreter"])
+    assert_reads(described, 0, values, [(0, 512), (512, 64), (128, 32), (384, 128)])
 
 
 def test_locations_outside_the_cache_are_skipped(writer):

@@ -13,7 +13,8 @@ from test_linear import STATE_ORDERS, Conv, Delta, check, each_operation, sequen
 
 import attnmux as am
 from attnmux.backends import registry
-from attnmux.backends.triton import gpus, linear_parts
+from attnmux.backends.triton import gpus
+from attnmux.backends.triton.linear import common
 from attnmux.testing.runner import CaseRunner
 from attnmux.testing.suite import cases_for, title_of
 
@@ -23,13 +24,13 @@ views = st.sampled_from([torch.clone, strided])
 
 
 def check_delta(op, *arguments):
-    """A chunk's products take operands of the inputs' type, so the state is only as fine as they are."""
+    """A chunk's products take operands of the inputs' type, so the state is only as precise as they are."""
     with mock.patch.dict(TOLERANCE, {torch.float32: TOLERANCE[getattr(torch, op.attn.spec.dtype)]}):
         check(op, *arguments)
 
 
 def suite():
-    """Each of the conformance suite's cases, without its long batches and with fewer heads.
+    """Gives each conformance case, without its long batches and with fewer heads.
 
     `TRITON_INTERPRET=1 attnmux check --backend triton` runs them whole.
     """
@@ -114,7 +115,7 @@ def test_any_gate_is_stable(build, gates, beta, dtype):
 
 @pytest.mark.parametrize("size", [1e-3, 1, 1e3])
 def test_keys_that_are_nearly_alike_and_of_any_size(build, size):
-    """Then a chunk's system is at its worst, and raw products would leave float16's range."""
+    """Such keys make a chunk's matrix hardest to invert, and raw products would leave float16's range."""
     op = Delta(build, **SMALL, dtype="float16")
     cache, (q, k, v, g, beta) = op.attn.new_cache(1), op.inputs(130)
     inputs = [size * (k[0] + q / 2), size * (k[0] + k / 8), v, g / 100, beta.fill_(1)]
@@ -137,7 +138,7 @@ def test_a_snapshot_may_replace_the_state_that_it_started_from(build, operation,
 
 @each_operation
 def test_more_sequences_than_are_searched_at_once(build, monkeypatch, operation):
-    monkeypatch.setattr(linear_parts, "_SEARCHED", type(linear_parts._SEARCHED)(2))
+    monkeypatch.setattr(common, "_SEARCHED", type(common._SEARCHED)(2))
     lens = [(1, 0, "padding"), (64, 0, "plain"), (5, 2, "plain"), (65, 1, "plain"), (6, 0, "plain")]
     check(operation(build, **SMALL if operation is Delta else {}), lens)
 

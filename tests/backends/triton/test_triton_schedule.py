@@ -1,4 +1,4 @@
-"""The tasks of the softmax kernel, and that making them never waits for the device."""
+"""The tasks of the dense kernel, and that making them never waits for the device."""
 
 import collections
 from dataclasses import replace
@@ -20,13 +20,13 @@ from attnmux.testing.scenarios import Scenario
 
 schedulers = st.builds(
     Scheduler,
-    lens=st.sampled_from([range(1, 5), range(5, 1 << 30)]),
+    query_lens=st.sampled_from([range(1, 5), range(5, 1 << 30)]),
     group=st.integers(1, 40),
-    rows=st.sampled_from([16, 128]),
-    reach=st.sampled_from([300, 1 << 30]),
-    enough=st.integers(1, 200),
-    split_keys=st.just(128),
-    most_splits=st.integers(1, 50),
+    block_m=st.sampled_from([16, 128]),
+    max_keys=st.sampled_from([300, 1 << 30]),
+    target_tasks=st.integers(1, 200),
+    min_split_keys=st.just(128),
+    max_splits=st.integers(1, 50),
 )
 batches = st.lists(st.tuples(st.integers(0, 6) | st.integers(0, 60), st.integers(0, 9000)), min_size=1)
 
@@ -43,17 +43,17 @@ def test_each_tile_has_all_its_splits_side_by_side(scheduler, lens, slack):
     plan = plan_of(lens, None if slack is None else tuple(max(x) + slack for x in zip(*lens)))
     count, split_tasks = scheduler.counts(plan)
     found = collections.defaultdict(list)
-    for slot, (sequence, tile, split, splits) in enumerate(scheduler.tasks(plan, count).tolist()):
+    for number, (sequence, tile, split, splits) in enumerate(scheduler.tasks(plan, count).tolist()):
         if sequence >= 0:
-            found[sequence, tile].append((slot - split, splits))
-            assert split < splits and (splits == 1 or slot < split_tasks)
-    tiles = [-(-m * scheduler.group // scheduler.rows) * (m in scheduler.lens) for m, _ in lens]
+            found[sequence, tile].append((number - split, splits))
+            assert split < splits and (splits == 1 or number < split_tasks)
+    tiles = [-(-m * scheduler.group // scheduler.block_m) * (m in scheduler.query_lens) for m, _ in lens]
     assert set(found) == {(sequence, tile) for sequence, n in enumerate(tiles) for tile in range(n)}
     assert all(tasks == [tasks[0]] * tasks[0][1] for tasks in found.values())
 
 
 def test_one_long_sequence_among_short_ones_is_split_alone():
-    scheduler = Scheduler(range(1, 2), 4, 16, 1 << 30, enough=66, split_keys=128, most_splits=132)
+    scheduler = Scheduler(range(1, 2), 4, 16, 1 << 30, target_tasks=66, min_split_keys=128, max_splits=132)
     plan = plan_of([(1, 500)] * 200 + [(1, 100_000)])
     tasks = scheduler.tasks(plan, scheduler.counts(plan)[0])
     assert tasks[:32, 0].eq(200).all() and tasks[32:, 3].tolist() == [1] * 200

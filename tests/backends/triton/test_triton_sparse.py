@@ -15,8 +15,9 @@ from test_sparse import V4, V32, Chosen
 
 import attnmux as am
 from attnmux.backends import registry
-from attnmux.backends.triton import load, sparse
+from attnmux.backends.triton import load
 from attnmux.backends.triton.base import TritonBackend
+from attnmux.backends.triton.sparse import backend as sparse
 from attnmux.testing.attentions import attention_on
 from attnmux.testing.problems import problem_for
 from attnmux.testing.runner import CaseRunner
@@ -28,7 +29,7 @@ SMALL = {"spec": am.SparseSpec, "heads": 2, "head_dim": 8, "value_dim": 8, "scal
 
 
 def is_quick(case):
-    """A program for each token makes long prompts slow here. `attnmux check` runs the whole suite."""
+    """Long prompts take a program for each token, which is slow here. `attnmux check` runs them all."""
     spec, is_quantised = case.spec, case.spec.kv_dtype == "fp8"
     if isinstance(spec, am.IndexerSpec):
         return case.stage == ("decode" if is_quantised else "mixed")
@@ -150,7 +151,7 @@ def test_any_case_of_the_indexer_matches_the_definition(build, fields, lens, pag
     case.check(paged=paged, view=view)
 
 
-def test_three_rounds_in_several_slabs_choose_as_the_reference_does(build, monkeypatch):
+def test_three_rounds_with_one_tile_at_a_time_choose_as_the_reference_does(build, monkeypatch):
     """Small integers make every score exact, and most of them ties."""
     monkeypatch.setattr(sparse, "_MAX_SCORES", 1)
     case = Keys(build(spec=am.IndexerSpec, heads=600, head_dim=4, topk=128), [(2, 2200), (1, 513), (1, 40)])

@@ -16,6 +16,7 @@ from attnmux.backends.vendors.sequences import Sequences
 from attnmux.plan import Plan
 from attnmux.selection.cache_layout import CacheLayout
 from attnmux.selection.probe_runner import ConformanceCase
+from attnmux.specs.softmax import GroupedSpec
 from attnmux.testing.attentions import attention_on, reference_for
 from attnmux.testing.problems import problem_for
 from attnmux.testing.runner import CaseRunner, check_on_device
@@ -71,7 +72,7 @@ CASES = [
     *cases_of("flashmla", "sm100", "decode", V4, **FP8),
     *cases_of("xformers", "sm80", "prefill decode", VISION),
 ]
-if IS_VENDOR_CHECK:  # `make vendor-check` adds the whole suite, on the first GPU here that a row serves.
+if IS_VENDOR_CHECK:  # `make vendor-check` runs the whole suite, on a GPU that each entry serves.
     for entry in ROWS:
         if entry.name in {known.name for known, _, _ in CASES}:
             gpu = next(gpu for gpu in ("sm90", "sm100") if cases_for(entry, "cuda", gpu))
@@ -88,6 +89,14 @@ def test_conformance(mock_gpu, entry, gpu, case):
     CaseRunner(entry.target, CPU, case).run()
 
 
+@pytest.mark.parametrize("name", sorted({x.name for x in ROWS} - {"triton"}))
+def test_a_kind_of_spec_that_an_adapter_does_not_list_is_refused(mock_gpu, name):
+    load = pkgutil.resolve_name(registry.named(name)[0].target)
+    for spec in (am.IndexerSpec(heads=1, head_dim=8, topk=1), type("Unknown", (GroupedSpec,), {})()):
+        with pytest.raises(am.InputError, match=f"spec must be one of .*; got {type(spec).__name__}"):
+            load(spec, CPU)
+
+
 def built(name, spec, page_size=16):
     backend = pkgutil.resolve_name(registry.find(name, spec.family).target)(spec, CPU)
     return attention_on(dict.fromkeys(PHASES, backend), spec, CPU, "NHD", page_size, name != "flashinfer")
@@ -95,10 +104,8 @@ def built(name, spec, page_size=16):
 
 def check(attn, *lens, batch=None, **scenario):
     problem = problem_for(attn.spec, CPU, Scenario("", lens, **scenario))
-    reference, batch = (
-        reference_for(attn.spec, CPU, "NHD", attn.page_size),
-        batch or problem.batch(attn.page_size),
-    )
+    reference = reference_for(attn.spec, CPU, "NHD", attn.page_size)
+    batch = batch or problem.batch(attn.page_size)
     if problem.scenario.on_device:
         check_on_device(problem, attn, reference)
     else:
@@ -166,10 +173,8 @@ def test_trtllm_hands_large_steps_to_flashinfer(
 @pytest.mark.parametrize("max_query_len", [1, 4])
 def test_a_plan_on_the_device_is_never_read(max_query_len):
     """Meta tensors have no values."""
-    per_sequence, per_row = (
-        torch.empty(3, dtype=torch.int64, device="meta"),
-        torch.empty(5, dtype=torch.int32, device="meta"),
-    )
+    per_sequence = torch.empty(3, dtype=torch.int64, device="meta")
+    per_row = torch.empty(5, dtype=torch.int32, device="meta")
     plan = Plan(*[per_sequence] * 4, per_row, per_row, per_row.new_empty(3, 2), 16, (max_query_len, 32))
     sequences = Sequences(plan, per_row.device)
     table = sequences.page_table(7)
@@ -181,8 +186,8 @@ def test_a_plan_on_the_device_is_never_read(max_query_len):
 def test_triton_writes_the_cache_which_can_still_be_pickled(mock_gpu, monkeypatch, name, spec, page_size):
     writing = pkgutil.resolve_name("attnmux.backends.vendors.writing")
     monkeypatch.setattr(writing, "triton_runs_on", lambda _: True)
-    for torchs in ("write_skipping", "write_rows_skipping"):
-        monkeypatch.delattr(writing, torchs)
+    for fallback in ("write_skipping", "write_rows_skipping"):
+        monkeypatch.delattr(writing, fallback)
     attn = built(name, dataclasses.replace(spec, dtype="float16"), page_size)
     check(attn, (1, 3))
     cache = attn.new_cache(1)

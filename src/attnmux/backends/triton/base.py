@@ -1,12 +1,12 @@
-"""What the triton backend does for every family: know its GPU, launch kernels, write to caches."""
+"""What the triton backend does for every family: it knows its GPU, launches kernels and writes to caches."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from attnmux.backends.protocol import Backend, Rows, SpecT
-from attnmux.backends.triton import gpus
-from attnmux.backends.triton.stored import Form, Stored, stored_pages, stored_rows, stored_tokens
+from attnmux.backends.triton import gpus, tensors
 from attnmux.backends.triton.writing import write_kernel
 from attnmux.cache import LatentCache, PagedCache
 
@@ -14,8 +14,13 @@ from attnmux.cache import LatentCache, PagedCache
 OPTIONS = {"enable_fp_fusion": True}
 
 
-def power_of_two(at_least: int) -> int:
-    return 1 << max(at_least - 1, 0).bit_length()
+class Config(NamedTuple):
+    """The launch settings of a softmax or indexer kernel."""
+
+    block_m: int
+    block_n: int
+    num_warps: int
+    num_stages: int
 
 
 class TritonBackend(Backend[SpecT]):
@@ -23,15 +28,19 @@ class TritonBackend(Backend[SpecT]):
         super().__init__(spec, device)
         self.gpu = gpus.gpu_of(device)
         self.detail = self.gpu.generation
+        is_nvidia = self.gpu.generation.startswith("sm")
+        self.needs_layout_barrier = is_nvidia and spec.dtype != "float32" and spec.kv_dtype != "auto"
+        """Whether rows that are converted from a quantised cache go through `reading._layout_barrier`."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A cache refers to the backend that writes it, and may be copied or pickled."""
         return type(self), (self.spec, self.device)
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **named: object) -> None:
-        """Every kernel starts here. Only the grid's first axis may exceed 65,535.
+        """Launches a kernel. All launches go through here, so that tests and tools can intercept them.
 
-        An argument may be a tuple, but not of tuples: Triton 3.6 loses their constants.
+        Only the grid's first axis may exceed 65,535. An argument may be a tuple, but not a tuple of tuples,
+        because Triton 3.6 loses the constants inside those.
         """
         if 0 in grid:
             return
@@ -40,27 +49,19 @@ class TritonBackend(Backend[SpecT]):
             kernel[grid](*arguments, **OPTIONS, **named)
 
     def write(self, cache: PagedCache, k: torch.Tensor, v: torch.Tensor, locations: torch.Tensor) -> None:
-        self._write((k, v), stored_pages(cache, self.gpu), locations)
+        self._write((k, v), tensors.describe_cache(cache, self.gpu), locations)
 
     def write_rows(self, cache: LatentCache, kv: torch.Tensor, locations: torch.Tensor) -> None:
-        self._write((kv[:, None],), [stored_rows(Rows(cache.kv, cache), self.gpu)], locations)
+        self._write((kv[:, None],), [tensors.describe_rows(Rows(cache.kv, cache), self.gpu)], locations)
 
     def _write(
-        self, new: tuple[torch.Tensor, ...], parts: list[tuple[Stored, Form]], locations: torch.Tensor
+        self, new: Sequence[torch.Tensor], targets: Sequence[tensors.Described], locations: torch.Tensor
     ) -> None:
-        """Locations outside the cache are skipped."""
+        """Writes keys and values, or latent rows, in one launch. Locations outside the cache are skipped."""
         tokens, heads, _ = new[0].shape
-        k, *v = ((stored_tokens(x)[0], *part) for x, part in zip(new, parts))
-        width = power_of_two(max(max(form.dim, form.group) for _, form in parts))
+        k, *v = ((tensors.describe_tokens(x)[0], *target) for x, target in zip(new, targets))
+        width = tensors.power_of_two(max(max(row.dim, row.group) for _, row in targets))
         rows = max((1 << 14 if self.gpu.generation == "interpreter" else 1 << 10) // width, 1)
-        self.launch(
-            write_kernel,
-            (-(-tokens * heads // rows),),
-            locations.contiguous(),
-            tokens * heads,
-            *k,
-            *(v[0] if v else (None, None, None)),
-            HEADS=heads,
-            ROWS=rows,
-            WIDTH=width,
-        )
+        arguments = locations.contiguous(), tokens * heads, *k, *(v[0] if v else (None, None, None))
+        grid = (-(-tokens * heads // rows),)
+        self.launch(write_kernel, grid, *arguments, HEADS=heads, ROWS=rows, WIDTH=width)

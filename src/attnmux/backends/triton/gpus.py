@@ -13,14 +13,13 @@ Generation = Literal["sm80", "sm86", "sm90", "sm100", "gfx942", "interpreter"]
 class Gpu:
     generation: Generation
     shared_memory: int
-    """The bytes that one program may use."""
+    """The bytes of shared memory that one program may use."""
     processors: int
-    """Streaming multiprocessors, or AMD's compute units."""
+    """The number of streaming multiprocessors (SMs), or of AMD's compute units."""
     converts_fp8: bool
     """Whether it has instructions for e4m3fn."""
 
 
-# A typical member of each. sm86 stands for all with about 100 KB: sm_86, sm_89 and sm_120.
 GPUS: dict[Generation, Gpu] = {
     gpu.generation: gpu
     for gpu in (
@@ -32,12 +31,13 @@ GPUS: dict[Generation, Gpu] = {
         Gpu("interpreter", 227 << 10, 8, converts_fp8=False),
     )
 }
+"""A typical GPU of each generation. sm86 stands for all with about 100 KB: sm_86, sm_89 and sm_120."""
 _BY_MAJOR: dict[int, Generation] = {9: "sm90", 10: "sm100"}
 
 
 @functools.cache
 def gpu_of(device: torch.device) -> Gpu:
-    """A GPU that is not known gets the smallest settings of its vendor."""
+    """Describes a device. A GPU that is not known gets the smallest settings of its vendor."""
     if device.type != "cuda":
         return GPUS["interpreter"]
     found = torch.cuda.get_device_properties(device)

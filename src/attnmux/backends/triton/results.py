@@ -1,4 +1,4 @@
-"""Storing a tile's results, and merging them where several programs have split its keys."""
+"""Storing a tile's output and LSE, and merging them where several programs have split the tile's keys."""
 
 from typing import Any, NamedTuple
 
@@ -6,13 +6,14 @@ import torch
 import triton
 import triton.language as tl
 
-from attnmux.backends.triton.base import TritonBackend, power_of_two
-from attnmux.backends.triton.online import LOG2_E, finish, weigh
-from attnmux.backends.triton.schedule import Sequences, locate, this_task
+from attnmux.backends.triton.base import TritonBackend
+from attnmux.backends.triton.online_softmax import LOG2_E, finalize, softmax_step
+from attnmux.backends.triton.schedule import PlanTensors, locate, this_task
+from attnmux.backends.triton.tensors import power_of_two
 
 
 class Results(NamedTuple):
-    """One argument of a kernel."""
+    """Where a launch leaves its results, as one argument of a kernel."""
 
     out: torch.Tensor
     token_stride: int
@@ -20,121 +21,127 @@ class Results(NamedTuple):
     channel_stride: int
     lse: torch.Tensor | None
     split_out: torch.Tensor
-    """float32 [tasks that are splits, kv_heads, kept rows, value_dim]: the rows that any tile has."""
+    """The splits' outputs, as float32 [split tasks, kv_heads, used_rows, value_dim].
+
+    `used_rows` is the most rows that any tile of the launch really has, which in decode is often below
+    BLOCK_M.
+    """
     split_lse: torch.Tensor
 
     @classmethod
-    def of(cls, out: torch.Tensor, lse: torch.Tensor | None, slots: int) -> "Results":
-        """The splits' memory is the call's and not the plan's, which threads and streams may share."""
-        split_out = out.new_empty((slots, out.shape[2]), dtype=torch.float32)
+    def of(cls, out: torch.Tensor, lse: torch.Tensor | None, split_rows: int) -> "Results":
+        """Allocates the splits' memory for each call, because threads and streams may share a plan."""
+        split_out = out.new_empty((split_rows, out.shape[2]), dtype=torch.float32)
         token, head, channel = out.stride()
-        return cls(out, token, head, channel, lse, split_out, split_out.new_empty(slots))
+        return cls(out, token, head, channel, lse, split_out, split_out.new_empty(split_rows))
 
 
 def merge_splits(
     backend: TritonBackend[Any],
     results: Results,
-    plan: Sequences,
+    plan: PlanTensors,
     tasks: torch.Tensor,
-    kept_rows: int,
-    shape: Any,
+    used_rows: int,
+    constants: Any,
 ) -> None:
-    """`shape` has the call's heads, group and value_dim, and the rows of a tile."""
-    kv_heads = shape.heads // shape.group
+    """Launches the merge. `constants` are those of the kernel that made the splits, dense or sparse."""
+    kv_heads = constants.heads // constants.group
     if backend.gpu.generation == "interpreter":
-        rows, splits, width = max(power_of_two(shape.rows) // 2, 1), 4, 256
+        rows, splits, width = max(power_of_two(constants.block_m) // 2, 1), 4, 256
     else:  # Short tiles are split many ways, and tall ones seldom more than a few.
-        rows, splits, width = (2, 16, 128) if shape.rows <= 32 else (16, 2, 128)
-    width = min(width, power_of_two(shape.value_dim))
-    blocks = -(-kept_rows // rows) * -(-shape.value_dim // width)
-    grid = len(results.split_lse) // (kv_heads * kept_rows), kv_heads, blocks
-    backend.launch(merge_splits_kernel, grid, results, plan, tasks, kept_rows, shape, rows, splits, width)
+        rows, splits, width = (2, 16, 128) if constants.block_m <= 32 else (16, 2, 128)
+    width = min(width, power_of_two(constants.value_dim))
+    blocks = -(-used_rows // rows) * -(-constants.value_dim // width)
+    grid = len(results.split_lse) // (kv_heads * used_rows), kv_heads, blocks
+    backend.launch(merge_splits_kernel, grid, results, plan, tasks, used_rows, constants, rows, splits, width)
 
 
 @triton.jit
-def _row_of_out(results: tl.tensor, token: tl.tensor, head: tl.tensor) -> tl.tensor:
+def _row_of_out(results: tl.tuple, token: tl.tensor, head: tl.tensor) -> tl.tensor:
     return results.out + token.to(tl.int64) * results.token_stride + head.to(tl.int64) * results.head_stride
 
 
 @triton.jit
-def _first_slot(task: tl.tensor, kept_rows: tl.tensor) -> tl.tensor:
-    return (task.to(tl.int64) * tl.num_programs(1) + tl.program_id(1)) * kept_rows
+def _first_split_row(task: tl.tensor, used_rows: tl.tensor) -> tl.tensor:
+    return (task.to(tl.int64) * tl.num_programs(1) + tl.program_id(1)) * used_rows
 
 
 @triton.jit
 def store_results(
-    results: tl.tensor,
-    sums: tl.tensor,
+    results: tl.tuple,
+    acc: tl.tuple,
     factor: tl.tensor,
     lse: tl.tensor,
     token: tl.tensor,
     head: tl.tensor,
     exists: tl.tensor,
     is_split: tl.tensor,
-    kept_rows: tl.tensor,
-    SHAPE: tl.constexpr,
+    used_rows: tl.tensor,
+    CONST: tl.constexpr,
 ) -> None:
+    """Stores `acc * factor` and the LSE in the call's tensors, or for a split where the merge reads."""
     if is_split:
-        slots = _first_slot(tl.program_id(0), kept_rows) + tl.arange(0, SHAPE.rows)
-        tl.store(results.split_lse + slots, lse, exists)
-        _store_parts(results.split_out + slots * SHAPE.value_dim, 1, sums, factor, exists, SHAPE)
+        split_rows = _first_split_row(tl.program_id(0), used_rows) + tl.arange(0, CONST.block_m)
+        tl.store(results.split_lse + split_rows, lse, exists)
+        _store_parts(results.split_out + split_rows * CONST.value_dim, 1, acc, factor, exists, CONST)
     else:
         if results.lse is not None:
-            tl.store(results.lse + token.to(tl.int64) * SHAPE.heads + head, lse, exists)
-        _store_parts(_row_of_out(results, token, head), results.channel_stride, sums, factor, exists, SHAPE)
+            tl.store(results.lse + token.to(tl.int64) * CONST.heads + head, lse, exists)
+        _store_parts(_row_of_out(results, token, head), results.channel_stride, acc, factor, exists, CONST)
 
 
 @triton.jit
 def _store_parts(
     rows: tl.tensor,
     stride: tl.tensor,
-    sums: tl.tensor,
+    acc: tl.tuple,
     factor: tl.tensor,
     wanted: tl.tensor,
-    SHAPE: tl.constexpr,
+    CONST: tl.constexpr,
 ) -> None:
-    for i in tl.static_range(len(SHAPE.value_parts)):
-        channels = SHAPE.value_parts[i][0] + tl.arange(0, SHAPE.value_parts[i][1])[None, :]
+    for i in tl.static_range(len(CONST.value_parts)):
+        channels = CONST.value_parts[i][0] + tl.arange(0, CONST.value_parts[i][1])[None, :]
         pointers = rows[:, None] + channels.to(tl.int64) * stride
-        tl.store(pointers, sums[i] * factor[:, None], wanted[:, None] & (channels < SHAPE.value_dim))
+        tl.store(pointers, acc[i] * factor[:, None], wanted[:, None] & (channels < CONST.value_dim))
 
 
-@triton.jit(do_not_specialize=["kept_rows"])
+@triton.jit(do_not_specialize=["used_rows"])
 def merge_splits_kernel(
-    results: tl.tensor,
-    plan: tl.tensor,
+    results: tl.tuple,
+    plan: tl.tuple,
     tasks: tl.tensor,
-    kept_rows: tl.tensor,
-    SHAPE: tl.constexpr,
+    used_rows: tl.tensor,
+    CONST: tl.constexpr,
     ROWS: tl.constexpr,
     SPLITS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """The grid is tasks, by KV heads, by blocks of ROWS rows and WIDTH channels.
+    """Weighs the outputs of a tile's splits by their LSEs, SPLITS at a time.
 
-    The programs of a tile's first split merge all of its splits, SPLITS at a time.
+    The grid is tasks, by KV heads, by pieces of ROWS rows and WIDTH channels. Only the programs of a tile's
+    first split have work.
     """
     sequence, tile, split, splits = this_task(tasks)
     if (sequence < 0) | (split > 0) | (splits == 1):
         return
-    COLUMNS: tl.constexpr = (SHAPE.value_dim + WIDTH - 1) // WIDTH
+    COLUMNS: tl.constexpr = (CONST.value_dim + WIDTH - 1) // WIDTH
     rows = tl.program_id(2) // COLUMNS * ROWS + tl.arange(0, ROWS)
     channels = tl.program_id(2) % COLUMNS * WIDTH + tl.arange(0, WIDTH)[None, :]
-    token, head, exists = locate(plan, sequence, tile, rows, tl.program_id(1), SHAPE.group, SHAPE.rows)
-    exists &= rows < kept_rows
-    top, total = tl.full((ROWS,), -float("inf"), tl.float32), tl.full((ROWS,), 0, tl.float32)
-    sums = tl.full((ROWS, WIDTH), 0, tl.float32)
+    token, head, exists = locate(plan, sequence, tile, rows, tl.program_id(1), CONST.group, CONST.block_m)
+    exists &= rows < used_rows
+    row_max, row_sum = tl.full((ROWS,), -float("inf"), tl.float32), tl.full((ROWS,), 0, tl.float32)
+    acc = tl.full((ROWS, WIDTH), 0, tl.float32)
     for start in range(0, splits, SPLITS):
         numbers = start + tl.arange(0, SPLITS)[None, :]
-        slots = _first_slot(tl.program_id(0) + numbers, kept_rows) + rows[:, None]
+        split_rows = _first_split_row(tl.program_id(0) + numbers, used_rows) + rows[:, None]
         written = exists[:, None] & (numbers < splits)
-        lses = tl.load(results.split_lse + slots, written, other=-float("inf"))
-        pointers = results.split_out + slots[:, :, None] * SHAPE.value_dim + channels[None]
-        outs = tl.load(pointers, written[:, :, None] & (channels < SHAPE.value_dim)[None], other=0)
-        weights, kept, top, total = weigh(lses, LOG2_E, top, total)
-        sums = sums * kept[:, None] + tl.sum(weights[:, :, None] * outs, 1)
-    factor, lse = finish(top, total, None)
+        lses = tl.load(results.split_lse + split_rows, written, other=-float("inf"))
+        pointers = results.split_out + split_rows[:, :, None] * CONST.value_dim + channels[None]
+        outs = tl.load(pointers, written[:, :, None] & (channels < CONST.value_dim)[None], other=0)
+        weights, rescale, row_max, row_sum = softmax_step(lses, LOG2_E, row_max, row_sum)
+        acc = acc * rescale[:, None] + tl.sum(weights[:, :, None] * outs, 1)
+    factor, lse = finalize(row_max, row_sum, None)
     targets = _row_of_out(results, token, head)[:, None] + channels.to(tl.int64) * results.channel_stride
-    tl.store(targets, sums * factor[:, None], exists[:, None] & (channels < SHAPE.value_dim))
+    tl.store(targets, acc * factor[:, None], exists[:, None] & (channels < CONST.value_dim))
     if results.lse is not None and tl.program_id(2) % COLUMNS == 0:
-        tl.store(results.lse + token.to(tl.int64) * SHAPE.heads + head, lse, exists)
+        tl.store(results.lse + token.to(tl.int64) * CONST.heads + head, lse, exists)

@@ -1,7 +1,8 @@
-"""The gated delta rule from libraries that know no slots: they take a state for each sequence, and give one.
+"""The base of the adapters of the gated delta rule.
 
-So a sequence is cut after each token whose state is kept. Its pieces take their turns in separate calls,
-each from the slot that the one before it wrote.
+These libraries know no slots: they take one state for each sequence, and give one back. So a sequence is cut
+into pieces, after each token whose state is kept. Its pieces run in successive calls, and each starts from
+the slot that the one before it wrote.
 """
 
 import abc
@@ -17,12 +18,17 @@ from attnmux.backends.vendors.base import aligned
 from attnmux.plan import StatePlan
 from attnmux.specs import LinearSpec
 
-# Their chunks subtract running sums of the gates. A stronger gate would drown the weak ones after it, or
-# give NaN, and this one already leaves nothing of a state.
-_LEAST_GATE = -30.0
+_MIN_GATE = -30.0
+"""Gates are clamped to this, which already leaves nothing of a state.
+
+The libraries subtract running sums of the gates, so a stronger gate would drown the weak ones after it, or
+give NaN.
+"""
 
 
 class _Piece(NamedTuple):
+    """The rows [start, end) of one sequence, with the slot that they start from and the one they write."""
+
     start: int
     end: int
     source: int
@@ -30,21 +36,22 @@ class _Piece(NamedTuple):
 
 
 class Pieces(NamedTuple):
-    """Those of one call."""
+    """The pieces that one call of the library serves, each as a sequence."""
 
     rows: slice | torch.Tensor
-    offsets: torch.Tensor
-    host_offsets: torch.Tensor
+    cu_seqlens: torch.Tensor
+    host_cu_seqlens: torch.Tensor
     sources: torch.Tensor
-    fresh: torch.Tensor | None  # Which of them start from zero.
+    fresh: torch.Tensor | None
+    """The numbers of the pieces that start from a state of zeros."""
     targets: torch.Tensor
-    are_tokens: bool  # Whether each has just one.
+    are_single_tokens: bool
 
 
 class DeltaAdapter(Backend[LinearSpec]):
     @abc.abstractmethod
     def run(self, pieces: Pieces, arguments: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
-        """The output and the final states, from the arguments that these libraries name alike."""
+        """Gives the output and the final states, from the arguments that these libraries name alike."""
 
     def prepare(self, plan: StatePlan) -> list[Pieces]:
         targets, calls = plan.targets.numpy(), defaultdict(list)
@@ -54,10 +61,10 @@ class DeltaAdapter(Backend[LinearSpec]):
             for turn, end in enumerate(ends.tolist()):
                 calls[turn, end - start == 1].append(_Piece(start, end, source, int(targets[end - 1])))
                 start, source = end, int(targets[end - 1])
-        return [self._together(calls[key]) for key in sorted(calls)]
+        return [self._pack(calls[key]) for key in sorted(calls)]
 
-    @torch.inference_mode(False)  # fla keeps what it derives from the offsets only for ordinary tensors.
-    def _together(self, pieces: list[_Piece]) -> Pieces:
+    @torch.inference_mode(False)  # fla caches what it derives from cu_seqlens only for ordinary tensors.
+    def _pack(self, pieces: list[_Piece]) -> Pieces:
         starts, ends, sources, targets = torch.tensor(pieces).T.contiguous()
         offsets = torch.tensor([0, *itertools.accumulate(x.end - x.start for x in pieces)], dtype=torch.int32)
         rows: slice | torch.Tensor = slice(pieces[0].start, pieces[-1].end)
@@ -83,13 +90,13 @@ class DeltaAdapter(Backend[LinearSpec]):
                 name: aligned(getattr(call, name)[pieces.rows].contiguous())[None] for name in "qkv"
             }
             arguments |= {
-                "g": call.g[pieces.rows].clamp(min=_LEAST_GATE)[None],
+                "g": call.g[pieces.rows].clamp(min=_MIN_GATE)[None],
                 "beta": call.beta[pieces.rows].clone()[None],  # A slice may not be aligned.
                 "scale": self.spec.scale,
                 "initial_state": states,
                 "output_final_state": True,
                 "use_qk_l2norm_in_kernel": self.spec.l2norm,
-                "cu_seqlens": pieces.offsets,
+                "cu_seqlens": pieces.cu_seqlens,
             }
             out, states = self.run(pieces, arguments)
             call.out[pieces.rows] = out[0]

@@ -1,31 +1,38 @@
-"""FlashMLA: decode of MLA, and sparse attention."""
+"""The adapter of FlashMLA, for MLA's decode and for sparse attention."""
 
 import weakref
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import flash_mla
 import torch
 from torch.nn.functional import pad
 
-from attnmux.backends.protocol import Backend, Rows, SparseCall
-from attnmux.backends.vendors.base import LATENT_DIM, Adapter, Inputs, Result, aligned, on, with_sinks
+from attnmux.backends.protocol import Rows, SparseCall
+from attnmux.backends.vendors.base import (
+    LATENT_DIM,
+    Adapter,
+    Inputs,
+    Result,
+    WithLSE,
+    aligned,
+    device_guard,
+    loader,
+    with_sinks,
+)
 from attnmux.backends.vendors.latent import VendorMLA
-from attnmux.backends.vendors.sequences import Sequences, owners_of_rows, spread
-from attnmux.backends.vendors.writing import Writing
+from attnmux.backends.vendors.sequences import Sequences, expand_runs, owners_of_rows
+from attnmux.backends.vendors.writing import CacheWriter
 from attnmux.lse import merge
 from attnmux.plan import Plan, SparsePlan
 from attnmux.specs import MLASpec, SparseSpec
 from attnmux.specs.softmax import GroupedSpec
 
-_HEADS_STEP, _KEYS_STEP = 64, 128  # The sparse kernels know nothing in between.
-_QUERIES_AT_ONCE = 2048  # The kernel for fp8 rows keeps a float32 output for each.
-
-
-def load(spec: MLASpec | SparseSpec, device: torch.device) -> Backend[Any]:
-    return (
-        VendorMLA(spec, device, FlashMLADecode) if isinstance(spec, MLASpec) else FlashMLASparse(spec, device)
-    )
+_HEADS_STEP, _KEYS_STEP = 64, 128  # The sparse kernels take heads and keys only in such multiples.
+_QUERIES_AT_ONCE = 2048  # The kernel for fp8 rows keeps a float32 output for each query.
+_Parts = list[tuple[torch.Tensor, torch.Tensor]]
+"""For each set of keys under one softmax, the stored rows and each query's locations in them."""
 
 
 class FlashMLADecode(Adapter):
@@ -36,7 +43,7 @@ class FlashMLADecode(Adapter):
         self._schedules = weakref.WeakKeyDictionary[Sequences, Any]()
 
     def run(self, sequences: Sequences, inputs: Inputs) -> Result:
-        # Its first call fills in a schedule for those lengths, and the ones on the device change.
+        # The first call fills in the schedule for its lengths, so it is kept only if they cannot change.
         schedule, _ = flash_mla.get_mla_metadata()
         if not sequences.on_device:
             schedule = self._schedules.setdefault(sequences, schedule)
@@ -44,7 +51,7 @@ class FlashMLADecode(Adapter):
             q=inputs.q[:, None],
             k_cache=inputs.k,
             block_table=inputs.table,
-            cache_seqlens=sequences.at.kv_lens,
+            cache_seqlens=sequences.meta.kv_lens,
             head_dim_v=LATENT_DIM,
             tile_scheduler_metadata=schedule,
             softmax_scale=self.spec.scale,
@@ -52,42 +59,56 @@ class FlashMLADecode(Adapter):
         return out[:, 0], lse[..., 0]
 
 
-@dataclass(frozen=True)
-class _Keys:
-    plan: Plan  # With its tensors on the device.
-    most: int  # That a query sees.
+class _Keys(NamedTuple):
+    """The keys of one of a SparsePlan's two plans."""
 
-    def slots(
+    plan: Plan
+    """Its tensors are on the device."""
+    max_keys: int
+    """The most keys that a query sees."""
+
+    def locations(
         self, rows: torch.Tensor, owners: torch.Tensor, indices: torch.Tensor | None, stored: Rows
     ) -> torch.Tensor:
-        """Where in `stored` each query's keys are, or -1: int32 [queries, 1, keys]."""
+        """Gives where in `stored` each query's keys are, as int32 [queries, 1, keys] padded with -1."""
         lo, hi = self.plan.key_lo[rows, None], self.plan.key_hi[rows, None]
-        keys = lo + torch.arange(self.most, device=lo.device) if indices is None else indices[rows]
+        keys = lo + torch.arange(self.max_keys, device=lo.device) if indices is None else indices[rows]
         is_seen = (keys >= lo) & (keys < hi)
-        slots = self.plan.locations(owners[:, None], keys * is_seen)
-        is_seen &= (slots >= 0) & (slots < stored.data.shape[:-1].numel())
-        return pad(torch.where(is_seen, slots, -1).int(), (0, -keys.shape[1] % _KEYS_STEP), value=-1)[:, None]
+        locations = self.plan.locations(owners[:, None], keys * is_seen)
+        is_seen &= (locations >= 0) & (locations < stored.data.shape[:-1].numel())
+        locations = torch.where(is_seen, locations, -1).int()
+        return pad(locations, (0, -keys.shape[1] % _KEYS_STEP), value=-1)[:, None]
 
 
-@dataclass(frozen=True)
-class _Queries:
+class _Prepared(NamedTuple):
     rows: torch.Tensor
+    """The rows of `q` that this backend serves."""
     owners: torch.Tensor
+    """The sequence of each of those rows."""
     ranged: _Keys | None
     listed: _Keys | None
 
 
-class FlashMLASparse(Writing[SparseSpec]):
-    def prepare(self, plans: SparsePlan) -> _Queries:
-        plan = plans._either
+def _either(plans: SparsePlan) -> Plan:
+    """Both plans hold the same queries."""
+    plan = plans.ranged or plans.listed
+    assert plan is not None
+    return plan
+
+
+class FlashMLASparse(CacheWriter[SparseSpec]):
+    """The library takes a list of locations for each query, so a window is listed key by key too."""
+
+    def prepare(self, plans: SparsePlan) -> _Prepared:
+        plan = _either(plans)
         if plan.on_device:
             rows, owners = torch.arange(len(plan.key_hi), device=self.device), owners_of_rows(plan)
         else:
-            owners, steps = spread(plan.query_lens, int(plan.query_lens.sum()))
+            owners, steps = expand_runs(plan.query_lens, int(plan.query_lens.sum()))
             rows = plan.query_starts[owners] + steps
         ranged = None if plans.ranged is None else self._keys(plans.ranged, rows, self.spec.window)
         listed = None if plans.listed is None else self._keys(plans.listed, rows, None)
-        return _Queries(rows.to(self.device), owners.to(self.device), ranged, listed)
+        return _Prepared(rows.to(self.device), owners.to(self.device), ranged, listed)
 
     def _keys(self, plan: Plan, rows: torch.Tensor, window: int | None) -> _Keys:
         if plan.on_device:
@@ -99,25 +120,19 @@ class FlashMLASparse(Writing[SparseSpec]):
         }
         return _Keys(replace(plan, **moved), int((plan.key_hi - plan.key_lo)[rows].max()))
 
-    def refresh(self, prepared: _Queries, plans: SparsePlan) -> None:
-        prepared.owners.copy_(owners_of_rows(plans._either))
+    def refresh(self, prepared: _Prepared, plans: SparsePlan) -> None:
+        prepared.owners.copy_(owners_of_rows(_either(plans)))
 
-    def attend(self, prepared: _Queries, call: SparseCall) -> None:
+    def attend(self, prepared: _Prepared, call: SparseCall) -> None:
+        given = (prepared.ranged, call.ranged, None), (prepared.listed, call.listed, call.indices)
         sources = [
-            (keys, stored, indices)
-            for keys, stored, indices in (
-                (prepared.ranged, call.ranged, None),
-                (prepared.listed, call.listed, call.indices),
-            )
-            if keys is not None and keys.most and len(stored.data) and (indices is None or indices.shape[1])
+            (keys, kv, indices)
+            for keys, kv, indices in given
+            if keys is not None and keys.max_keys and len(kv.data) and (indices is None or indices.shape[1])
         ]
-        for rows, owners in zip(
-            prepared.rows.split(_QUERIES_AT_ONCE), prepared.owners.split(_QUERIES_AT_ONCE)
-        ):
-            parts = [
-                (stored.data, keys.slots(rows, owners, indices, stored)) for keys, stored, indices in sources
-            ]
-            with on(self.device):
+        for rows, owners in zip(*(x.split(_QUERIES_AT_ONCE) for x in (prepared.rows, prepared.owners))):
+            parts = [(kv.data, keys.locations(rows, owners, indices, kv)) for keys, kv, indices in sources]
+            with device_guard(self.device):
                 out, lse = self._softmax(call.q[rows], parts)
             if call.sinks is not None:
                 out, lse = with_sinks(out, lse, call.sinks)
@@ -125,41 +140,34 @@ class FlashMLASparse(Writing[SparseSpec]):
             if call.lse is not None:
                 call.lse[rows] = lse
 
-    def _softmax(
-        self, q: torch.Tensor, parts: list[tuple[torch.Tensor, torch.Tensor]]
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        heads, scale = self.spec.heads, self.spec.scale
+    def _softmax(self, q: torch.Tensor, parts: _Parts) -> WithLSE:
+        heads = self.spec.heads
         if not parts:
-            return q.new_zeros(len(q), heads, LATENT_DIM), q.new_full(
-                q.shape[:2], -torch.inf, dtype=torch.float32
-            )
+            lse = q.new_full(q.shape[:2], -torch.inf, dtype=torch.float32)
+            return q.new_zeros(len(q), heads, LATENT_DIM), lse
         q = pad(q, (0, 0, 0, -heads % _HEADS_STEP)).contiguous()
         if parts[0][0].itemsize == 1:
-            # It takes a second cache only of V4's rows.
+            # One call takes a second cache only if the rows are DeepSeek V4's.
             calls = [parts] if self.spec.head_dim == LATENT_DIM else [[part] for part in parts]
             results = [self._over_fp8_rows(q, together) for together in calls]
         else:
-            results = [
-                flash_mla.flash_mla_sparse_fwd(
-                    q=q,
-                    kv=aligned(data.flatten(0, -2))[:, None],
-                    indices=slots,
-                    sm_scale=scale,
-                    d_v=LATENT_DIM,
-                )[::2]
-                for data, slots in parts
-            ]
-        # Its LSE of nothing is plus infinity.
+            results = [self._over_plain_rows(q, *part) for part in parts]
+        # For a fully masked row, the library's LSE is plus infinity.
         first, *second = [
             (out[:, :heads], lse.masked_fill(lse.isposinf(), -torch.inf)[:, :heads]) for out, lse in results
         ]
         return merge(*first, *second[0]) if second else first
 
-    def _over_fp8_rows(
-        self, q: torch.Tensor, parts: list[tuple[torch.Tensor, torch.Tensor]]
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        (pages, slots), *second = [(data[:, :, None], slots) for data, slots in parts]
-        extra_pages, extra_slots = second[0] if second else (None, None)
+    def _over_plain_rows(self, q: torch.Tensor, data: torch.Tensor, locations: torch.Tensor) -> WithLSE:
+        kv = aligned(data.flatten(0, -2))[:, None]
+        out, _, lse = flash_mla.flash_mla_sparse_fwd(
+            q=q, kv=kv, indices=locations, sm_scale=self.spec.scale, d_v=LATENT_DIM
+        )
+        return out, lse
+
+    def _over_fp8_rows(self, q: torch.Tensor, parts: _Parts) -> WithLSE:
+        (pages, locations), *second = [(data[:, :, None], locations) for data, locations in parts]
+        extra_pages, extra_locations = second[0] if second else (None, None)
         out, lse = flash_mla.flash_mla_with_kvcache(
             q=q[:, None],
             k_cache=pages,
@@ -169,8 +177,12 @@ class FlashMLASparse(Writing[SparseSpec]):
             tile_scheduler_metadata=flash_mla.get_mla_metadata()[0],
             softmax_scale=self.spec.scale,
             is_fp8_kvcache=True,
-            indices=slots,
+            indices=locations,
             extra_k_cache=extra_pages,
-            extra_indices_in_kvcache=extra_slots,
+            extra_indices_in_kvcache=extra_locations,
         )
         return out[:, 0], lse[..., 0]
+
+
+_MLA = partial(VendorMLA, absorbed=FlashMLADecode, expanded=None)
+load = loader({MLASpec: _MLA, SparseSpec: FlashMLASparse})

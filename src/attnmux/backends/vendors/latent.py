@@ -1,4 +1,4 @@
-"""MLA on a library's kernels, which know only causal and full masks."""
+"""MLA on a library's dense kernels, which know only causal and full masks."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,23 +10,27 @@ from attnmux.backends.mla import ComposedMLA
 from attnmux.backends.protocol import Backend, DenseCall
 from attnmux.backends.vendors.base import LATENT_DIM, Adapter
 from attnmux.backends.vendors.sequences import Sequences
-from attnmux.backends.vendors.writing import Writing
+from attnmux.backends.vendors.writing import CacheWriter
 from attnmux.plan import Plan
 from attnmux.specs import DenseSpec, MLASpec
 
-Maker = Callable[[DenseSpec, torch.device], Adapter]
+Make = Callable[[DenseSpec, torch.device], Adapter]
+"""The class of an adapter."""
 
 
-class _Pieces(Backend[DenseSpec]):
-    """Of a sequence's expanded keys. Its queries are causal up to a piece's last key, and then see it all."""
+class _ExpandedPiece(Backend[DenseSpec]):
+    """Attends to one piece of a sequence's expanded keys, in up to two calls of the library.
 
-    def __init__(self, spec: DenseSpec, device: torch.device, make: Maker) -> None:
+    The queries up to that of the piece's last key need a causal mask. The later ones see the whole piece.
+    """
+
+    def __init__(self, spec: DenseSpec, device: torch.device, make: Make) -> None:
         super().__init__(spec, device)
         self._causal, self._full = make(spec, device), make(replace(spec, causal=False), device)
 
     def prepare(self, plan: Plan) -> list[tuple[Adapter, Sequences]]:
-        partial = int((plan.key_hi < plan.kv_lens).sum())
-        causal = torch.full_like(plan.query_lens, partial and partial + 1)
+        limited = int((plan.key_hi < plan.kv_lens).sum())
+        causal = torch.full_like(plan.query_lens, limited and limited + 1)
         parts = [
             (self._causal, replace(plan, query_lens=causal)),
             (self._full, replace(plan, query_starts=causal, query_lens=plan.query_lens - causal)),
@@ -38,12 +42,13 @@ class _Pieces(Backend[DenseSpec]):
             adapter.attend(sequences, call)
 
 
-class VendorMLA(Writing[MLASpec], ComposedMLA):
-    """Decode is always absorbed, so a library that serves nothing else needs no `expanded`."""
+class VendorMLA(CacheWriter[MLASpec], ComposedMLA):
+    """MLA with an adapter for each of its two forms, which backends/mla.py describes.
 
-    def __init__(
-        self, spec: MLASpec, device: torch.device, absorbed: Maker, expanded: Maker | None = None
-    ) -> None:
+    Decode is always absorbed, so `expanded` is None for a library that serves only decode.
+    """
+
+    def __init__(self, spec: MLASpec, device: torch.device, absorbed: Make, expanded: Make | None) -> None:
         super().__init__(spec, device)
         self._makers = absorbed, expanded
         self.compose(self._dense)
@@ -55,4 +60,4 @@ class VendorMLA(Writing[MLASpec], ComposedMLA):
         absorbed, expanded = self._makers
         if form.value_dim == LATENT_DIM or expanded is None:
             return absorbed(form, device)
-        return _Pieces(form, device, expanded)
+        return _ExpandedPiece(form, device, expanded)

@@ -8,19 +8,23 @@ from typing import Any
 
 import torch
 
-from attnmux.backends.protocol import Backend, SpecT
-from attnmux.cache.latent import LatentCache, write_rows_skipping
-from attnmux.cache.paged import PagedCache, write_skipping
+from attnmux.backends import triton
+from attnmux.backends.protocol import Backend, SpecT, write_rows_skipping, write_skipping
+from attnmux.cache import LatentCache, PagedCache
 
 
 def triton_runs_on(device: torch.device) -> bool:
+    """Triton needs a GPU, and a C compiler with which to build its launchers."""
     if device.type != "cuda" or importlib.util.find_spec("triton") is None:
         return False
-    return bool(os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang"))  # For its launchers.
+    return bool(os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang"))
 
 
-class Writing(Backend[SpecT]):
-    """With the triton backend's kernel where that can run. Locations outside the cache are skipped."""
+class CacheWriter(Backend[SpecT]):
+    """Writes with the triton backend's kernel where that can run, and otherwise with torch.
+
+    Either way, locations outside the cache are skipped, as a batch on the device requires.
+    """
 
     def __init__(self, spec: SpecT, device: torch.device) -> None:
         super().__init__(spec, device)
@@ -32,8 +36,6 @@ class Writing(Backend[SpecT]):
 
     @functools.cached_property
     def _triton(self) -> Backend[Any]:
-        from attnmux.backends import triton
-
         return triton.load(self.spec, self.device)
 
     def write(self, cache: PagedCache, k: torch.Tensor, v: torch.Tensor, locations: torch.Tensor) -> None:

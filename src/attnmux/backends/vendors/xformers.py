@@ -1,4 +1,4 @@
-"""xFormers, for the vision family."""
+"""The adapter of xFormers, for the vision family."""
 
 import weakref
 from typing import Any
@@ -6,14 +6,11 @@ from typing import Any
 import torch
 from xformers.ops import fmha
 
-from attnmux.backends.vendors.base import Adapter, Inputs, Result
+from attnmux.backends.vendors.base import Adapter, Inputs, Result, loader
 from attnmux.backends.vendors.sequences import Sequences
 from attnmux.plan import Plan
+from attnmux.specs import VisionSpec
 from attnmux.specs.softmax import GroupedSpec
-
-
-def load(spec: GroupedSpec, device: torch.device) -> Adapter:
-    return XFormers(spec, device)
 
 
 class XFormers(Adapter):
@@ -25,8 +22,8 @@ class XFormers(Adapter):
         sequences = super().prepare(plan)
         if sequences.count:
             self._masks[sequences] = fmha.attn_bias.BlockDiagonalMask.from_seqlens(
-                q_seqlen=sequences.planned.query_offsets.diff().tolist(),
-                kv_seqlen=sequences.planned.kv_lens.tolist(),
+                q_seqlen=sequences.host_meta.cu_seqlens_q.diff().tolist(),
+                kv_seqlen=sequences.host_meta.kv_lens.tolist(),
                 device=self.device,
             )
         return sequences
@@ -38,6 +35,9 @@ class XFormers(Adapter):
         options["attn_bias"] = self._masks[sequences]
         if not inputs.wants_lse:
             return fmha.memory_efficient_attention_forward(**options)[0], None
-        # The shape of the LSE depends on the operator, so it is not left to choose one.
+        # The shape of the LSE depends on the operator, so the library is not left to choose one.
         out, lse = fmha.memory_efficient_attention_forward_requires_grad(op=fmha.flash.FwOp, **options)
         return out[0], lse[0].T
+
+
+load = loader({VisionSpec: XFormers})

@@ -4,10 +4,10 @@ import torch
 from mock_support import HALF, attend, check_vectors, integers, packed, paged, recorded, runs, runs_on
 
 
-def _forward(q, qv, k, v, keys, offsets, most, most_keys, scale, causal, window, chunk, softcap):
+def _forward(q, qv, k, v, keys, offsets, max_query_len, max_kv_len, scale, causal, window, chunk, softcap):
     dim, value_dim = q.shape[-1], v.shape[-1]
     assert runs_on("sm80", "sm86", "sm89", "sm90") and q.dtype in HALF and q.dtype == k.dtype == v.dtype
-    assert dim <= 256 and dim % 8 == 0 and most is not None
+    assert dim <= 256 and dim % 8 == 0 and max_query_len is not None
     if dim != value_dim:
         assert runs_on("sm90") and (
             (128 < dim <= 192 and 96 < value_dim <= 128) or (dim <= 64 and value_dim <= 512)
@@ -17,9 +17,9 @@ def _forward(q, qv, k, v, keys, offsets, most, most_keys, scale, causal, window,
         assert runs_on("sm90") and dim <= 64 and qv.shape[-1] == value_dim
         check_vectors(qv)
         q, keys = torch.cat([q, qv], -1), [(torch.cat([k, v], -1), v) for k, v in keys]
-    left, right = (x if 0 <= x < limit - 1 else None for x, limit in zip(window, (most_keys, most)))
+    left, right = (x if 0 <= x < limit - 1 else None for x, limit in zip(window, (max_kv_len, max_query_len)))
     options = scale or q.shape[-1] ** -0.5, left, 0 if causal else right, chunk, softcap
-    out, lse = attend(q, runs(offsets, len(q)), keys, *options, most=most)
+    out, lse = attend(q, runs(offsets, len(q)), keys, *options, max_query_len=max_query_len)
     return out, lse.T
 
 
@@ -64,7 +64,7 @@ def flash_attn_with_kvcache(
     return_softmax_lse=False,
 ):
     keys = paged(k_cache, v_cache, integers(page_table), integers(cache_seqlens))
-    most_keys = page_table.shape[1] * k_cache.shape[1]
-    options = max_seqlen_q, most_keys, softmax_scale, causal, window_size, attention_chunk, softcap
+    max_kv_len = page_table.shape[1] * k_cache.shape[1]
+    options = max_seqlen_q, max_kv_len, softmax_scale, causal, window_size, attention_chunk, softcap
     out, lse = _forward(q, qv, k_cache, v_cache, keys, cu_seqlens_q, *options)
     return (out, lse, torch.empty(0), torch.empty(0)) if return_softmax_lse else out

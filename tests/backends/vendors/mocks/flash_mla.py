@@ -20,7 +20,7 @@ def _softmax(q, rows, scale):
 
 
 def _fp8_rows(cache, indices, dim):
-    """For each query, the rows in these slots of the cache."""
+    """Gives each query's rows, decoded from these locations of the cache."""
     pages, size, heads, width = cache.shape
     assert cache.itemsize == 1 and (heads, width, cache.stride(1)) == (1, *[{576: 656, 512: 584}[dim]] * 2)
     assert cache.stride(0) % (656 if dim == 576 else 576) == 0
@@ -34,7 +34,7 @@ def _fp8_rows(cache, indices, dim):
         body, tail = data[:, : size * 576].reshape(-1, 576).split([448, 128], 1)
         scales = (data[:, size * 576 :].reshape(-1, 8)[:, :7] - 127.0).exp2().repeat_interleave(64, 1)
     rows = torch.cat([body.view(FP8).float() * scales, tail.contiguous().view(torch.bfloat16)], 1)
-    return [rows[slots[slots >= 0]] for slots in indices[:, 0]]
+    return [rows[locations[locations >= 0]] for locations in indices[:, 0]]
 
 
 @recorded
@@ -77,6 +77,8 @@ def flash_mla_sparse_fwd(q, kv, indices, sm_scale, d_v=512):
     assert indices.dtype is torch.int32 and indices.shape[:2] == (len(q), 1) and indices.shape[2] % 128 == 0
     check_vectors(kv)
     out, lse = _softmax(
-        q, [kv[slots[(slots >= 0) & (slots < len(kv))], 0] for slots in indices[:, 0]], sm_scale
+        q,
+        [kv[locations[(locations >= 0) & (locations < len(kv))], 0] for locations in indices[:, 0]],
+        sm_scale,
     )
     return out, torch.full_like(lse, torch.nan), lse  # The largest scores come second.

@@ -1,3 +1,5 @@
+"""A mock of FlashQLA."""
+
 import torch
 from mock_delta_rule import delta_rule
 from mock_support import HALF, check_vectors, recorded, runs_on

@@ -6,7 +6,7 @@ import torch
 
 
 def delta_rule(q, k, v, g, beta, scale, initial_state, output_final_state, l2norm, cu_seqlens, chunk=1):
-    """Within a chunk, each decay is a difference of float32 running sums of the gates, as theirs is."""
+    """Within a chunk, each decay is a difference of float32 running sums of the gates, as in both."""
     assert len(q) == 1 and q.dtype == k.dtype == v.dtype, "sequences are packed into a batch of one"
     assert q.shape == k.shape and g.shape == beta.shape == v.shape[:3] and not v.shape[2] % k.shape[2]
     bounds = cu_seqlens.tolist()

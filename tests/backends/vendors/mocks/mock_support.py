@@ -1,7 +1,7 @@
-"""For the packages in stand_ins/, which do on the CPU what the GPU libraries' sources say that they do.
+"""What the mocks in this folder share. Each does on the CPU what a GPU library's source says that it does.
 
-A mock has only the arguments that attnmux passes or that are traps, with the real defaults. It
-refuses what the library refuses, and also what the library would misread without a word.
+A mock has only the arguments that attnmux passes or that are traps, with the real defaults. It refuses what
+the library refuses, and also what the library would silently misread.
 """
 
 import functools
@@ -15,13 +15,13 @@ import torch
 
 from attnmux import hardware
 
-CALLS_FILE = os.environ.get("VENDOR_CALLS")  # Set by vendor_sources.py.
+CALLS_FILE = os.environ.get("VENDOR_CALLS")  # tools/vendor_sources.py sets it.
 HALF = (torch.float16, torch.bfloat16)
 FP8 = torch.float8_e4m3fn
 
 
 def recorded(function):
-    """Notes the shape of each call, to be bound against the real signature."""
+    """Records the form of each call, which `make vendor-check` binds against the real signature."""
     parameters = inspect.signature(function).parameters.values()
     defaults = {x.name: repr(x.default) for x in parameters if x.default is not x.empty}
     name = f"{function.__module__}.{function.__qualname__}"
@@ -41,11 +41,12 @@ def recorded(function):
 
 
 def runs_on(*generations):
-    """Tests say which GPU the CPU stands for. Where they don't, it can do anything."""
+    """Whether the CPU pretends to be one of these GPUs. If a test has named none, it can do anything."""
     return hardware.generation_of(torch.device("cpu")) in (*generations, None)
 
 
 def check_vectors(*tensors):
+    """Refuses tensors that a kernel cannot load in aligned vectors of 16 bytes."""
     for x in tensors:
         assert x.stride(-1) == 1, "the last dimension must be contiguous"
         steps = [stride * x.itemsize for stride, size in zip(x.stride()[:-1], x.shape) if size > 1]
@@ -59,6 +60,7 @@ def integers(x, count=None):
 
 
 def runs(offsets, total=None):
+    """Gives each sequence's rows as a slice, from cu_seqlens."""
     bounds = integers(offsets)
     assert len(bounds) > 1, "batch size must be positive"
     assert bounds[0] == 0 and bounds == sorted(bounds) and (total is None or bounds[-1] <= total)
@@ -66,11 +68,12 @@ def runs(offsets, total=None):
 
 
 def packed(k, v, offsets):
+    """Gives each sequence's keys and values, from tensors without pages."""
     return [(k[rows], v[rows]) for rows in runs(offsets, len(k))]
 
 
 def paged(k, v, table, lens):
-    """Of NHD pages. Every page up to a sequence's length is loaded, also behind a window."""
+    """Gives each sequence's keys and values, from NHD pages. Pages behind a window are loaded too."""
     keys = []
     for row, length in zip(table, lens, strict=True):
         pages = row[: -(-length // k.shape[1])]
@@ -84,10 +87,10 @@ def _pages(x, pages):
     return x.view(torch.uint8)[pages].view(FP8) if x.dtype is FP8 else x[pages]
 
 
-def attend(q, queries, keys, scale, left=None, right=None, chunk=0, softcap=0, bias=None, most=None):
-    """The output, and the natural LSE as [tokens, heads]: zeros and -inf for a query that sees nothing.
+def attend(q, queries, keys, scale, left=None, right=None, chunk=0, softcap=0, bias=None, max_query_len=None):
+    """Gives the output, and the natural LSE as [tokens, heads]. A fully masked row gets zeros and -inf.
 
-    Queries align with the last key. Rows outside `queries`, or past `most` of a sequence, hold NaN.
+    Queries align with the last key. Rows outside `queries`, or past `max_query_len` of a sequence, hold NaN.
     """
     out = torch.full((*q.shape[:2], keys[0][1].shape[-1]), torch.nan)
     lse = out[..., 0].clone()
@@ -106,15 +109,15 @@ def attend(q, queries, keys, scale, left=None, right=None, chunk=0, softcap=0, b
             scores = scores.masked_fill(hidden, -torch.inf) if is_limit else scores
         lse[rows] = scores.logsumexp(-1)
         weights = scores.softmax(-1).masked_fill(lse[rows].isneginf()[..., None], 0)
-        out[rows] = torch.einsum("mhgn,nhd->mhgd", weights.unflatten(1, (k.shape[1], -1)), v.float()).flatten(
-            1, 2
-        )
-        if most is not None:
-            out[rows][most:] = torch.nan
+        by_group = weights.unflatten(1, (k.shape[1], -1))
+        out[rows] = torch.einsum("mhgn,nhd->mhgd", by_group, v.float()).flatten(1, 2)
+        if max_query_len is not None:
+            out[rows][max_query_len:] = torch.nan
     return out.to(q.dtype), lse
 
 
 def one_each(q):
+    """Gives the rows of sequences that have one query each."""
     return [slice(i, i + 1) for i in range(len(q))]
 
 

@@ -4,21 +4,23 @@ import torch
 from mock_support import HALF, attend, check_vectors, integers, one_each, packed, paged, recorded, runs
 
 
-def _forward(q, k, v, queries, keys, most_keys, scale, causal, window, softcap, slopes, most=None):
+def _forward(q, k, v, queries, keys, max_kv_len, scale, causal, window, softcap, slopes, max_query_len=None):
     assert q.dtype in HALF and q.dtype == k.dtype == v.dtype and k.shape == v.shape and q.shape[-1] <= 256
     assert k.dim() == 3 or k.shape[1] % 256 == 0, "pages must be multiples of 256"
     check_vectors(q, k, v)
-    left, right = (None if not 0 <= reach < most_keys else reach for reach in window)
+    left, right = (None if not 0 <= reach < max_kv_len else reach for reach in window)
     right = 0 if causal else right
     is_causal = left is None and right == 0
-    right = most_keys if left is not None and right is None else right
+    right = max_kv_len if left is not None and right is None else right
 
     def alibi(p, j):
         assert slopes.dtype is torch.float32
         return slopes[:, None] * (j if is_causal else -(p - j).abs())
 
     bias = None if slopes is None else alibi
-    out, lse = attend(q, queries, keys, scale or q.shape[-1] ** -0.5, left, right, 0, softcap, bias, most)
+    out, lse = attend(
+        q, queries, keys, scale or q.shape[-1] ** -0.5, left, right, 0, softcap, bias, max_query_len
+    )
     return out, lse.masked_fill(lse.isneginf(), torch.inf)
 
 
@@ -68,6 +70,6 @@ def flash_attn_with_kvcache(
     assert q.dim() == 4 and q.shape[1] == 1
     keys = paged(k_cache, v_cache, integers(block_table, len(q)), integers(cache_seqlens))
     options = softmax_scale, causal, window_size, softcap, alibi_slopes
-    most_keys = block_table.shape[1] * k_cache.shape[1]
-    out, lse = _forward(q[:, 0], k_cache, v_cache, one_each(q), keys, most_keys, *options)
+    max_kv_len = block_table.shape[1] * k_cache.shape[1]
+    out, lse = _forward(q[:, 0], k_cache, v_cache, one_each(q), keys, max_kv_len, *options)
     return (out[:, None], lse[..., None]) if return_softmax_lse else out[:, None]

@@ -1,4 +1,4 @@
-"""A mock of FlashInfer. As there, `run` takes `sinks` and ignores them."""
+"""A mock of FlashInfer. As in the library, `run` takes `sinks` and ignores them."""
 
 from mock_support import one_each, packed, recorded, runs
 

@@ -5,7 +5,7 @@ from mock_support import attend, check_vectors, integers, paged, runs, runs_on, 
 
 
 def results(out, lse, buffer, return_lse):
-    """The LSE is in base 2. Nothing is promised for a query that sees no key."""
+    """Gives the LSE in base 2. The library promises nothing for a fully masked row."""
     is_empty = lse.isneginf()
     out, lse = out.masked_fill(is_empty[..., None], torch.nan), lse.masked_fill(is_empty, -5e4)
     if buffer is not None:
@@ -20,7 +20,7 @@ def page_lists(offsets, pages):
 
 
 class Wrapper:
-    """Holds one plan, the latest."""
+    """A wrapper holds only its latest plan."""
 
     def _start(self, workspace, backend):
         assert workspace.dtype is torch.uint8 and len(workspace) >= 128 << 20
@@ -56,16 +56,21 @@ class Wrapper:
         return results(*attend(q, self._queries, keys, *self._options), out, return_lse)
 
 
-def trtllm(q, queries, k, v, table, lens, most, most_keys, scales, left, sinks, workspace, out, return_lse):
-    """On NHD pages."""
+def trtllm(
+    q, queries, k, v, table, lens, max_query_len, max_kv_len, scales, left, sinks, workspace, out, return_lse
+):
+    """What TensorRT-LLM's kernels share. The pages are NHD."""
     assert runs_on("sm100", "sm103") and k.shape[1] in (16, 32, 64) and q.is_contiguous()
-    assert max(integers(lens, len(queries))) <= most_keys and lens.min() > 0
-    assert len(workspace) >= return_lse * 8 * q.shape[1] * len(queries) * -(-most // 256) * 256
+    assert max(integers(lens, len(queries))) <= max_kv_len and lens.min() > 0
+    assert len(workspace) >= return_lse * 8 * q.shape[1] * len(queries) * -(-max_query_len // 256) * 256
     check_vectors(q, k, v)
     keys = paged(k, v, integers(table), lens.tolist())
-    result, lse = attend(q, queries, keys, scales[0], None if left < 0 else left, 0, most=most)
+    result, lse = attend(
+        q, queries, keys, scales[0], None if left < 0 else left, 0, max_query_len=max_query_len
+    )
     if sinks is not None:
-        result, lse = with_sinks(result, lse, sinks)[0], torch.full_like(lse, torch.nan)  # Not documented.
+        # Its LSE is not documented.
+        result, lse = with_sinks(result, lse, sinks)[0], torch.full_like(lse, torch.nan)
     return results(result * scales[1], lse, out, return_lse)
 
 

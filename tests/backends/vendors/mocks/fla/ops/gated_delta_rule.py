@@ -1,3 +1,5 @@
+"""A mock of flash-linear-attention's gated delta rule."""
+
 from mock_delta_rule import delta_rule
 from mock_support import HALF, recorded
 

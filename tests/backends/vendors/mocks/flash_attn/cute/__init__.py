@@ -41,7 +41,7 @@ def flash_attn_varlen_func(
         assert dims == (64, 512) and left is None and not softcap
         q, keys = torch.cat([q, qv], -1), [(torch.cat([k, v], -1), v) for k, v in keys]
     options = softmax_scale or q.shape[-1] ** -0.5, left, 0 if causal else right, 0, softcap
-    out, lse = attend(q, runs(cu_seqlens_q, len(q)), keys, *options, most=max_seqlen_q)
+    out, lse = attend(q, runs(cu_seqlens_q, len(q)), keys, *options, max_query_len=max_seqlen_q)
     if learnable_sink is not None:
         out, lse = with_sinks(out, lse, learnable_sink)
     return out, None if not return_lse else lse.T if qv is None else lse

@@ -1,22 +1,24 @@
-"""What the linear family's kernels share. Rows, heads, channels and slots are int64 throughout."""
+"""What the linear family's kernels share. They keep rows, heads, channels and slots in int64."""
 
 import triton
 import triton.language as tl
 
 _SEARCHED = tl.constexpr(256)
+"""The number of sequences that `block_at` searches at a time."""
 
 
 def blocks_in(tokens: int, sequences: int, block: int) -> int:
-    """How many numbers `block_at` gives to the blocks of sequences that lie within so many tokens."""
+    """Gives the most block numbers that `block_at` needs for so many sequences within so many tokens."""
     return tokens // block + sequences
 
 
 @triton.jit
 def block_at(number: tl.tensor, starts: tl.tensor, sequences: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
-    """A block's sequence, and how many of its tokens come before the block: perhaps all, or more.
+    """Gives a block's sequence, and how many of that sequence's tokens come before the block.
 
-    Sequence i's blocks are numbered from starts[i] // BLOCK + i on. That leaves room for each, and needs
-    no table that would have to follow a batch on the device.
+    Sequence i's blocks are numbered from starts[i] // BLOCK + i on. That leaves room for each sequence, and
+    needs no table that would have to follow a batch on the device. Some numbers are spare, and for those the
+    result is at least the sequence's length.
     """
     begun = 0
     for first in range(0, sequences, _SEARCHED):
@@ -37,7 +39,7 @@ def is_slot(slot: tl.tensor, slots: tl.tensor) -> tl.tensor:
 def load_state(
     state: tl.tensor, slot_stride: tl.tensor, slot: tl.tensor, slots: tl.tensor, mask: tl.tensor
 ) -> tl.tensor:
-    """`state` points into slot 0. What is no slot holds zeros."""
+    """Loads a slot's state, where `state` points into slot 0. A slot that does not exist gives zeros."""
     held = tl.full(mask.shape, 0.0, tl.float32)
     if is_slot(slot, slots):
         held = tl.load(state + slot * slot_stride, mask, other=0.0)
@@ -46,6 +48,6 @@ def load_state(
 
 @triton.jit
 def inverse_norm(x: tl.tensor) -> tl.tensor:
-    """Along the last axis."""
+    """Gives 1 over the L2 norm along the last axis."""
     x = x.to(tl.float32)
     return tl.rsqrt(tl.sum(x * x, -1) + 1e-6)

@@ -1,16 +1,25 @@
-"""The gated delta rule and its convolution, for compile_check.py."""
+"""Calls of the gated delta rule and of its convolution."""
 
+from collections.abc import Callable, Collection
 from functools import partial
+from typing import Any
 
 import torch
-from compile_check import Call
 
 import attnmux as am
+from compile_calls import Build, Call
 
 CHUNKED = ["delta_weights_kernel", "delta_chunked_kernel"]
 
 
-def delta_rule(build, dtype="bfloat16", key_dim=128, value_dim=128, l2norm=True, transposed=False):
+def delta_rule(
+    build: Build,
+    dtype: str = "bfloat16",
+    key_dim: int = 128,
+    value_dim: int = 128,
+    l2norm: bool = True,
+    transposed: bool = False,
+) -> None:
     sizes = {"key_heads": 16, "value_heads": 32, "key_dim": key_dim, "value_dim": value_dim}
     attn, dtype = build(spec=am.LinearSpec, dtype=dtype, l2norm=l2norm, **sizes), getattr(torch, dtype)
     q, v = torch.empty(9, 16, key_dim, dtype=dtype), torch.empty(9, 32, value_dim, dtype=dtype)
@@ -19,13 +28,23 @@ def delta_rule(build, dtype="bfloat16", key_dim=128, value_dim=128, l2norm=True,
     attn(q, q, v, gates, gates, am.Batch([8, 1], slots=[0, 1]), cache)
 
 
-def convolution(build, tokens, dtype="bfloat16", channels=8192, width=4, biased=False):
+def convolution(
+    build: Build,
+    tokens: int,
+    dtype: str = "bfloat16",
+    channels: int = 8192,
+    width: int = 4,
+    biased: bool = False,
+) -> None:
     conv = build(spec=am.ConvSpec, channels=channels, width=width, dtype=dtype)
     x, weight = (torch.empty(x, dtype=getattr(torch, dtype)) for x in [(tokens, channels), (channels, width)])
     conv(x, weight, am.Batch([tokens], slots=[0]), conv.new_cache(1), bias=x[0] if biased else None)
 
 
-def swept(run, matrix=(), may_spill=False, **fields):
+def swept(
+    run: Callable[..., None], matrix: Collection[str] = (), may_spill: bool = False, **fields: Any
+) -> Call:
+    """Makes a call that only --sweep compiles."""
     name = f"{run.__name__} {' '.join(f'{key}={value}' for key, value in fields.items())}"
     return Call(name, partial(run, **fields), matrix, may_spill, gpus=())
 

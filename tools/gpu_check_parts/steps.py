@@ -1,14 +1,18 @@
-"""The jobs of gpu_check.py. Each runs in a child process, so this one launches no kernel."""
+"""The steps of gpu_check.py, cut into jobs. Each runs in a child process, so this one launches no kernel."""
 
+import argparse
 import itertools
 import os
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import partial
+from typing import Any
 
-from gpu_check_report import Finding, Report
+import torch
 
 from attnmux import hardware
 from attnmux.backends import registry
+from attnmux.backends.limits import Entry
 from attnmux.bench import workloads
 from attnmux.bench.benchmark import benchmark
 from attnmux.errors import InputError, describe
@@ -17,16 +21,17 @@ from attnmux.isolation.process import Child, Ended
 from attnmux.options import one_of, probe_timeout
 from attnmux.selection import plugins
 from attnmux.selection.loading import unavailable
-from attnmux.selection.probe_runner import run_cases
+from attnmux.selection.probe_runner import ConformanceCase, run_cases
 from attnmux.specs import FAMILIES
 from attnmux.testing.suite import cases_for, title_of
+from gpu_check_parts.report import Finding, Report, Row
 
 _CASES_IN_A_JOB = 12
 _WORKLOAD_SECONDS = 1800
 
 
-def in_child(function, arguments, seconds):
-    """The one result of a generator, and None; or None, and why there is none."""
+def in_child(function: str, arguments: tuple[object, ...], seconds: float) -> tuple[Any, str | None]:
+    """Runs a generator in a child process. Gives its one result and None, or None and why there is none."""
     try:
         with Child(function, arguments, "attnmux", seconds) as child:
             return child.receive(), None
@@ -34,35 +39,41 @@ def in_child(function, arguments, seconds):
         return None, f"its process {end}"
 
 
-def conformance(entry, device, trials):
+def conformance(entry: Entry, device: torch.device, cases: list[ConformanceCase]) -> list[Finding]:
     findings = []
-    for trial, outcome in zip(trials, outcomes := run_cases(entry.target, str(device), trials)):
-        findings.append(
-            Finding("conformance", entry.name, trial.spec.family, title_of(trial), outcome.failure)
-        )
-        if outcome.failure and not outcome.lasting:  # Each of the others might take as long to fail.
+    for case, outcome in zip(cases, outcomes := run_cases(entry.target, str(device), cases)):
+        findings.append(Finding("conformance", entry.name, case.spec.family, title_of(case), outcome.failure))
+        if outcome.failure and not outcome.lasting:  # After a time-out, each other case might time out too.
             break
     outcomes.close()
     return findings
 
 
-def replay(entry, device, trial):
-    failure, crash = in_child("graph_replay:examine", (entry.target, str(device), trial), probe_timeout())
-    return [Finding("replay", entry.name, trial.spec.family, title_of(trial), failure or crash)]
+def replay(entry: Entry, device: torch.device, case: ConformanceCase) -> list[Finding]:
+    failure, crash = in_child(
+        "gpu_check_parts.graph_replay:replay_in_child", (entry.target, str(device), case), probe_timeout()
+    )
+    return [Finding("replay", entry.name, case.spec.family, title_of(case), failure or crash)]
 
 
-def replayed(trials, device):
-    """The first decode of each kind of spec and cache, in bfloat16 where there is one."""
+def replayed(cases: list[ConformanceCase], device: torch.device) -> list[ConformanceCase]:
+    """Chooses the first decode case of each kind of spec and cache, in bfloat16 where there is one."""
     chosen = {}
-    for trial in sorted(trials, key=lambda x: x.spec.dtype != "bfloat16"):
-        can_be_captured = trial.on_device or device.type == "cpu"
-        if trial.stage == "decode" and can_be_captured and trial.spec.family not in ("neo", "vision"):
-            chosen.setdefault((type(trial.spec), trial.spec.kv_dtype), trial)
+    for case in sorted(cases, key=lambda x: x.spec.dtype != "bfloat16"):
+        can_be_captured = case.on_device or device.type == "cpu"
+        if case.stage == "decode" and can_be_captured and case.spec.family not in ("neo", "vision"):
+            chosen.setdefault((type(case.spec), case.spec.kv_dtype), case)
     return list(chosen.values())
 
 
-def jobs_for(options, device, report):
-    """Replay's come first, and no backend's wait for all of another's."""
+def jobs_for(
+    options: argparse.Namespace, device: torch.device, report: Report
+) -> list[Callable[[], list[Finding]]]:
+    """Lists the jobs, and tells the report what to expect.
+
+    The replays come first. The backends' conformance jobs then take turns, so that none waits for all of
+    another's.
+    """
     if options.backend:
         entries = [entry for name in options.backend for entry in plugins.registrations(name)]
     else:
@@ -71,25 +82,25 @@ def jobs_for(options, device, report):
     families = [one_of("--family", x, FAMILIES) for x in options.family or FAMILIES]
     replays, suites = [], []
     for entry in entries:
-        trials = cases_for(entry, device.type, hardware.generation_of(device))
-        trials = [trial for trial in trials if trial.spec.family in families]
-        if reason := unavailable(entry) if trials else "declares nothing to run here":
-            if options.backend and trials:
+        cases = cases_for(entry, device.type, hardware.generation_of(device))
+        cases = [case for case in cases if case.spec.family in families]
+        if reason := unavailable(entry) if cases else "declares nothing to run here":
+            if options.backend and cases:
                 raise InputError(f"backend {entry.name} {reason}")
             report.left_out.setdefault(entry.name, reason)
             continue
         if "replay" in options.step:
-            replays += [partial(replay, entry, device, trial) for trial in replayed(trials, device)]
-            report.expected["replay", entry.name] += len(replayed(trials, device))
+            replays += [partial(replay, entry, device, case) for case in replayed(cases, device)]
+            report.expected["replay", entry.name] += len(replayed(cases, device))
         if "conformance" in options.step:
-            shares = (trials[i : i + _CASES_IN_A_JOB] for i in range(0, len(trials), _CASES_IN_A_JOB))
+            shares = (cases[i : i + _CASES_IN_A_JOB] for i in range(0, len(cases), _CASES_IN_A_JOB))
             suites.append([partial(conformance, entry, device, share) for share in shares])
-            report.expected["conformance", entry.name] += len(trials)
+            report.expected["conformance", entry.name] += len(cases)
     return [*replays, *filter(None, itertools.chain(*itertools.zip_longest(*suites)))]
 
 
-def bench_one(name, device):
-    """In a child."""
+def bench_in_child(name: str, device: str) -> Iterator[str | Row]:
+    """Gives the workload's row of the report."""
     yield "ready"
     os.environ.pop("ATTNMUX_VALIDATE")  # As for a user, probes keep a broken library out of this process.
     try:
@@ -98,8 +109,8 @@ def bench_one(name, device):
         yield {"name": name, "failure": describe(error)}
 
 
-def run(options):
-    """Whether all that was asked for ran, and was right. An aim that is missed is only reported."""
+def run(options: argparse.Namespace) -> bool:
+    """Says whether all that was asked for ran, and was right. An aim that is missed is only reported."""
     device = device_with_values(options.device)
     report = Report(options.report, device)
     if "bench" in options.step:
@@ -123,7 +134,7 @@ def run(options):
         pool.shutdown(cancel_futures=True)
     for name in report.workloads:
         print(f"bench {name}", flush=True)
-        row, crash = in_child("gpu_check_steps:bench_one", (name, str(device)), _WORKLOAD_SECONDS)
+        row, crash = in_child(f"{__name__}:bench_in_child", (name, str(device)), _WORKLOAD_SECONDS)
         report.workloads[name] = row or {"name": name, "failure": crash}
         report.save()
     print(f"{report.verdict()} See {options.report}")

@@ -1,6 +1,8 @@
-"""A decode step that is captured on one batch and replayed on another, against the reference."""
+"""Captures a decode step on one batch, replays it on another, and compares the result with the reference."""
 
 import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
@@ -9,23 +11,25 @@ from attnmux.batch import Batch
 from attnmux.cache import LatentCache, PagedCache, StateCache
 from attnmux.errors import describe
 from attnmux.selection.loading import load
+from attnmux.selection.probe_runner import ConformanceCase
 from attnmux.testing.attentions import attention_on, reference_for
 from attnmux.testing.problems import problem_for
+from attnmux.testing.problems.base import Problem
 from attnmux.testing.scenarios import Scenario
 
-# With padding, and keys enough to be split. The last sequence stands for rows past the batch.
+# It has padding, and enough keys to be split. The last sequence stands for the rows past the batch.
 REPLAYED = Scenario("replayed", ((1, 1), (1, 2100), (1, 0), (1, 37), (1, 300), (1, 0)), on_device=True)
 
 
-def captured(step, device):
-    """A function that replays the step and gives its result. Without graphs it just calls it again."""
+def captured(step: Callable[[], Any], device: torch.device) -> Callable[[], Any]:
+    """Gives a function that replays the step and returns its result. A CPU just calls the step again."""
     if device.type != "cuda":
         step()
         return step
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
-        step()  # It plans, and compiles.
+        step()  # This first call plans the batch and compiles the kernels.
     torch.cuda.synchronize()
     with torch.cuda.graph(graph, stream=stream):
         result = step()
@@ -33,7 +37,8 @@ def captured(step, device):
 
 
 @contextlib.contextmanager
-def without_synchronising(device):
+def without_synchronising(device: torch.device) -> Iterator[None]:
+    """Makes torch raise at any operation that waits for the GPU."""
     set_mode = torch.cuda.set_sync_debug_mode if device.type == "cuda" else lambda mode: None
     set_mode("error")
     try:
@@ -43,25 +48,29 @@ def without_synchronising(device):
 
 
 class Replaying:
-    """Stands in for an attention. It captures each call on other lengths, pages, slots and inputs."""
+    """Wraps an attention so that each call is a replay.
 
-    def __init__(self, attn, problem):
+    It captures the call with other lengths, pages, slots and inputs, restores the real ones in place, and
+    replays.
+    """
+
+    def __init__(self, attn: Any, problem: Problem) -> None:
         self.attn, self.problem, self.spec, self.page_size = attn, problem, attn.spec, attn.page_size
 
-    def __call__(self, *arguments, **options):
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
         given = [*arguments, *options.values()]
         (batch,) = (x for x in given if isinstance(x, Batch))
         (cache,) = (x for x in given if isinstance(x, PagedCache | LatentCache | StateCache))
         metadata = batch._metadata
-        places = metadata.slots if metadata.page_table is None else metadata.page_table
+        addresses = metadata.slots if metadata.page_table is None else metadata.page_table
         inputs = [x for x in given if isinstance(x, torch.Tensor)]
-        tensors = [*inputs, *self.problem.stored(cache), metadata.kv_lens, places]
+        tensors = [*inputs, *self.problem.stored(cache), metadata.kv_lens, addresses]
         values = [x.clone() for x in tensors]
 
         for x in inputs:
             x.zero_()
         metadata.kv_lens.fill_(2)
-        places.copy_(torch.arange(len(places)).view(-1, *[1] * (places.dim() - 1)))
+        addresses.copy_(torch.arange(len(addresses)).view(-1, *[1] * (addresses.dim() - 1)))
         replay = captured(lambda: self.attn(*arguments, **options), self.problem.device)
 
         for x, value in zip(tensors, values):
@@ -72,23 +81,23 @@ class Replaying:
 
 
 @torch.no_grad()
-def check_replay(target, device, trial):
-    spec, storage = trial.spec, (trial.layout, trial.page_size)
+def check_replay(target: str | type, device: torch.device, case: ConformanceCase) -> None:
+    spec, storage = case.spec, (case.layout, case.page_size)
     backends = dict.fromkeys(PHASES, load(target, spec, device))
-    attn = attention_on(backends, spec, device, *storage, trial.on_device)
+    attn = attention_on(backends, spec, device, *storage, case.on_device)
     problem = problem_for(spec, device, REPLAYED)
-    batch = problem.on_device(problem.batch(trial.page_size))
+    batch = problem.on_device(problem.batch(case.page_size))
     problem.check(Replaying(attn, problem), reference_for(spec, device, *storage), batch)
 
 
-def examine(target, device_name, trial):
-    """In a child. Its result is the failure, or None."""
+def replay_in_child(target: str, device_name: str, case: ConformanceCase) -> Iterator[str | None]:
+    """Gives the failure, or None."""
     device = torch.empty(0, device=device_name).device
     if device.index:
         torch.accelerator.set_device_index(device.index)
     yield "ready"
     try:
-        check_replay(target, device, trial)
+        check_replay(target, device, case)
     except Exception as error:
         yield describe(error)
     else:

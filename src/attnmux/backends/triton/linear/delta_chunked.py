@@ -1,6 +1,7 @@
 """The delta rule for many tokens (prefill), on tensor cores.
 
-With S the state before a chunk, D[i, j] the decay from token j to i, and a[i] that from S to i:
+Let S be the state before a chunk, D[i, j] the decay from token j to token i, and a[i] the decay from S to
+token i. With ' for a transpose:
 
     u      = W (v - a k S),  where W = inverse(1 + beta D k k' below the diagonal) beta
     out    = a q S + P u,    where P = D q k' up to the diagonal
@@ -14,20 +15,20 @@ Products take operands of the inputs' type; sums and the state are float32.
 import triton
 import triton.language as tl
 
-from attnmux.backends.triton.linear_parts import block_at, inverse_norm, is_slot, load_state
+from attnmux.backends.triton.linear.common import block_at, inverse_norm, is_slot, load_state
 
-_LEAST_GATE = tl.constexpr(-128.0)  # Its decay is 0 in float32.
+_MIN_GATE = tl.constexpr(-128.0)  # Its decay is 0 in float32.
 _EXPONENT_BITS = tl.constexpr(0x7F800000)
 
 
 @triton.jit
 def _running_sums(gates: tl.tensor) -> tl.tuple:
-    """In two parts, since a difference of plain sums would lose the weak gates that follow a strong one.
+    """Gives the gates' running sums in two terms, and the sum of the gates after each token.
 
-    Each gate is cut into a multiple of 1 / 256, whose sums are exact, and a rest, whose sums are small.
-    The third result is the sum of the gates after each.
+    A difference of plain running sums would lose the weak gates that follow a strong one. So each gate is cut
+    into a multiple of 1 / 256, whose sums are exact, and a rest, whose sums are small.
     """
-    gates = tl.where(gates < _LEAST_GATE, _LEAST_GATE, gates)
+    gates = tl.where(gates < _MIN_GATE, _MIN_GATE, gates)
     coarse = tl.floor(gates * 256 + 0.5) * (1 / 256)
     fine = gates - coarse
     coarse_sums, fine_sums = tl.cumsum(coarse, 0), tl.cumsum(fine, 0)
@@ -36,7 +37,7 @@ def _running_sums(gates: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def _keys_in_range(key: tl.tensor) -> tl.tuple:
-    """Unit keys as exact numbers of their own type, times factors from 1 to 2. Only exponents change."""
+    """Normalises keys without rounding them, as keys scaled by a power of two and factors from 1 to 2."""
     factors = inverse_norm(key)
     powers = (factors.to(tl.int32, bitcast=True) & _EXPONENT_BITS).to(tl.float32, bitcast=True)
     return (key * powers[:, None]).to(key.dtype), factors / powers
@@ -44,9 +45,9 @@ def _keys_in_range(key: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def _inverse(lower: tl.tensor, OPERAND: tl.constexpr) -> tl.tensor:
-    """Of 1 + a matrix's part below the diagonal, by joining pairs of ever larger diagonal blocks.
+    """Inverts 1 + the matrix's part below the diagonal, by joining pairs of ever larger diagonal blocks.
 
-    That is as stable as substitution, which a series of powers is not.
+    That is as stable as forward substitution, which a series of powers is not.
     """
     SIZE: tl.constexpr = lower.shape[0]
     rows, columns = tl.arange(0, SIZE)[:, None], tl.arange(0, SIZE)[None, :]
@@ -85,11 +86,16 @@ def delta_weights_kernel(
     KEY_BLOCK: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
-    """A program for each chunk and value head. It leaves out sequences below `shortest`.
+    """Prepares one chunk for one value head. Sequences of fewer than `shortest` tokens are skipped.
 
-    For each chunk it fills chunk_keys [KEY_HEADS, CHUNK, KEY_BLOCK] with k / f, for factors f; chunk_queries
-    [VALUE_HEADS, CHUNK, KEY_BLOCK] with a q; weights [VALUE_HEADS, 2, CHUNK, CHUNK] with W and P; and
-    factors [VALUE_HEADS, 3, CHUNK] with a f, D[last] f and a. Rows past a sequence's end change nothing.
+    With the module's letters, and with f the factors of `_keys_in_range`, it fills these for each chunk:
+
+    - chunk_keys [KEY_HEADS, CHUNK, KEY_BLOCK] with k / f;
+    - chunk_queries [VALUE_HEADS, CHUNK, KEY_BLOCK] with a q;
+    - weights [VALUE_HEADS, 2, CHUNK, CHUNK] with W and P;
+    - factors [VALUE_HEADS, 3, CHUNK] with a f, D[last] f and a.
+
+    The rows past a sequence's end are filled so that they change nothing.
     """
     GROUP: tl.constexpr = VALUE_HEADS // KEY_HEADS
     DTYPE: tl.constexpr = q.dtype.element_ty
@@ -130,7 +136,7 @@ def delta_weights_kernel(
     between = tl.where(tokens[:, None] >= tokens[None, :], tl.exp(exponents) * key_factors[None, :], 0.0)
     weights += program * 2 * CHUNK * CHUNK + tokens[:, None] * CHUNK + tokens[None, :]
     tl.store(weights + CHUNK * CHUNK, query_products * between)
-    # These are near 1 whatever the inputs' range, so bfloat16's can have float16's finer steps.
+    # These are near 1 whatever the inputs' range, so bfloat16 inputs can use float16's finer steps here.
     inverse = _inverse(key_products * between, tl.float32 if DTYPE.is_fp32() else tl.float16)
     tl.store(weights, inverse * betas[None, :])
 
@@ -162,10 +168,10 @@ def delta_chunked_kernel(
     VALUE_BLOCK: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
-    """A program for each sequence, value head and block of values.
+    """Walks through one sequence's chunks, for one value head and one block of value channels.
 
-    S, u and out are transposed, with values along the rows. Each product's result is then the next one's
-    left operand, which stays in registers, and every right operand can be fetched a chunk ahead.
+    S, u and out are transposed, with values along the rows. Each product's result is then the next one's left
+    operand, which stays in registers, and every right operand can be fetched a chunk ahead.
     """
     VALUE_BLOCKS: tl.constexpr = (VALUE_DIM + VALUE_BLOCK - 1) // VALUE_BLOCK
     GROUP: tl.constexpr = VALUE_HEADS // KEY_HEADS
@@ -187,10 +193,10 @@ def delta_chunked_kernel(
     v += head * v_strides[1] + values * v_strides[2]
     out += head * out_strides[1] + values * out_strides[2]
     for before in range(0, length, CHUNK):
-        maker = ((start + before) // CHUNK + sequence) * VALUE_HEADS + head  # A program of the first kernel.
-        own_weights, own_factors = weights + maker * 2 * CHUNK * CHUNK, factors + maker * 3 * CHUNK
+        prepared = ((start + before) // CHUNK + sequence) * VALUE_HEADS + head  # See `block_at`.
+        own_weights, own_factors = weights + prepared * 2 * CHUNK * CHUNK, factors + prepared * 3 * CHUNK
         rows, in_values = start + before + tokens[None, :], is_value & (tokens[None, :] < length - before)
-        key = tl.load(chunk_keys + maker // GROUP * CHUNK * KEY_BLOCK + tile)
+        key = tl.load(chunk_keys + prepared // GROUP * CHUNK * KEY_BLOCK + tile)
         value = tl.load(v + rows * v_strides[0], in_values, other=0.0)
 
         rounded = held.to(DTYPE)
@@ -201,7 +207,7 @@ def delta_chunked_kernel(
         updates = updates.to(DTYPE)
         held = tl.dot(decayed, key, held * tl.load(own_factors + 3 * CHUNK - 1), input_precision="ieee")
 
-        query = tl.load(chunk_queries + maker * CHUNK * KEY_BLOCK + tile)
+        query = tl.load(chunk_queries + prepared * CHUNK * KEY_BLOCK + tile)
         into_output = tl.load(own_weights + CHUNK * CHUNK + square)
         result = tl.dot(rounded, tl.trans(query), input_precision="ieee")
         result = tl.dot(updates, tl.trans(into_output), result, input_precision="ieee")

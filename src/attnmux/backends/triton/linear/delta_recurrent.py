@@ -1,13 +1,13 @@
-"""The delta rule a token at a time (decode and snapshots), where memory is the limit.
+"""The delta rule a token at a time, for decode and snapshots, where memory is the limit.
 
-Value channels never meet, so a program keeps some of a state's columns in its registers. Each of the
-state's elements is read once, and written once for each target.
+Value channels are independent of each other, so a program keeps some of a state's columns in its registers.
+Each element of the state is read once, and written once for each target slot.
 """
 
 import triton
 import triton.language as tl
 
-from attnmux.backends.triton.linear_parts import inverse_norm, is_slot, load_state
+from attnmux.backends.triton.linear.common import inverse_norm, is_slot, load_state
 
 
 @triton.jit(do_not_specialize=["longest", "slots"])
@@ -39,7 +39,10 @@ def delta_recurrent_kernel(
     KEY_BLOCK: tl.constexpr,
     VALUE_BLOCK: tl.constexpr,
 ) -> None:
-    """A program for each sequence, value head and block of values. It leaves out those above `longest`."""
+    """Each program takes one sequence, one value head and one block of value channels.
+
+    Sequences of more than `longest` tokens are skipped.
+    """
     VALUE_BLOCKS: tl.constexpr = (VALUE_DIM + VALUE_BLOCK - 1) // VALUE_BLOCK
     program = tl.program_id(0).to(tl.int64)
     sequence, head = program // (VALUE_BLOCKS * VALUE_HEADS), program // VALUE_BLOCKS % VALUE_HEADS

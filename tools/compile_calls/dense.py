@@ -1,22 +1,34 @@
-"""Calls of the dense, neo, vision and MLA families, for compile_check.py."""
+"""Calls of the dense, neo, vision and MLA families."""
 
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
+from typing import Any
 
 import torch
-from compile_check import MAIN_GPUS, Call
 
 import attnmux as am
+from compile_calls import MAIN_GPUS, Build, Call
 
+Lens = Sequence[tuple[int, int]]
+"""The query_len and the kv_len of each sequence."""
 PREFILL, DECODE = (700, 900), (1, 5000)
 
 
-def _batch(lens, page_size):
+def _batch(lens: Lens, page_size: int) -> tuple[am.Batch, int]:
+    """Gives a batch, and the number of pages that it uses."""
     counts = [-(-n // page_size) for _, n in lens]
     table = [x.tolist() for x in torch.arange(sum(counts)).split(counts)]
     return am.Batch(*zip(*lens), table), sum(counts)
 
 
-def dense(build, lens=(PREFILL, DECODE), cached=True, dtype="bfloat16", page_size=64, **fields):
+def dense(
+    build: Build,
+    lens: Lens = (PREFILL, DECODE),
+    cached: bool = True,
+    dtype: str = "bfloat16",
+    page_size: int = 64,
+    **fields: Any,
+) -> None:
     attn = build(page_size=page_size, dtype=dtype, **{"heads": 32, "kv_heads": 8} | fields)
     spec, (query_lens, kv_lens), (batch, pages) = attn.spec, zip(*lens), _batch(lens, page_size)
     new = partial(torch.zeros, dtype=getattr(torch, dtype))
@@ -28,7 +40,7 @@ def dense(build, lens=(PREFILL, DECODE), cached=True, dtype="bfloat16", page_siz
     attn(q, k, v, batch, **options)
 
 
-def mla(build, lens, heads, dtype="bfloat16", **fields):
+def mla(build: Build, lens: Lens, heads: int, dtype: str = "bfloat16", **fields: Any) -> None:
     sizes = {"latent_dim": 512, "rope_dim": 64, "nope_dim": 128, "value_dim": 128}
     attn = build(spec=am.MLASpec, page_size=64, heads=heads, scale=0.1, dtype=dtype, **sizes, **fields)
     (batch, pages), tokens = _batch(lens, 64), sum(m for m, _ in lens)
@@ -38,7 +50,9 @@ def mla(build, lens, heads, dtype="bfloat16", **fields):
     )
 
 
-def _call(name, run, gpus=(), may_spill=False, **fields):
+def _call(
+    name: str, run: Callable[..., None], gpus: Collection[str] = (), may_spill: bool = False, **fields: Any
+) -> Call:
     matrix = [] if fields.get("dtype") == "float32" else ["attend_kernel"]
     return Call(name, partial(run, **fields), matrix, may_spill, gpus)
 

@@ -1,13 +1,14 @@
 """The causal convolution before the delta rule, with its SiLU.
 
-A sequence may write to the slot that it starts from. Only its first block of tokens reads that slot, so
-the same program writes it, last of all. Every other target is written by its own token's program.
+Its state is a sequence's last WIDTH - 1 inputs. A sequence may write to the slot that it starts from. Only
+its first block of tokens reads that slot, so the same program writes it, last of all. Every other target slot
+is written by the program of its own token.
 """
 
 import triton
 import triton.language as tl
 
-from attnmux.backends.triton.linear_parts import block_at, is_slot
+from attnmux.backends.triton.linear.common import block_at, is_slot
 
 
 @triton.jit
@@ -21,7 +22,7 @@ def _inputs_at(
     earliest: tl.tensor,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
-    """[tokens, channels], counted from the sequence's first new token. Earlier ones are in its state."""
+    """Loads inputs as [tokens, channels]. Token 0 is the first new one, and earlier ones are in the state."""
     new = tl.load(x + tokens * x_stride, wanted & (tokens >= 0), other=0.0)
     old = tl.load(
         past + (tokens + WIDTH - 1) * past_stride, wanted & (tokens < 0) & (tokens >= earliest), other=0.0
@@ -53,9 +54,10 @@ def convolution_kernel(
     TOKEN_BLOCK: tl.constexpr,
     CHANNEL_BLOCK: tl.constexpr,
 ) -> None:
-    """A program for each block of tokens and of channels.
+    """Each program takes one block of tokens and one block of channels.
 
-    TOKEN_BLOCK is 1 where no sequence is longer, and otherwise at least WIDTH - 1, as WIDTH_BLOCK is.
+    TOKEN_BLOCK is 1 if no sequence has more tokens than that. Otherwise it is at least WIDTH - 1, and so is
+    WIDTH_BLOCK.
     """
     CHANNEL_BLOCKS: tl.constexpr = (CHANNELS + CHANNEL_BLOCK - 1) // CHANNEL_BLOCK
     program = tl.program_id(0).to(tl.int64)
@@ -94,7 +96,7 @@ def convolution_kernel(
     tl.store(out, sums / (1 + tl.exp(-sums)), wanted)
 
     if (before == 0) & has_past:
-        last = length - 1  # The token whose state goes back to the source: with snapshots, any or none.
+        last = length - 1  # Find the token whose state goes back to the source. There may be none.
         while (last > 0) & (tl.load(targets + start + last) != source):
             last -= 1
         columns = tl.arange(0, WIDTH_BLOCK).to(tl.int64)[:, None]

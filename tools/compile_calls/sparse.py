@@ -1,22 +1,32 @@
-"""Calls of the sparse family, for compile_check.py."""
+"""Calls of sparse attention and of its indexer."""
 
+from collections.abc import Collection
 from functools import partial
+from typing import Any
 
 import torch
-from compile_check import MAIN_GPUS, Call
 
 import attnmux as am
+from compile_calls import MAIN_GPUS, Build, Call
 
 V32 = {"head_dim": 576, "value_dim": 512, "topk": 2048}
 V4 = {"head_dim": 512, "value_dim": 512, "topk": 512, "window": 128, "ratio": 4, "sinks": True}
 PAGES = 160
 
 
-def batch_of(tokens):
+def batch_of(tokens: int) -> am.Batch:
     return am.Batch([tokens], [PAGES * 64], [range(PAGES)])
 
 
-def sparse(build, tokens=80, heads=128, dtype="bfloat16", indexed=True, cached=True, **fields):
+def sparse(
+    build: Build,
+    tokens: int = 80,
+    heads: int = 128,
+    dtype: str = "bfloat16",
+    indexed: bool = True,
+    cached: bool = True,
+    **fields: Any,
+) -> None:
     attn = build(spec=am.SparseSpec, page_size=64, heads=heads, scale=0.1, dtype=dtype, **fields)
     spec, cache = attn.spec, attn.new_cache(PAGES)
     q = torch.empty(tokens, heads, spec.head_dim, dtype=getattr(torch, dtype))
@@ -26,7 +36,15 @@ def sparse(build, tokens=80, heads=128, dtype="bfloat16", indexed=True, cached=T
     attn(q, kv, batch_of(tokens), cache, **options)
 
 
-def indexer(build, tokens=80, heads=64, head_dim=128, topk=2048, dtype="bfloat16", **fields):
+def indexer(
+    build: Build,
+    tokens: int = 80,
+    heads: int = 64,
+    head_dim: int = 128,
+    topk: int = 2048,
+    dtype: str = "bfloat16",
+    **fields: Any,
+) -> None:
     attn = build(
         spec=am.IndexerSpec, page_size=64, heads=heads, head_dim=head_dim, topk=topk, dtype=dtype, **fields
     )
@@ -34,12 +52,12 @@ def indexer(build, tokens=80, heads=64, head_dim=128, topk=2048, dtype="bfloat16
     attn(q, None, q[..., 0], batch_of(tokens), attn.new_cache(PAGES))
 
 
-def of_sparse(name, gpus=(), may_spill=False, **fields):
+def of_sparse(name: str, gpus: Collection[str] = (), may_spill: bool = False, **fields: Any) -> Call:
     matrix = [] if fields.get("dtype") == "float32" else ["attend_listed_kernel"]
     return Call(f"sparse {name}", partial(sparse, **fields), matrix, may_spill, gpus)
 
 
-def of_indexer(name, gpus=(), may_spill=False, **fields):
+def of_indexer(name: str, gpus: Collection[str] = (), may_spill: bool = False, **fields: Any) -> Call:
     matrix = [] if fields.get("dtype") == "float32" else ["score_kernel"]
     return Call(f"indexer {name}", partial(indexer, **fields), matrix, may_spill, gpus)
 

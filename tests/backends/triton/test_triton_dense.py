@@ -14,9 +14,11 @@ from test_dense import cases
 
 import attnmux as am
 from attnmux.backends import registry
-from attnmux.backends.triton import gpus
+from attnmux.backends.triton import gpus, load
 from attnmux.backends.triton.base import TritonBackend
 from attnmux.batch import with_key_ranges
+from attnmux.specs import Spec
+from attnmux.specs.softmax import GroupedSpec
 from attnmux.testing.runner import CaseRunner
 from attnmux.testing.suite import cases_for, title_of
 
@@ -24,9 +26,9 @@ FAMILIES = ("dense", "neo", "vision", "mla")
 
 
 def suite():
-    """Of the conformance suite, a case for each family and type, with one KV head and no long batches.
+    """Gives one conformance case for each family and type, with one KV head and no long batches.
 
-    `TRITON_INTERPRET=1 attnmux check --backend triton` runs all of it.
+    `TRITON_INTERPRET=1 attnmux check --backend triton` runs all of the suite.
     """
     (entry,) = registry.named("triton")
     chosen = {}
@@ -35,7 +37,7 @@ def suite():
         in_each_stage = spec.dtype == "float32" and spec.family in ("dense", "mla")
         if in_each_stage or (stage == "mixed" and (spec.kv_dtype == "auto" or spec.family != "neo")):
             spec = spec if spec.family == "mla" else replace(spec, heads=2, kv_heads=1)
-            # The last of a kind has the most features.
+            # The last case of a kind has the most features, so it replaces the others.
             chosen[spec.family, spec.dtype, spec.kv_dtype, stage] = replace(case, spec=spec, thorough=False)
     return list(chosen.values())
 
@@ -89,6 +91,12 @@ def test_scales_and_offsets_of_each_head(build, kv_dtype):
     torch.testing.assert_close(lse.double(), expected_lse, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("kind", [Spec, GroupedSpec])
+def test_an_unknown_kind_of_spec_is_refused(kind):
+    with pytest.raises(am.InputError, match="spec must be one of .*; got Unknown"):
+        load(type("Unknown", (kind,), {})(), torch.device("cpu"))
+
+
 def test_keys_between_the_ranges_of_a_tile_may_hold_nan(build):
     attn, (q, k, v) = build(heads=1, head_dim=16, causal=False), torch.randn(3, 150, 1, 16)
     lo, hi = np.array([140, 0, 3]), np.array([150, 0, 9])
@@ -122,7 +130,7 @@ def test_offsets_beyond_32_bits(build):
 
 
 def test_recorded_launches_follow_the_engines_tensors(build, monkeypatch):
-    """As in a CUDA graph: the same grids and addresses, while keys come to be split and pages go bad."""
+    """Grids and addresses stay fixed, as in a CUDA graph, while keys come to be split and pages go bad."""
     attn, reference = build(heads=2, kv_heads=1, head_dim=16), am.DenseSpec(heads=2, kv_heads=1, head_dim=16)
     pool = torch.full((2, 42, 16, 1, 16), NAN)
     pool[:, 1:41].normal_()
@@ -162,7 +170,7 @@ def test_no_length_is_a_constant_of_a_kernel(build, tokens, past, sequences, kv_
         batch = am.Batch([m for m, _ in lens], [m + n for m, n in lens], table)
         with mock.patch.object(TritonBackend, "launch", constants):
             attn(torch.empty(batch._tokens, 4, 16), None, None, batch, attn.new_cache(1))
-        if len(seen) == 1:  # Wide tiles are split only where there are few of them.
+        if len(seen) == 1:  # Prefill's tiles are split only where there are few of them.
             with mock.patch.object(TritonBackend, "launch", constants):
                 batch = am.Batch([40], [9000], [[0] * 141])
                 attn(torch.empty(40, 4, 16), None, None, batch, attn.new_cache(1))

@@ -1,29 +1,37 @@
-"""The convolution and the gated delta rule."""
+"""The host's side of the gated delta rule and of its convolution.
+
+Short sequences, and those with snapshots, go to the recurrent kernel. The others go to the chunked one.
+"""
 
 from typing import NamedTuple
 
 import torch
-from triton import cdiv, next_power_of_2
+from triton import cdiv
 
 from attnmux.backends.protocol import ConvCall, LinearCall
 from attnmux.backends.triton.base import TritonBackend
-from attnmux.backends.triton.convolution import convolution_kernel
-from attnmux.backends.triton.delta_chunked import delta_chunked_kernel, delta_weights_kernel
-from attnmux.backends.triton.delta_recurrent import delta_recurrent_kernel
 from attnmux.backends.triton.gpus import Generation
-from attnmux.backends.triton.linear_parts import blocks_in
+from attnmux.backends.triton.linear.common import blocks_in
+from attnmux.backends.triton.linear.convolution import convolution_kernel
+from attnmux.backends.triton.linear.delta_chunked import delta_chunked_kernel, delta_weights_kernel
+from attnmux.backends.triton.linear.delta_recurrent import delta_recurrent_kernel
+from attnmux.backends.triton.tensors import power_of_two
 from attnmux.plan import StatePlan
 from attnmux.specs import ConvSpec, LinearSpec
 
-_FEW_TOKENS = 4  # Up to here, a token at a time takes no longer than reading and writing the state.
-_WIDEST_CHUNK = 256  # Longer keys would not fit in shared memory.
-_LEAST_TILE = 16  # Of a matrix product.
-_STATE_TILE = 4096  # Elements, for a program of the recurrent kernel.
+_MAX_RECURRENT_LEN = 4
+"""Up to this length, a token at a time takes no longer than reading and writing the state."""
+_MAX_CHUNKED_KEY_DIM = 256
+"""A chunk of longer keys would not fit in shared memory."""
+_MIN_DOT_SIZE = 16
+"""`tl.dot` takes no smaller dimension."""
+_STATE_TILE = 4096
+"""The number of a state's elements that a program of the recurrent kernel holds."""
 _CONVOLUTION_TILE = 2048
 
 
 class _Sequences(NamedTuple):
-    """Some of a plan's, on the device. A kernel skips those whose lengths are not within the bounds."""
+    """Some sequences of a plan, on the device. A kernel skips those whose lengths are outside the bounds."""
 
     starts: torch.Tensor
     lens: torch.Tensor
@@ -39,45 +47,48 @@ def _all_of(plan: StatePlan, device: torch.device) -> _Sequences:
     return _Sequences(starts, lens, sources, targets, 1, plan.max_query_len)
 
 
-class _Chunking(NamedTuple):
+class _ChunkConfig(NamedTuple):
+    """The launch settings of the chunked kernel."""
+
     tokens: int
-    values: int  # For each program.
-    warps: int
-    stages: int
+    """The length of a chunk."""
+    values: int
+    """The number of value channels of one program."""
+    num_warps: int
+    num_stages: int
 
 
-# The largest tiles that stay in registers with keys of 128.
-_CHUNKINGS: dict[Generation, _Chunking] = {
-    "sm80": _Chunking(64, 32, 4, 2),
-    "sm86": _Chunking(64, 32, 4, 2),
-    "sm90": _Chunking(64, 64, 4, 2),
-    "sm100": _Chunking(64, 64, 8, 2),
-    "gfx942": _Chunking(64, 32, 4, 1),
-    "interpreter": _Chunking(64, 128, 4, 1),
+# These are the largest tiles that stay in registers with keys of 128 channels.
+_CHUNK_CONFIGS: dict[Generation, _ChunkConfig] = {
+    "sm80": _ChunkConfig(64, 32, 4, 2),
+    "sm86": _ChunkConfig(64, 32, 4, 2),
+    "sm90": _ChunkConfig(64, 64, 4, 2),
+    "sm100": _ChunkConfig(64, 64, 8, 2),
+    "gfx942": _ChunkConfig(64, 32, 4, 1),
+    "interpreter": _ChunkConfig(64, 128, 4, 1),
 }
-_FLOAT32 = _Chunking(
-    16, 16, 8, 1
-)  # Without tensor cores, a short chunk keeps the sums over its tokens cheap.
+# float32 runs without tensor cores, where a short chunk keeps the sums over its tokens cheap.
+_FLOAT32 = _ChunkConfig(16, 16, 8, 1)
 
 
-def _chunking(generation: Generation, spec: LinearSpec) -> _Chunking:
-    chunking = _CHUNKINGS[generation]
+def _chunk_config(generation: Generation, spec: LinearSpec) -> _ChunkConfig:
+    config = _CHUNK_CONFIGS[generation]
     if spec.dtype == "float32" and generation != "interpreter":
-        chunking = _FLOAT32
+        config = _FLOAT32
     elif spec.key_dim > 128:
-        chunking = chunking._replace(tokens=32, values=32)
-    return chunking._replace(values=min(chunking.values, _tile(spec.value_dim)))
+        config = config._replace(tokens=32, values=32)
+    return config._replace(values=min(config.values, _padded(spec.value_dim)))
 
 
-def _tile(size: int) -> int:
-    return int(max(next_power_of_2(size), _LEAST_TILE))
+def _padded(size: int) -> int:
+    return max(power_of_two(size), _MIN_DOT_SIZE)
 
 
 class TritonLinear(TritonBackend[LinearSpec]):
     def __init__(self, spec: LinearSpec, device: torch.device) -> None:
         super().__init__(spec, device)
-        self._key_block = _tile(spec.key_dim)
-        self._chunking = _chunking(self.gpu.generation, spec)
+        self._key_block = _padded(spec.key_dim)
+        self._chunk_config = _chunk_config(self.gpu.generation, spec)
         self._sizes = {
             "KEY_HEADS": spec.key_heads,
             "VALUE_HEADS": spec.value_heads,
@@ -86,12 +97,12 @@ class TritonLinear(TritonBackend[LinearSpec]):
         }
 
     def prepare(self, plan: StatePlan) -> tuple[_Sequences | None, _Sequences | None]:
-        """The sequences for the recurrent kernel, and those for the chunked one."""
+        """Gives the sequences for the recurrent kernel, and those for the chunked one."""
         every = _all_of(plan, self.device)
-        if plan.max_query_len <= _FEW_TOKENS or self.spec.key_dim > _WIDEST_CHUNK:
+        if plan.max_query_len <= _MAX_RECURRENT_LEN or self.spec.key_dim > _MAX_CHUNKED_KEY_DIM:
             return every, None
-        if plan.on_device:  # It has no snapshots.
-            return every._replace(longest=_FEW_TOKENS), every._replace(shortest=_FEW_TOKENS + 1)
+        if plan.on_device:  # Such a plan has no snapshots, so the kernels can divide it by length.
+            return every._replace(longest=_MAX_RECURRENT_LEN), every._replace(shortest=_MAX_RECURRENT_LEN + 1)
 
         def only(chosen: torch.Tensor) -> _Sequences | None:
             if chosen.all() or not chosen.any():
@@ -100,20 +111,21 @@ class TritonLinear(TritonBackend[LinearSpec]):
             starts, lens, sources = (x[chosen].to(self.device) for x in columns)
             return every._replace(starts=starts, lens=lens, sources=sources)
 
-        is_stepwise = (plan.query_lens <= _FEW_TOKENS) | (plan.targets[plan.query_starts] >= 0)
-        return only(is_stepwise), only(~is_stepwise)
+        is_recurrent = (plan.query_lens <= _MAX_RECURRENT_LEN) | (plan.targets[plan.query_starts] >= 0)
+        return only(is_recurrent), only(~is_recurrent)
 
     def attend(self, prepared: tuple[_Sequences | None, _Sequences | None], call: LinearCall) -> None:
-        stepwise, chunked = prepared
+        recurrent, chunked = prepared
         if chunked is not None:
-            self._in_chunks(chunked, call)
-        if stepwise is not None:
-            self._in_steps(stepwise, call)
+            self._launch_chunked(chunked, call)
+        if recurrent is not None:
+            self._launch_recurrent(recurrent, call)
 
-    def _in_steps(self, sequences: _Sequences, call: LinearCall) -> None:
+    def _launch_recurrent(self, sequences: _Sequences, call: LinearCall) -> None:
         spec = self.spec
-        tile = _STATE_TILE * (4 if self.gpu.generation == "interpreter" else 1)  # Its time goes by programs.
-        values = min(next_power_of_2(spec.value_dim), tile // self._key_block)
+        # The interpreter's time follows the number of programs, so it gets fewer.
+        tile = _STATE_TILE * (4 if self.gpu.generation == "interpreter" else 1)
+        values = min(power_of_two(spec.value_dim), tile // self._key_block)
         self.launch(
             delta_recurrent_kernel,
             (len(sequences.lens) * spec.value_heads * cdiv(spec.value_dim, values),),
@@ -130,9 +142,9 @@ class TritonLinear(TritonBackend[LinearSpec]):
             num_stages=1,
         )
 
-    def _in_chunks(self, sequences: _Sequences, call: LinearCall) -> None:
-        spec, chunking, count = self.spec, self._chunking, len(sequences.lens)
-        chunks, chunk = blocks_in(len(call.q), count, chunking.tokens), chunking.tokens
+    def _launch_chunked(self, sequences: _Sequences, call: LinearCall) -> None:
+        spec, config, count = self.spec, self._chunk_config, len(sequences.lens)
+        chunks, chunk = blocks_in(len(call.q), count, config.tokens), config.tokens
         between_kernels = (
             call.q.new_empty(chunks, spec.key_heads, chunk, self._key_block),
             call.q.new_empty(chunks, spec.value_heads, chunk, self._key_block),
@@ -153,7 +165,7 @@ class TritonLinear(TritonBackend[LinearSpec]):
         )
         self.launch(
             delta_chunked_kernel,
-            (count * spec.value_heads * cdiv(spec.value_dim, chunking.values),),
+            (count * spec.value_heads * cdiv(spec.value_dim, config.values),),
             *(call.v, call.state, call.out),
             *(x.stride() for x in (call.v, call.state, call.out)),
             *between_kernels,
@@ -161,11 +173,11 @@ class TritonLinear(TritonBackend[LinearSpec]):
             len(call.state),
             spec.scale,
             VALUE_DIM=spec.value_dim,
-            VALUE_BLOCK=chunking.values,
+            VALUE_BLOCK=config.values,
             CHUNK=chunk,
             **self._sizes,
-            num_warps=chunking.warps,
-            num_stages=chunking.stages,
+            num_warps=config.num_warps,
+            num_stages=config.num_stages,
         )
 
 
@@ -175,9 +187,9 @@ class TritonConvolution(TritonBackend[ConvSpec]):
 
     def attend(self, prepared: _Sequences, call: ConvCall) -> None:
         spec, count = self.spec, len(prepared.lens)
-        columns = next_power_of_2(max(spec.width - 1, 1))
+        columns = power_of_two(max(spec.width - 1, 1))
         tokens = 1 if prepared.longest == 1 else max(columns, 16)
-        channels = min(next_power_of_2(spec.channels), _CONVOLUTION_TILE // max(tokens, columns))
+        channels = min(power_of_two(spec.channels), _CONVOLUTION_TILE // max(tokens, columns))
         blocks = count if tokens == 1 else blocks_in(len(call.x), count, tokens)
         self.launch(
             convolution_kernel,

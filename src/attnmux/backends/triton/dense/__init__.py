@@ -1,0 +1,1 @@
+"""Softmax over one range of keys for each query: the dense, neo, vision and MLA families."""

@@ -1,0 +1,1 @@
+"""The linear family: the gated delta rule, and the causal convolution before it."""
