@@ -1,3 +1,4 @@
+// Runs the tasks of softmax attention, and then merges the results of split keys.
 #include "attend.h"
 
 #include <memory>

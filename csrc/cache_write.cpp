@@ -1,3 +1,4 @@
+// Copies or quantises new tokens into a cache, after checking every location.
 #include "cache_write.h"
 
 #include <cstring>
@@ -9,7 +10,7 @@
 namespace attnmux {
 namespace {
 
-constexpr Index kShareElements = Index{1} << 15;  // What a thread takes at a time.
+constexpr Index kShareElements = Index{1} << 15;  // A thread takes this many at a time.
 
 void validate_write(const Write& w, const Rows& rows, const Pages& pages) {
   require(rows.tokens == w.tokens && rows.heads == pages.heads && rows.dim == pages.dim,

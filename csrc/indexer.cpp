@@ -1,3 +1,4 @@
+// Cuts the indexer's work into tasks, and joins the best keys of a token whose keys were split.
 #include "indexer.h"
 
 #include <numeric>
@@ -59,7 +60,8 @@ void choose_keys(const IndexerProblem& p, const Kernels& kernels, int max_thread
   for (const IndexerTask& whole : wholes) pairs += pairs_of(whole);
   const int threads = threads_for(pairs * p.q.heads * p.q.dim, max_threads);
 
-  // Only a task that is a large share of the call is split, so their results follow the threads.
+  // Only a task that is a large share of the call is split, so the memory for partial results grows
+  // with the threads and not with the tokens.
   struct Split {
     Index token;
     Rank* ranks;

@@ -1,4 +1,5 @@
-// The sparse family's indexer: each query's best keys by sum(weight * relu(q . k)) over its heads.
+// The sparse family's indexer, which finds each query's `topk` best keys. A key's score is the sum
+// of weight * relu(q . k) over the query's heads.
 #pragma once
 
 #include <algorithm>
@@ -23,8 +24,9 @@ struct IndexerProblem : Plan {
   bool must_choose(Index token) const { return keys_of(token).size() > topk; }
 };
 
-// A key and its score as one number, so that no two are equal: NaN is highest, and of equal scores
-// the earlier key. The result therefore does not depend on how the keys are split. 0 is no key.
+// A rank packs a score and its key into one number, so that no two are equal. NaN is highest, and
+// of equal scores the earlier key is higher. The result therefore does not depend on how the keys
+// are split. A rank of 0 means no key.
 using Rank = std::uint64_t;
 
 inline Rank rank_of(float score, Index key) {
@@ -35,18 +37,18 @@ inline Rank rank_of(float score, Index key) {
   return Rank{order} << 32 | ~std::uint32_t(key);
 }
 
-// Moves the best `topk` to the front, the worst of them last.
+// Moves the best `topk` ranks to the front, with the worst of them last.
 inline void keep_best(Rank* ranks, Index count, Index topk) {
   std::nth_element(ranks, ranks + topk - 1, ranks + count, std::greater<>());
 }
 
-// Writes a token's indices, from more than topk candidates.
+// Writes a token's best keys in ascending order. There must be more than topk candidates.
 void write_best(const IndexerProblem& p, Index token, Rank* ranks, Index count);
 
 struct IndexerTask {
   Index sequence;
   Range tokens, keys;
-  // Where a split of the keys leaves topk ranks for each token, and the step between tokens.
+  // A split of the keys leaves topk ranks for each token here. It is null without splits.
   Rank* partial;
   Index partial_stride;
 };

@@ -1,3 +1,4 @@
+// Asks the CPU what it is, and which builds of the kernels it can run.
 #include "instruction_sets.h"
 
 #ifdef ATTNMUX_X86
@@ -55,7 +56,7 @@ Cpu identify() {
   Cpu cpu;
 #if defined(ATTNMUX_EMULATE_AVX512)
   cpu.is_amd = true;
-  cpu.family = kZen5Family;  // So that its way of fetching is tested too.
+  cpu.family = kZen5Family;  // This gets Zen 5's way of prefetching tested too.
 #elif defined(ATTNMUX_X86)
   unsigned eax, ebx, ecx, edx;
   if (!__get_cpuid(0, &eax, &ebx, &ecx, &edx)) return cpu;

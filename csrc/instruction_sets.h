@@ -1,4 +1,4 @@
-// The builds of the kernels that this CPU can run.
+// The kernels are built once for each instruction set. This lists the builds that this CPU can run.
 #pragma once
 
 #include <vector>
@@ -12,7 +12,7 @@ struct InstructionSet {
   const Kernels* kernels;
 };
 
-// Fastest first.
+// The fastest comes first.
 const std::vector<InstructionSet>& instruction_sets();
 
 // CPUs with the same instructions read memory best in different ways.

@@ -1,5 +1,5 @@
-// What each instruction set offers. With null scratch memory, a kernel only returns how much it
-// needs.
+// The kernels of one instruction set, as a table of functions that kernels/kernels.cpp fills. A
+// kernel that is given null scratch memory does no work, and returns how many bytes it needs.
 #pragma once
 
 #include "indexer.h"

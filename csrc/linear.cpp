@@ -1,3 +1,4 @@
+// Validates the linear family's calls, and cuts them into tasks for the threads.
 #include "linear.h"
 
 #include <vector>
@@ -14,7 +15,7 @@ constexpr Index kMinChunkedTokens = 4;
 constexpr Index kTasksPerThread = 4;
 constexpr Index kTaskChannels = 1024;
 
-// Returns the number of tokens in the plan.
+// Checks every row and slot of the plan, and returns its number of tokens.
 Index validate_slots(const StatePlan& plan, Index tokens, Index slots) {
   Index taken = 0, total = 0;
   for (Index i = 0; i < plan.sequence_count; ++i) {
@@ -49,7 +50,7 @@ void delta_rule(const DeltaProblem& p, const Kernels& kernels, int max_threads) 
   const Index tokens = validate_slots(p, p.q.tokens, p.slots);
   const int threads = threads_for(3.0 * tokens * p.v.heads * p.k.dim * p.v.dim, max_threads);
 
-  // Heads never meet, so how they are grouped changes no bit.
+  // Heads are independent, so how they are grouped into tasks changes no bit of the result.
   std::vector<DeltaTask> tasks;
   for (const StateSequence* s = p.sequences; s != p.sequences + p.sequence_count; ++s) {
     const bool chunked = s->query_len >= kMinChunkedTokens && p.targets[s->query_start] == -1;

@@ -9,7 +9,7 @@ struct Kernels;
 
 struct StateSequence {
   Index query_start, query_len;
-  Index source;  // The slot that it starts from; -1 for zeros.
+  Index source;  // The slot that it starts from, or -1 to start from zeros.
 
   Range tokens() const { return {query_start, query_start + query_len}; }
 };
@@ -17,8 +17,8 @@ struct StateSequence {
 struct StatePlan {
   const StateSequence* sequences;
   Index sequence_count;
-  // For each token, the slot that takes the state after it. A sequence has one for every token, or
-  // only for its last, and -1 for the others.
+  // For each token, the slot that takes the state after it, or -1. A sequence names a slot either
+  // for every token (snapshots) or only for its last.
   const Index* targets;
 };
 
@@ -47,7 +47,7 @@ struct DeltaProblem : StatePlan {
 
 struct DeltaTask {
   const StateSequence* sequence;
-  Range heads;  // Value heads; those of one key head, if chunked.
+  Range heads;  // Value heads. In a chunked task they all share one key head.
   bool chunked;
 };
 

@@ -1,5 +1,5 @@
-// Shows AddressSanitizer the arrays inside scratch memory, which it would take for one allocation.
-// In any other build this does nothing.
+// Tells AddressSanitizer about the arrays inside scratch memory, which it would otherwise take for
+// one allocation. In any other build this does nothing.
 #pragma once
 
 #include "tensors.h"
@@ -13,11 +13,11 @@
 namespace attnmux {
 
 #ifdef __SANITIZE_ADDRESS__
-constexpr Index kPoisonedGap = 16 * kCacheLine;  // After each array: wider than a register tile.
+constexpr Index kPoisonedGap = 16 * kCacheLine;  // It follows each array, and exceeds a tile.
 
 inline void poison(void* data, Index bytes) { __asan_poison_memory_region(data, bytes); }
 
-// Leaves NaN, so that using what was never written spoils the result.
+// Fills the array with NaN, so that using what was never written spoils the result.
 inline void unpoison(void* data, Index bytes) {
   __asan_unpoison_memory_region(data, bytes);
   std::memset(data, 0xff, bytes);

@@ -1,4 +1,4 @@
-// One call of softmax attention.
+// A Problem is one call of softmax attention: its tensors, its settings and its plan.
 #pragma once
 
 #include "tensors.h"
@@ -7,8 +7,8 @@ namespace attnmux {
 
 struct Sequence {
   Index query_start, query_len;
-  Index
-      key_start;  // Only for keys without a page table, which lie in one large page or are listed.
+  // Without a page table, this is the sequence's first key in k and v, or in the list of keys.
+  Index key_start;
   Index kv_len;
 };
 
@@ -22,8 +22,9 @@ struct Plan {
   Index table_width;
 };
 
+// Sparse attention gives its keys by address. Only DeepSeek V4's rows have `exponents`.
 struct ListedKey {
-  char* row;  // Both the key and the value.
+  char* row;  // The row is both the key and the value.
   char* exponents;
 };
 
@@ -31,7 +32,7 @@ struct Problem : Plan {
   Dtype dtype;
   Rows q, out;
   Pages k, v;
-  const ListedKey* listed;  // Where given, it locates the keys, and k and v only describe them.
+  const ListedKey* listed;  // If not null, it has the keys, and k and v give only their format.
   float scale;
   float softcap;              // 0 for none.
   const float* sinks;         // [heads], or null.
@@ -39,7 +40,7 @@ struct Problem : Plan {
   float* lse;                 // [tokens, heads], or null.
 
   Index group() const { return q.heads / k.heads; }
-  // As in MLA and sparse attention, where a value is the beginning of its key.
+  // Whether each value is the beginning of its key, as in MLA and sparse attention.
   bool values_are_keys() const {
     return v.data == k.data && v.dim <= k.dim && v.format == k.format && !k.offset &&
            v.page_stride == k.page_stride && v.token_stride == k.token_stride &&

@@ -1,3 +1,4 @@
+// Validates a projection, and shares its heads out among the threads.
 #include "project.h"
 
 #include "kernel_table.h"
@@ -14,7 +15,7 @@ void project(const Projection& p, const Kernels& kernels, int max_threads) {
           "the projection's shapes do not fit");
   const int threads =
       threads_for(double(p.x.tokens) * p.x.heads * p.x.dim * p.out.dim, max_threads);
-  // Few tasks, since only within one can the next head's weights be fetched ahead.
+  // Tasks are few, because the next head's weights can be prefetched only within a task.
   const Index tasks = std::min<Index>(p.x.heads, threads == 1 ? 1 : 2 * threads);
   run_tasks(threads, max_threads, tasks, [&](Index i, char* scratch) {
     return kernels.project(p, piece({0, p.x.heads}, i, tasks), scratch);

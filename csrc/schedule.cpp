@@ -1,5 +1,8 @@
-// Only the choice of kernel and the key splits change a result's bits, and both follow from the
-// sequence alone. How heads and rows are grouped may follow the batch and the thread count.
+// Decides the tasks of softmax attention. A sequence with few query rows goes to the narrow kernel,
+// and any other to the wide one. Long contexts are split along their keys, as in Flash-Decoding.
+//
+// Only the choice of kernel and the splits change a result's bits, and both depend on the sequence
+// alone. How heads and rows are grouped into tasks may depend on the batch and the threads.
 #include "schedule.h"
 
 #include "threads.h"
@@ -10,8 +13,8 @@ namespace {
 constexpr Index kMinSplitKeys = 512;
 constexpr Index kMaxSplits = 64;
 constexpr Index kSplitMultiple = 64;
-// With more rows than this, a split costs more, and is needed only until a sequence has tasks for
-// the threads of any machine.
+// With more rows than this, a split costs more. Such a sequence is split only until its rows times
+// its splits reach kEnoughRows, which keeps the threads of any machine busy.
 constexpr Index kFewRows = 128;
 constexpr Index kMinSplitKeysOfManyRows = 2048;
 constexpr Index kEnoughRows = 1 << 14;
@@ -21,11 +24,11 @@ constexpr Index kMergeRows = 8;
 constexpr Index kFetchRows = 4;
 constexpr Index kMinTaskCost = Index{1} << 16;
 constexpr Index kTasksPerThread = 16;
-// Where cutting a task costs memory traffic, it may be this many times as long.
+// Where cutting a task adds memory traffic, the task may be this many times as long as others.
 constexpr Index kCoarser = 4;
 
 Index cost_of(const Problem& p, Index rows, Index keys) {
-  // Capped so that no length can overflow it: such a task is the longest either way.
+  // The cap keeps any length from overflowing. Such a task is the longest either way.
   constexpr double kCap = 1e15;
   const double cost = double(rows + kFetchRows) * double(keys + 1) * double(p.k.dim + p.v.dim);
   return Index(std::min(cost, kCap));
@@ -100,7 +103,7 @@ class Builder {
 
   void add_by_heads(const Task& whole) {
     const Index heads = p_.k.heads;
-    // In NHD, some of a token's heads are read more slowly than all of them.
+    // In NHD, reading only some of a token's heads is slower than reading all of them.
     const Index limit = task_cost_ * (p_.k.token_major() ? kCoarser : 1);
     const Index parts = ceil_div(heads, std::clamp<Index>(limit / whole.cost, 1, heads));
     for (Index i = 0; i < parts; ++i) {
@@ -114,8 +117,8 @@ class Builder {
   void add_by_rows(const Task& whole) {
     const Index tile = kernels_.tile_rows, tiles = ceil_div(whole.rows.size(), tile);
     const Index to_fit = ceil_div(tiles, kernels_.wide_task_rows(p_) / tile);
-    const Index to_balance =
-        whole.cost / task_cost_ / kCoarser;  // Each part fetches its keys anew.
+    // Each part fetches the keys again, so the parts are coarser.
+    const Index to_balance = whole.cost / task_cost_ / kCoarser;
     const Index parts = std::min(tiles, std::max(to_fit, to_balance));
     for (Index i = 0; i < parts; ++i) {
       Task task = whole;

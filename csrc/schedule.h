@@ -1,4 +1,4 @@
-// Cuts a problem into tasks for the threads.
+// Cuts a problem into tasks for the threads, and lists the merges that its split keys need.
 #pragma once
 
 #include <vector>
@@ -8,7 +8,7 @@
 namespace attnmux {
 
 struct Schedule {
-  std::vector<Task> tasks;  // Longest first.
+  std::vector<Task> tasks;  // The costliest comes first.
   std::vector<Merge> merges;
   Index partial_floats = 0;
   int threads = 1;

@@ -1,5 +1,6 @@
-// Each token becomes a sequence of its own, whose heads are its rows and whose keys are listed by
-// address. The dense kernels do the rest, so the cost follows the list and not the context.
+// Turns sparse attention into dense attention. Each query token becomes a sequence of its own,
+// whose rows are its heads and whose keys are listed by address. The dense kernels do the rest, so
+// the cost follows the length of the list and not that of the context.
 #include "sparse.h"
 
 #include "attend.h"
@@ -8,9 +9,9 @@
 namespace attnmux {
 namespace {
 
-// Tokens are taken a slab at a time, which bounds the lists and the key splits' results.
+// Tokens are run in batches, called slabs, which bounds the memory of the lists and the splits.
 constexpr Index kSlabKeysPerThread = 1 << 14;
-constexpr Index kKeysPerToken = 64;  // What a token counts for besides its keys.
+constexpr Index kKeysPerToken = 64;  // A token counts as this many keys besides its own.
 
 void validate_source(const KeySource& source, const KeySource& first, Index tokens) {
   const Plan& plan = source.plan;

@@ -1,4 +1,4 @@
-// Softmax over a list of keys for each query token.
+// The entry point of sparse attention: one softmax over a list of keys for each query token.
 #pragma once
 
 #include <vector>

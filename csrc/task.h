@@ -5,14 +5,15 @@
 
 namespace attnmux {
 
-// The queries of a sequence that share a KV head are its rows: row = token * group + head in group.
+// A task is some rows of one sequence, with all of its keys or one split of them. The rows of a KV
+// head are the queries that share it: row = token * group + head within the group.
 struct Task {
   Index sequence;
   Range heads;  // KV heads.
   Range rows;
   Range keys;
-  bool narrow;
-  Index partial;  // Where one split of the keys leaves its result, in floats; -1 without splits.
+  bool narrow;    // Whether it goes to kernels/narrow.h, and not to kernels/wide.h.
+  Index partial;  // Where a split leaves its result, counted in floats, or -1 without splits.
   Index cost;
 };
 
@@ -23,8 +24,8 @@ struct Merge {
   Index splits, partial;
 };
 
-// A split leaves [kv_heads, rows] records: value_dim weighted sums, the top score, the weights'
-// sum.
+// A split leaves a record for each KV head and row. A record holds value_dim weighted sums of V,
+// the highest score, and the sum of the weights.
 constexpr Index record_floats(Index value_dim) { return value_dim + 2; }
 
 }  // namespace attnmux

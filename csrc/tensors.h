@@ -57,7 +57,8 @@ enum class Format { plain, fp8, int8, int4, v32_rows, indexer_rows, v4_rows };
 
 constexpr Index kIntGroup = 32;  // Channels that share a step and a base.
 
-// DeepSeek's rows: fp8 with a scale for each group of channels, then a tail in bfloat16.
+// The shape of DeepSeek's rows. The body is fp8 with a scale for each group of channels, and the
+// tail after it is bfloat16.
 struct ScaledRow {
   Index body, group, tail;  // In channels.
   Index tail_start;         // In bytes.
@@ -75,7 +76,8 @@ inline ScaledRow scaled_row(Format format, Index dim) {
   return {body, 128, tail, body + 4 * ceil_div(body, 128)};
 }
 
-// [pages, page_size, heads, dim] in any order in memory.
+// A cache's [pages, page_size, heads, dim], in any order in memory. A `place` is a token's number
+// within its page.
 struct Pages {
   char* data;
   Index pages, page_size, heads, dim;
@@ -88,12 +90,12 @@ struct Pages {
   char* at(Index page, Index place) const {
     return data + page * page_stride + place * token_stride;
   }
-  // V4 keeps these after all the rows of a page.
+  // DeepSeek V4 keeps the exponents of its scales after all the rows of a page.
   char* exponents_at(Index page, Index place) const {
     return format == Format::v4_rows ? at(page, page_size) + place * kV4ExponentBytes : nullptr;
   }
   float scale_of(Index head) const { return scale ? scale[head] : 1; }
-  // NHD: the heads of one token lie together.
+  // Whether the heads of one token lie together, as in NHD.
   bool token_major() const { return heads > 1 && (head_stride < token_stride || page_size == 1); }
 };
 

@@ -1,4 +1,4 @@
-// OpenMP's threads, which on Linux are the ones that torch uses.
+// Runs tasks on OpenMP's threads, which on Linux are the ones that torch uses.
 #pragma once
 
 #include <algorithm>
@@ -14,15 +14,15 @@
 
 namespace attnmux {
 
-// Multiply-adds that are worth waking another thread for.
+// It takes this many multiply-adds to be worth waking another thread.
 constexpr double kMinThreadCost = 1 << 19;
 
 inline int threads_for(double cost, int max_threads) {
   return int(std::clamp(cost / kMinThreadCost, 1.0, double(max_threads)));
 }
 
-// Runs `work` on each thread of a team, or only on the caller: even a team of one costs
-// microseconds.
+// Runs `work` on each thread of a team. One thread runs it directly, because even a team of one
+// costs microseconds.
 //
 // Pass torch's whole thread count even where few threads have work. libgomp ends the threads that a
 // smaller team leaves out, and torch's next operation would have to start them again.
@@ -33,7 +33,8 @@ void run_on(int threads, Work work) {
   work();
 }
 
-// Weights and states that decay underflow, and x86 multiplies subnormal numbers very slowly.
+// Flushes subnormal results to zero while it lives. Weights and states underflow as they decay, and
+// x86 multiplies subnormal numbers very slowly.
 class FlushToZero {
 #ifdef __SSE2__
  public:
@@ -58,11 +59,11 @@ class FlushToZero {
 #endif
 };
 
-// Kept by the calling thread: fresh memory would fault its pages in on every call, and an
-// allocation that fails inside a parallel region cannot be reported.
+// The calling thread keeps this memory between calls. Fresh memory would fault its pages in every
+// time, and an allocation that fails inside a parallel region cannot be reported.
 char* scratch_of_at_least(Index bytes);
 
-// One thread's turns at a shared counter.
+// Takes task numbers for one thread from a shared counter. `peek` claims the next one early.
 class Turns {
  public:
   explicit Turns(std::atomic<Index>& counter) : counter_(counter) {}
@@ -78,7 +79,7 @@ class Turns {
   Index claimed_ = -1;
 };
 
-// A kernel that is near its end claims its thread's next task, to fetch that one's first inputs.
+// Lets a kernel that is near its end claim its thread's next task, and prefetch that one's inputs.
 template <class Work>
 struct Following {
   const std::vector<Work>& tasks;
@@ -89,8 +90,9 @@ struct Following {
   }
 };
 
-// Hands the tasks out in order to `threads` of the team, then the follow-ups to all of it.
-// `run(task, scratch, turns)` is a kernel: with null scratch it returns the bytes that it needs.
+// Hands the tasks out in order to `threads` of the team. Once they are done, the whole team runs
+// the follow-ups, such as merges. `run(task, scratch, turns)` is a kernel: with null scratch it
+// only returns the bytes that it needs.
 template <class Run, class FollowUp>
 void run_tasks(int threads, int team, Index tasks, Run run, Index follow_ups, FollowUp follow_up) {
   threads = int(std::min<Index>(threads, tasks));

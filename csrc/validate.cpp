@@ -1,3 +1,4 @@
+// Checks the shapes and the plan of softmax attention, whatever Python has checked before.
 #include "validate.h"
 
 namespace attnmux {

@@ -1,4 +1,4 @@
-// Every size and index that the kernels will use is checked first.
+// Checks every size and index that the kernels will use, so that they need no checks of their own.
 #pragma once
 
 #include <stdexcept>
@@ -16,7 +16,7 @@ inline void require_head_dim(Index dim) {
 }
 
 void validate_shapes(const Problem& p);
-// That every key in a query's range lies inside `keys`.
+// Checks that every key in a query's range lies inside `keys`.
 void validate_plan(const Plan& plan, Index tokens, const Pages& keys);
 
 }  // namespace attnmux

@@ -1,6 +1,7 @@
 // Decode's two products over int8 and int4 rows, in integer arithmetic on the codes as they are
-// stored. A group's step and base apply to its sum, so no element is ever turned into a float.
-// The interface is that of StreamedRows.
+// stored. A value is base + code * step, and a group of channels shares that pair. The pair is
+// applied to the group's sum, so no code is ever turned into a float. The interface, and the words
+// factor and slot, are those of streamed_rows.h.
 #pragma once
 
 #include "streamed_rows.h"
@@ -9,7 +10,7 @@
 
 namespace attnmux::ATTNMUX_ISA {
 
-constexpr Index kPairBytes = 4;     // A group's step and base.
+constexpr Index kPairBytes = 4;     // The size of a group's step and base.
 constexpr float kTiny = 0x1p-100f;  // A scale whose inverse is still finite.
 
 template <class S>
@@ -32,8 +33,9 @@ class CodedRows {
   const Index groups_, pairs_;
 };
 
-// A factor becomes 16-bit integers, as two signed digits of a byte each. A few bytes of a row at a
-// time are repeated across the lanes, which are [factor][digit][half of a byte, for int4][bytes].
+// The product of queries with keys. A factor is quantised to 16-bit integers, each kept as two
+// signed digits of one byte. A few bytes of a row at a time are repeated across the lanes, which
+// are ordered as [factor][digit][half of a byte, for int4][bytes].
 template <class S>
 class CodedKeys : public CodedRows<S> {
   using CodedRows<S>::groups_;
@@ -42,7 +44,8 @@ class CodedKeys : public CodedRows<S> {
  public:
   using CodedRows<S>::CodedRows;
 
-  // The worth of each lane's sum; then, for each group, the factors' totals and their digits.
+  // The first vector has what each lane's sum is to be multiplied by. Then each group has one
+  // vector with the sum of each factor's channels, and then the factors' digits.
   Index factor_vectors() const { return 1 + groups_ * kGroupVectors; }
 
   template <int kFactors>
@@ -63,7 +66,8 @@ class CodedKeys : public CodedRows<S> {
         whole[i] = load(x + g * kIntGroup + i * kLanes) * (1 / unit);
         whole[i] = nearest_whole(whole[i]);
       }
-      // The total meets the base, in the high half of a pair, as two bfloat16 that add up to it.
+      // The channels' total is multiplied by the base, which is the high half of a pair. It is kept
+      // as two bfloat16 that add up to it.
       const Vec total = splat(sum_of(whole[0] + whole[1])), high = Vec(Bits(total) & 0xffff0000);
       group[0][first] = high[0];
       group[0][first + 1] = Vec(Bits(total - high) & 0xffff0000)[0] / worth(1, kSlots);
@@ -86,7 +90,7 @@ class CodedKeys : public CodedRows<S> {
     }
   }
 
-  // Takes the groups in panels whose digits fill the registers, then in smaller ones.
+  // Takes as many groups at a time as fill the registers with digits, and then fewer.
   template <int kFactors, int kGroups = 4>
   void dot(const Vec* factors, const char* const* rows, Index vectors, Vec* products,
            Lookahead& ahead, Index group = 0) const {
@@ -102,13 +106,13 @@ class CodedKeys : public CodedRows<S> {
 
   static constexpr int run_of(int slots) { return S::kGroupBytes / slots; }
 
-  // Of a lane in a factor's share. High halves of a byte are masked, not shifted.
+  // The place value of a lane among one factor's. A byte's high half is masked and not shifted.
   static constexpr float worth(int lane, int slots) {
     const int run = lane * int(sizeof(float)) / run_of(slots);
     return (run / kPerByte ? 256.f : 1.f) / (run % kPerByte ? 16.f : 1.f);
   }
 
-  // Never zero, and NaN unless all are finite.
+  // Gives the largest magnitude. It is never zero, and is NaN unless all are finite.
   static float largest_of(const float* x, Index count) {
     Vec largest = splat(kTiny), zeros{};
     for (Index d = 0; d < count; d += kLanes) {
@@ -134,7 +138,7 @@ class CodedKeys : public CodedRows<S> {
     for (const Vec* const end = products + vectors; products != end; ++products, rows += kRows) {
       Vec dots[kRows];
       UNROLL for (int j = 0; j < kRows; ++j) dots[j] = Vec{};
-      // Rows go in step, because each one's sums wait for each other.
+      // Several rows are interleaved, because each row's additions wait for one another.
       UNROLL for (int part = 0; part < kRows; part += kRowsAtOnce) {
         const char* codes[kRowsAtOnce];
         UNROLL for (int j = 0; j < kRowsAtOnce; ++j) codes[j] = rows[part + j] + codes_at;
@@ -164,8 +168,9 @@ class CodedKeys : public CodedRows<S> {
   }
 };
 
-// A weight times its row's step becomes a 16-bit integer, as a share of the largest in the block.
-// Four groups are prepared at a time, with lane 4 * group + factor.
+// The product of weights with values. A weight times its row's step is quantised to a 16-bit
+// integer, relative to the largest in the block. Four groups are prepared at a time, with lane 4 *
+// group + factor.
 template <class S>
 class CodedValues : public CodedRows<S> {
   using CodedRows<S>::groups_;
@@ -198,14 +203,14 @@ class CodedValues : public CodedRows<S> {
   static constexpr int kTogether = kLanes / kMaxFactors;
 
   struct Scales {
-    Vec unit, bases;  // The worth of a weight of 1, and the weighted sum of the bases.
+    Vec unit, bases;  // What an integer weight of 1 stands for, and the bases' weighted sum.
   };
 
   // Leaves the weights of rows 2i and 2i + 1 side by side in weights_[i].
   template <int kSlots>
   [[gnu::noinline]] Scales prepare(Range groups, const char* const* rows, Index count,
                                    const float* weights) const {
-    // Read back from the last pair, because a row may end there.
+    // The load ends at the last pair that is wanted, because the row may end there.
     const Index start = pairs_ + (groups.end - kTogether) * kPairBytes;
     const Bits wanted = kLaneNumbers / kMaxFactors + int(kTogether - groups.size());
     const Bits places = wanted < kTogether ? wanted : Bits{} + (kTogether - 1);
@@ -280,8 +285,8 @@ class CodedValues : public CodedRows<S> {
     }
   }
 
-  // A group's even and odd channels, each lane with the codes of both rows. The odd codes of int4
-  // stay 16 times too large.
+  // Loads a group's even and odd channels, with the codes of both rows in each lane. The odd codes
+  // of int4 stay 16 times too large.
   ALWAYS_INLINE static void pair_up_codes(const char* a, const char* b, Bits& even, Bits& odd) {
     const Bits bytes = kLaneNumbers * (S::kBits / 4) * 0x01010101 + 0x41400100;
     const Bits both = pick_bytes(repeated<S::kGroupBytes>(a), bytes, repeated<S::kGroupBytes>(b));
@@ -298,7 +303,7 @@ class CodedValues : public CodedRows<S> {
 
 namespace attnmux::ATTNMUX_ISA {
 
-// Named only in discarded branches.
+// Without these instructions, the names appear only in branches that `if constexpr` discards.
 template <class S>
 class CodedKeys;
 template <class S>

@@ -1,4 +1,4 @@
-// The causal convolution and SiLU of some channels, for all sequences.
+// The kernel of the causal convolution and its SiLU. A task takes some channels of all sequences.
 #pragma once
 
 #include "../linear.h"
@@ -42,7 +42,7 @@ class Convolution {
             rows.dim_stride};
   }
 
-  // The last `width` inputs lie in a ring, in which the state's oldest is number 0.
+  // The last `width` inputs lie in a ring buffer. Number 0 is the oldest input of the state.
   float* input(Index number) const { return inputs_ + number % width_ * stride_; }
 
   void run_sequence(const StateSequence& s) {

@@ -1,6 +1,7 @@
 // The delta rule for many tokens (prefill), where arithmetic is the limit.
 //
-// With S the state before a chunk, D[i][j] the decay from token j to i, and a[i] that from S to i:
+// Let S be the state before a chunk, D[i][j] the decay from token j to token i, and a[i] the decay
+// from S to token i. With ' for a transpose:
 //
 //   u[i]   = beta[i] (v[i] - a[i] S'k[i] - sum over j < i of D[i][j] (k[i].k[j]) u[j])
 //   out[i] = a[i] S'q[i] + sum over j <= i of D[i][j] (q[i].k[j]) u[j]
@@ -21,8 +22,8 @@
 
 namespace attnmux::ATTNMUX_ISA {
 
-// In pairs, S'q is multiplied as bfloat16. That reaches only the output, which is no finer; the
-// state keeps float32's precision.
+// With kInPairs, S'q is multiplied as pairs of bfloat16. That affects only the output, which is
+// bfloat16 anyway, and the state keeps float32's precision.
 template <bool kInPairs>
 class ChunkedDelta {
  public:
@@ -72,7 +73,7 @@ class ChunkedDelta {
     return overlap({first, first + kTokens}, s.tokens());
   }
 
-  // Value channels never meet, so a state is kept as panels of them, each of which fits L1.
+  // Value channels are independent, so a state is kept as panels of them, each of which fits L1.
   Range vectors_of(Index panel) const { return piece({0, value_vectors_}, panel, panels_); }
   Vec* panel_of(Index head, Index panel) const {
     return states_ + ((head - task_.heads.begin) * panels_ + panel) * key_dim_ * kTileVectors;
@@ -80,12 +81,12 @@ class ChunkedDelta {
 
   enum class Direction { in, out };
 
-  // Between a slot and the panels, in the order of the slot's memory. Slot -1 holds zeros.
+  // Copies between a slot and the panels, in the order of the slot's memory. Slot -1 holds zeros.
   void move_states(Index slot, Direction direction) const {
     if (direction == Direction::in && (slot < 0 || key_dim_ > p_.k.dim)) {
       std::fill(states_, panel_of(task_.heads.end, 0), Vec{});
     }
-    Index places[kMaxHeadDim / kLanes];  // Of a row's vectors.
+    Index places[kMaxHeadDim / kLanes];  // Where each vector of a row is in the panels.
     for (Index panel = 0; panel < panels_; ++panel) {
       const Range vectors = vectors_of(panel);
       std::iota(places + vectors.begin, places + vectors.end, panel * key_dim_ * kTileVectors);
@@ -168,14 +169,14 @@ class ChunkedDelta {
     }
   }
 
-  // A head's rows lie a whole token apart, which the hardware does not follow.
+  // Lists rows to prefetch. They lie a whole token apart, which the hardware does not follow.
   Stretch* list_rows(const Rows& rows, Range tokens, Index head, Stretch* to) const {
     for (Index t = tokens.begin; t < tokens.end; ++t)
       *to++ = {rows.at(t, head), rows.dim * element_bytes(p_.dtype)};
     return to;
   }
 
-  // What a task's head number `i` reads for the chunk that begins at `first`.
+  // Lists what a task's head number `i` reads for the chunk that begins at `first`, to prefetch it.
   Stretch* list_inputs(const DeltaTask& task, Index first, Index i, Stretch* to) const {
     const StateSequence& s = *task.sequence;
     const Range tokens = chunk_from(first, s);
@@ -213,7 +214,7 @@ class ChunkedDelta {
     add_updates<kVectors>(state, count, updates, ahead);
   }
 
-  // What the state answers to each of the rows.
+  // Computes S'x for each row x, which is a key or a query.
   template <class T, int kVectors>
   [[gnu::noinline]] void recall(const float* rows, const Vec* state, Index count,
                                 Vec (*answers)[kTileVectors], Lookahead& ahead) const {
@@ -227,7 +228,7 @@ class ChunkedDelta {
     }
   }
 
-  // Turns the answers to the keys into u, and replaces each row's values by its outputs.
+  // Turns each S'k into u, and replaces each token's values by its outputs. `answers` has S'q.
   template <int kVectors>
   [[gnu::noinline]] void solve(Vec* row, Index count, Vec (*updates)[kTileVectors],
                                const Vec (*answers)[kTileVectors]) const {

@@ -1,4 +1,4 @@
-// What both forms of the delta rule do to a query or a key first.
+// Reading queries, keys and states, for both kernels of the delta rule.
 #pragma once
 
 #include <cmath>
@@ -8,8 +8,8 @@
 
 namespace attnmux::ATTNMUX_ISA {
 
-// As floats up to a whole vector, normalised if the problem says so, and times `factor`.
-// Returns what it was multiplied by in all.
+// Reads a query or a key as floats, padded to a whole vector. It is normalised if the problem says
+// so, and multiplied by `factor`. Returns what it was multiplied by in all.
 inline float read_direction(const DeltaProblem& p, Row row, float factor, float* to) {
   read_row(p.dtype, row, to);
   if (p.l2norm) {

@@ -75,15 +75,16 @@ class RecurrentDelta {
     for (Index d = 0; d < p_.k.dim; ++d) write_row(Dtype::float32, floats(d), state_row(p_, to, d));
   }
 
-  // What is added along the key, from what the state already answers to it.
+  // The delta rule's u = beta (v - decay S'k), for some value channels. `recalled` is S'k.
   ALWAYS_INLINE Vec correction(Index column, Vec recalled) const {
     return beta_ * (load(v_ + column) - decay_ * recalled);
   }
 
-  // Values lie side by side. Takes columns from `column` on, kCount vectors at a time, then fewer.
+  // For a state whose value channels are contiguous. It takes the columns from `column` on, kCount
+  // vectors at a time and then fewer.
   template <int kCount>
   void by_rows(State from, State to, Index column, Lookahead& shared_ahead) {
-    Lookahead ahead = shared_ahead;  // In registers: the state's stores could alias it.
+    Lookahead ahead = shared_ahead;  // A copy stays in registers, as no store can alias it.
     const Index key_dim = p_.k.dim;
     const Vec decay = splat(decay_);
     for (; column + kCount * kLanes <= padded_; column += kCount * kLanes) {
@@ -114,7 +115,7 @@ class RecurrentDelta {
     if constexpr (kCount > 1) by_rows<kCount / 2>(from, to, column, shared_ahead);
   }
 
-  // An engine's transposed state, in which a value's key channels lie side by side.
+  // For an engine's transposed state, whose key channels are contiguous.
   void by_columns(State from, State to, Lookahead& shared_ahead) {
     Lookahead ahead = shared_ahead;
     const Index key_dim = p_.k.dim, stride = from.value_stride;
@@ -150,7 +151,7 @@ class RecurrentDelta {
   const DeltaTask& task_;
   const Index padded_;
   const bool by_rows_, by_columns_;
-  char* const staged_;  // For a state of any other strides or size.
+  char* const staged_;  // A state of any other strides or size is copied here.
   alignas(kCacheLine) float q_[kMaxHeadDim], k_[kMaxHeadDim], v_[kMaxHeadDim], out_[kMaxHeadDim];
   float decay_, beta_;
 };

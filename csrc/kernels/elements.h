@@ -1,4 +1,4 @@
-// The three element types, and how they become the operands of a multiply-add.
+// Reading and writing float32, float16 and bfloat16, and how they become a multiply-add's operands.
 #pragma once
 
 #include <algorithm>
@@ -43,15 +43,15 @@ constexpr Index kBytes = sizeof(typename T::Stored);
 template <class T>
 constexpr bool kIsBFloat16 = std::is_same_v<T, BFloat16>;
 
-// An operand is 32 bits wide and is kept in a float: either one element converted, or, where the
-// CPU multiplies bfloat16 itself, two elements as they are stored.
+// An operand is 32 bits wide and is kept in a float. Usually it is one element, converted. Where
+// the CPU multiplies bfloat16 itself, it is a pair of elements as they are stored (kPaired).
 #ifdef ATTNMUX_HAS_PAIR_DOT
 template <class T>
 constexpr bool kPaired = kIsBFloat16<T>;
 #else
 template <class T>
 constexpr bool kPaired = false;
-// Named only in discarded branches.
+// Without such instructions, these appear only in branches that `if constexpr` discards.
 struct Shorts {};
 Vec pair_dot(Vec, Vec, Vec);
 Shorts round_both(Vec, Vec);
@@ -62,7 +62,7 @@ Vec round_to_pairs(Vec, Vec);
 void pair_up_by_fours(Shorts, Shorts, Vec&, Vec&);
 #endif
 
-// T, with one element to an operand on every CPU.
+// Reads as T does, but with one element to an operand on every CPU.
 template <class T>
 struct Unpaired : T {};
 
@@ -94,7 +94,7 @@ template <class T>
   std::memset(bytes + present * kBytes<T>, 0, (count - present) * kBytes<T>);
 }
 
-// Elements [first, first + count) of a row as a V, with zeros past its end.
+// Reads as many elements from `first` on as fill a V, unconverted, with zeros past the row's end.
 template <class T, class V>
 ALWAYS_INLINE V read_stored(const Row& row, Index first) {
   constexpr Index kCount = sizeof(V) / kBytes<T>;
@@ -112,7 +112,7 @@ ALWAYS_INLINE Vec read_floats(const Row& row, Index first) {
   return T::read(&stored);
 }
 
-// Operands [first, first + kLanes) of a row.
+// Reads operands [first, first + kLanes) of a row.
 template <class T>
 ALWAYS_INLINE Vec read_operands(const Row& row, Index first) {
   if constexpr (kPaired<T>) {
@@ -122,7 +122,7 @@ ALWAYS_INLINE Vec read_operands(const Row& row, Index first) {
   }
 }
 
-// The same, where they are known to lie inside the row and side by side.
+// Reads operands that are known to be contiguous and inside the row.
 template <class T>
 ALWAYS_INLINE Vec direct_operands(const char* row, Index first) {
   if constexpr (kPaired<T>) {
@@ -141,7 +141,7 @@ template <class T>
   }
 }
 
-// Stores what the row has room for of elements [first, first + kLanes).
+// Stores elements [first, first + kLanes), or as many of them as the row has.
 template <class T>
 ALWAYS_INLINE void write_floats(const Row& row, Index first, Vec v) {
   if (row.stride == kBytes<T> && first + kLanes <= row.dim) {
@@ -157,7 +157,7 @@ ALWAYS_INLINE Index direct_part(const Row& row, Index step = kLanes) {
   return row.stride == kBytes<T> ? row.dim & -step : 0;
 }
 
-// A row's operands [0, count), with zeros past its end and up to a whole vector.
+// Copies a row's operands [0, count), with zeros past its end and up to a whole vector.
 template <class T>
 ALWAYS_INLINE void copy_operands(Row row, Index count, float* to) {
   const Index direct =
@@ -167,7 +167,7 @@ ALWAYS_INLINE void copy_operands(Row row, Index count, float* to) {
   for (; d < count; d += kLanes) store(to + d, read_operands<T>(row, d));
 }
 
-// A whole row as floats, with zeros up to a whole vector.
+// Reads a whole row as floats, with zeros up to a whole vector.
 [[gnu::noinline]] inline void read_row(Dtype dtype, const Row& row, float* to) {
   with_element(dtype, [&](auto t) { copy_operands<Unpaired<decltype(t)>>(row, row.dim, to); });
 }
@@ -176,7 +176,7 @@ ALWAYS_INLINE void copy_operands(Row row, Index count, float* to) {
                                         float factor = 1) {
   with_element(dtype, [&](auto t) {
     using T = decltype(t);
-    const Row row = to;  // The stores could alias these.
+    const Row row = to;  // A copy stays in registers, as no store can alias it.
     const Vec times = splat(factor);
     Index d = 0;
     if constexpr (kPaired<T>) {

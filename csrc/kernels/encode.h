@@ -1,4 +1,4 @@
-// Quantising a row. Every instruction set gives the bytes that src/attnmux/cache/formats.py does.
+// Quantises a row. Every instruction set gives the bytes that src/attnmux/cache/formats.py does.
 #pragma once
 
 #include <cmath>
@@ -46,7 +46,7 @@ void encode_ints(float* x, Index dim, char* row) {
     for (Index d = 0; d < kIntGroup; d += kLanes) {
       high = larger(load(x + d), high);
       negated_low = larger(-load(x + d), negated_low);
-      poison += load(x + d) * 0;  // NaN, unless all are finite.
+      poison += load(x + d) * 0;  // This is NaN unless all are finite.
     }
     const float lowest = -largest_every<1>(negated_low)[0] + sum_of(poison);
     const float base = to_bfloat16(lowest, lowest < 0);

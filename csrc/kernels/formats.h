@@ -1,4 +1,4 @@
-// Reading what a cache stores, a chunk of two vectors at a time or a whole row.
+// Reading each format that a cache stores, by whole rows or by chunks, which are two vectors.
 #pragma once
 
 #include "elements.h"
@@ -9,7 +9,8 @@ constexpr Index kChunk = 2 * kLanes;
 constexpr Index kRowFloats = round_up(kMaxHeadDim, kIntGroup);  // Room for any row, in chunks.
 alignas(kCacheLine) inline constexpr char kZeroRow[kRowFloats * sizeof(float)]{};
 
-// e4m3 has float16's layout with one exponent bit less, so its values come out 256 times too small.
+// fp8 (e4m3) is read as float16, which has one more bit of exponent. Its values therefore come out
+// 256 times too small, and callers multiply by kFactor.
 struct Fp8 {
   using Stored = std::uint8_t;
   static constexpr float kFactor = 256;
@@ -34,8 +35,8 @@ constexpr bool kIsFp8 = std::is_same_v<S, Fp8>;
 template <class S>
 constexpr bool kIsInt = std::is_same_v<S, IntCodes<8>> || std::is_same_v<S, IntCodes<4>>;
 
-// Narrow elements come as a chunk's even and odd channels, which a shift and a mask give more
-// cheaply than widening does.
+// Types of under 32 bits are read as a chunk's even channels and its odd ones, which a shift and a
+// mask give more cheaply than widening does.
 template <class S>
 constexpr bool kEvenOdd = kIsBFloat16<S> || kIsFp8<S> || kIsInt<S>;
 
@@ -53,6 +54,7 @@ constexpr Index scales_start(Index dim) {
   return 0;
 }
 
+// Turns a group's integer codes into values: base + code * step.
 struct Levels {
   Vec step, base;
 
@@ -66,7 +68,7 @@ struct Levels {
   }
 };
 
-// Channels [first, first + kChunk). Integer codes start at whole chunks only.
+// Reads channels [first, first + kChunk). For integer codes, `first` must be a multiple of kChunk.
 template <class S>
 ALWAYS_INLINE void read_chunk(const char* row, Index first, [[maybe_unused]] Index scales,
                               Vec (&to)[2]) {
@@ -90,13 +92,13 @@ ALWAYS_INLINE void read_chunk(const char* row, Index first, [[maybe_unused]] Ind
   }
 }
 
-// The same channels of two rows, as bfloat16: each row's in their order or, with kPairedUp, as
-// `pair_up_by_fours` gives them.
+// Reads one chunk of two rows as bfloat16. Each row gets a vector, or with kPairedUp their channels
+// are paired as `pair_up_by_fours` does.
 #ifndef ATTNMUX_HAS_PAIR_DOT
 template <class S, bool kPairedUp>
 void read_two_rows(const char* const* rows, Index first, Vec&, Vec&);
 #else
-// The low and the high byte of each e4m3 magnitude as bfloat16.
+// A table of the low and the high byte of each e4m3 magnitude as bfloat16.
 struct Fp8Table {
   alignas(Vec) std::uint8_t bytes[2][128]{};
 
@@ -118,7 +120,7 @@ ALWAYS_INLINE void read_two_rows(const char* const* rows, Index first, Vec& one,
   Shorts a, b;
   if constexpr (kIsFp8<S>) {
     static constexpr Fp8Table kTable;
-    // Byte by byte from each row in turn, or eight by eight, which is what `join_bytes` parts.
+    // Takes bytes from the two rows in turn, one or eight at a time, to suit `join_bytes`.
     const Bits lanes = kLaneNumbers, runs = lanes / 4 * 8 + lanes % 2 * 4 + (lanes & 2) * 32;
     const Bits places =
         kPairedUp ? lanes * 0x02020202 + 0x41014000 : runs * 0x01010101 + 0x03020100;
@@ -161,7 +163,7 @@ inline void decode_scaled(const Pages& pages, char* row, const char* exponents, 
   }
 }
 
-// A quantised row as floats, up to a whole chunk, without the cache's own scale and offset.
+// Decodes a quantised row to floats, up to a whole chunk, without the cache's scale and offset.
 [[gnu::noinline]] inline void decode(const Pages& pages, char* row, const char* exponents,
                                      float* to) {
   if (has_scaled_rows(pages.format)) return decode_scaled(pages, row, exponents, to);
@@ -179,7 +181,7 @@ inline void decode_scaled(const Pages& pages, char* row, const char* exponents, 
   });
 }
 
-// What the kernels that stage their keys read in place of a quantised row.
+// The type that a quantised row is decoded to, by the kernels that copy their keys before use.
 template <class T>
 using Decoded = std::conditional_t<kPaired<T>, BFloat16, Float32>;
 

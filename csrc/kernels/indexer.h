@@ -1,5 +1,7 @@
-// Keys lie in the lanes, so the sum over heads needs no reduction across them. Each token keeps
-// only the candidates that beat its topk-th best so far: memory follows topk, not the keys.
+// The indexer's kernel, which scores blocks of keys for a few query tokens.
+//
+// Keys lie in the lanes, so the sum over heads needs no reduction across lanes. Each token keeps
+// only the candidates that beat its topk-th best so far, so memory follows topk and not the keys.
 #pragma once
 
 #include <cmath>

@@ -1,4 +1,5 @@
-// Compiled once for each instruction set.
+// Chooses the kernel for each task and element type, and fills the table of kernel_table.h. This
+// file is compiled once for each instruction set, in that set's namespace.
 #include "../kernel_table.h"
 #include "convolution.h"
 #include "delta_chunked.h"
@@ -13,7 +14,7 @@
 namespace attnmux::ATTNMUX_ISA {
 namespace {
 
-// Below this, the wide kernel would leave too many of its lanes empty.
+// Up to this many rows, the wide kernel would leave too many of its lanes empty.
 constexpr Index kMaxNarrowRows = std::max(16, kLanes * 3 / 2);
 
 // A kernel's constructor takes its arrays from the scratch memory, or with none only measures them.

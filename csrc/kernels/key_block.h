@@ -1,4 +1,4 @@
-// Finds a block of keys in the pages, and fetches the next block while this one is worked on.
+// Finds a block of keys in the pages, and lists its memory so that it can be prefetched.
 #pragma once
 
 #include "../task.h"
@@ -15,7 +15,7 @@ inline Range block_from(Index key, Range keys, Index size) {
   return {key, std::min(keys.end, (key / size + 1) * size)};
 }
 
-// The addresses of KV head 0 for each key.
+// The address of KV head 0 for each key of a block.
 struct KeyBlock {
   Range keys;
   char* k[kLongBlockKeys];
@@ -25,7 +25,7 @@ struct KeyBlock {
 
   const char* exponents(Index j) const { return listed ? listed[j].exponents : nullptr; }
 
-  // The block that comes after `done`, in this task or the following one. Returns whose it is.
+  // Moves on to the block after `done`, in this task or in the thread's next. Returns that task.
   const Task& locate_after(const Problem& p, const Task& task, Range done,
                            Following<Task> following, Index size) {
     const Task* const other = done.end < task.keys.end ? nullptr : following.claim();
@@ -69,7 +69,7 @@ struct KeyBlock {
   }
 };
 
-// The memory of some heads of a block, K and then V.
+// The stretches of memory that hold some heads of a block, first of K and then of V.
 class BlockMemory {
  public:
   // Whether several heads of a token can be fetched as one stretch.

@@ -1,5 +1,5 @@
-// The least that a machine needs for some arithmetic or some bytes, for benchmarks to compare with.
-// Both return a number that depends on all their work, so that the compiler keeps it.
+// The roofline's two loops: one only multiplies and adds, and the other only reads memory. Both
+// return a number that depends on all their work, so that the compiler keeps it.
 #pragma once
 
 #include "prefetch.h"

@@ -1,6 +1,8 @@
-// Flash attention for few rows (decode), where memory is the limit.
+// The narrow kernel: flash attention for few query rows (decode), where memory is the limit.
 //
-// K and V are read in place, and up to four query rows form a tile that shares each load.
+// K and V are read in place, with channels in the lanes (streamed_rows.h). Up to four query rows
+// form a tile that shares each load. A row's `top` is its highest score so far, and its `total` is
+// the sum of its weights: FlashAttention's row_max and row_sum.
 #pragma once
 
 #include "coded_rows.h"
@@ -9,8 +11,8 @@
 
 namespace attnmux::ATTNMUX_ISA {
 
-// S is what the cache stores. kCoarse says that results are bfloat16, on a CPU that multiplies
-// narrow numbers itself.
+// S is the type that the cache stores. kCoarse says that the results are bfloat16 and that the CPU
+// multiplies bfloat16 and bytes itself, so that the products may be less precise than float32.
 template <class S, bool kCoarse>
 class NarrowKernel {
  public:
@@ -59,14 +61,14 @@ class NarrowKernel {
   static constexpr bool kCoded = kCoarse && kIsInt<S>, kInPairs = kCoarse && !kCoded;
   using Keys = std::conditional_t<kCoded, CodedKeys<S>, StreamedRows<S, kInPairs>>;
   using Values = std::conditional_t<kCoded, CodedValues<S>, StreamedRows<S, kInPairs>>;
-  using Exact = std::conditional_t<kCoarse, BFloat16, S>;  // What the weights must be good for.
+  using Exact = std::conditional_t<kCoarse, BFloat16, S>;  // The weights' needed precision.
 
-  // The keys of a block, and how much of each one's K and V is fetched at a time.
+  // A way to prefetch: the keys in a block, and the bytes of each key's K and V to take at a time.
   struct Fetch {
     Index keys, bytes;
   };
   static constexpr Fetch kHeadByHead{kBlockKeys, 0};
-  // Less leaves DRAM's pages too soon, and more overruns the L1 cache.
+  // Fewer bytes leave DRAM's pages too soon, and more overrun the L1 cache.
   static constexpr Fetch kPartsOfTokens{kBlockKeys, 1536};
   // Parts of tokens come up to a third more slowly on Zen 5, and a sixth on Skylake.
   static constexpr Fetch kWholeTokens{kBlockKeys / 2, 16384};
@@ -75,7 +77,7 @@ class NarrowKernel {
   // Zen 5 does better with shorter blocks than with parts of tokens, by a sixth in float32.
   static constexpr Fetch kWholeWideTokens{kBlockKeys / 4, 65536};
 
-  // The length of a block decides the bits of a result, so the task has no say in it.
+  // The length of a block affects a result's bits, so it must not depend on the task.
   Fetch best_fetch() const {
     const bool adjoin = BlockMemory::heads_adjoin(p_.k) && BlockMemory::heads_adjoin(p_.v);
     if (!(p_.k.token_major() && adjoin)) return kHeadByHead;
@@ -160,7 +162,7 @@ class NarrowKernel {
                            rows.keys.size(), reinterpret_cast<const float*>(scores), ahead);
   }
 
-  // Turns scores into weights in place, and returns what earlier weights shrink by.
+  // Turns scores into weights in place, and returns the factor that rescales the earlier weights.
   template <int kSlots>
   Vec weigh(Tile& tile, Index vectors, Vec* scores, Vec to_log2) const {
     Vec top = tile.top, total{};

@@ -1,4 +1,5 @@
-// The hardware's own prefetcher starts anew at every page, and stops during arithmetic.
+// Software prefetching. The hardware's own prefetcher starts anew at every page of memory, and
+// stops during arithmetic.
 #pragma once
 
 #include <algorithm>
@@ -10,10 +11,10 @@
 namespace attnmux::ATTNMUX_ISA {
 
 // Zen 4 reads a quarter more bytes a second into L2 than into L1, and Zen 5 a tenth fewer. Only the
-// AVX-512 builds ask, so the tests on a Zen 5 take both ways.
+// AVX-512 builds fetch into L1, so that the tests on a Zen 5 cover both ways.
 ALWAYS_INLINE bool fetches_into_l1() { return kLanes == 16 && is_zen5_or_later; }
 
-// Takes no line past that of `last`.
+// Prefetches kLines cache lines from `first` on, but none past the line of `last`.
 template <int kLines>
 ALWAYS_INLINE void prefetch_lines(std::uintptr_t first, std::uintptr_t last) {
   const auto line = [=](int i) {
@@ -26,13 +27,15 @@ ALWAYS_INLINE void prefetch_lines(std::uintptr_t first, std::uintptr_t last) {
   }
 }
 
+// A contiguous run of memory to prefetch.
 struct Stretch {
   const char* data;
   Index bytes;
 };
 
-// Fetches stretches at the pace of some work, so that memory is busy all through it: the CPU drops
-// what it has no room for. Hot loops step a copy, which stays in registers.
+// Prefetches stretches a little at each `step`, spread evenly over a given amount of work. That
+// keeps memory busy throughout, whereas the CPU drops most of a burst of prefetches. Hot loops step
+// a copy of this object, which stays in registers.
 class Lookahead {
  public:
   Lookahead(const Stretch* stretches, Index count, Index work)
@@ -53,7 +56,7 @@ class Lookahead {
 
  private:
   static constexpr Index kBurstBytes = 4 * kCacheLine;
-  static constexpr Index kBurst = 1 << 16;  // The pace is a fraction of this.
+  static constexpr Index kBurst = 1 << 16;  // One burst, in the fixed point of pace_ and owed_.
 
   static Index skew(const Stretch& s) {
     return reinterpret_cast<std::uintptr_t>(s.data) % kCacheLine;

@@ -1,5 +1,5 @@
-// Each head's weights are read in place, along whichever of their axes is contiguous, by four
-// tokens at a time.
+// The kernel of MLA's absorbed projections (../project.h). Each head's weights are read in place,
+// along whichever of their axes is contiguous, for four tokens at a time.
 #pragma once
 
 #include "../project.h"
@@ -38,7 +38,7 @@ class ProjectionKernel {
   }
 
  private:
-  // A row of weights for each channel of the output.
+  // For weights that have a contiguous row for each channel of the output.
   template <int kTokens>
   void dot(const char* const* rows, Index first, Index head, Lookahead& ahead) const {
     constexpr int kSlots = slots_for(kTokens);
@@ -54,7 +54,7 @@ class ProjectionKernel {
     }
   }
 
-  // A row of weights for each channel of the input.
+  // For weights that are read as a row for each channel of the input.
   template <int kTokens>
   void add(const char* const* rows, Index first, Index head, Lookahead& ahead) const {
     const Index depth = ceil_div(count_, kPerOperand<T>);

@@ -1,4 +1,4 @@
-// From a row's running softmax to its output and LSE, directly or by way of key splits.
+// Turns a row's online softmax into its output and LSE, directly or by merging splits of its keys.
 #pragma once
 
 #include <cmath>
@@ -21,7 +21,7 @@ inline void write_output(const Problem& p, const RowCursor& row, const RowResult
   const bool saw_nothing = r.total == 0;
   float factor = saw_nothing ? 0 : 1 / r.total;
   if (p.lse || p.sinks) {
-    const double bias = p.softcap != 0 ? 0 : row.bias();  // Or it is in already.
+    const double bias = p.softcap != 0 ? 0 : row.bias();  // A softcap has added it already.
     const double top = double(r.top) * Scoring(p, kv_head).to_log2() * kLn2 + bias;
     double lse = saw_nothing ? -kInfinity : top + std::log(r.total);
     if (p.sinks && p.sinks[head] != -kInfinity) {

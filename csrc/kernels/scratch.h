@@ -1,4 +1,4 @@
-// Carves a thread's scratch memory into arrays. With a null base it only measures.
+// Carves a thread's scratch memory into arrays. With a null base it only measures their size.
 #pragma once
 
 #include "../poison.h"

@@ -1,4 +1,5 @@
-// From dot products to softmax weights: softcap, ALiBi, masks and the exponential.
+// Turns dot products into softmax weights: the softcap, ALiBi, masks and the exponential. Both
+// softmax kernels change scores only through `Scoring::adjust`.
 #pragma once
 
 #include <limits>
@@ -11,11 +12,11 @@ namespace attnmux::ATTNMUX_ISA {
 constexpr float kLog2e = 1.44269504088896341f;
 constexpr float kLn2 = 0.693147180559945309f;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
-// A row's top score before it has seen a key. Finite, so that -inf less it is never NaN.
+// A row's highest score before it has seen a key. It is finite, so that -inf minus it is not NaN.
 constexpr float kNoScore = std::numeric_limits<float>::lowest();
 
-// 2^f on [-1/2, 1/2], by minimax polynomials with relative errors of 1e-4 (for bfloat16 results)
-// and 1e-7.
+// Gives 2^f on [-1/2, 1/2], by minimax polynomials. The relative error is 1e-4 for bfloat16
+// results, and 1e-7 for others.
 template <class T>
 ALWAYS_INLINE Vec exp2_near_zero(Vec f) {
   Vec y;
@@ -31,7 +32,7 @@ ALWAYS_INLINE Vec exp2_near_zero(Vec f) {
   return multiply_add(f, y, splat(1));
 }
 
-// 2^x for x <= 0. Exactly 1 at 0 and exactly 0 from -127 down; NaN stays NaN.
+// Gives 2^x for x <= 0. It is exactly 1 at 0 and exactly 0 from -127 down, and NaN stays NaN.
 template <class T>
 ALWAYS_INLINE Vec exp2(Vec x) {
 #ifdef ATTNMUX_HAS_TIMES_EXP2
@@ -46,8 +47,8 @@ ALWAYS_INLINE Vec exp2(Vec x) {
 #endif
 }
 
-// Two vectors of weights as one of pairs. The total is that of the rounded weights, so that they
-// still add up to one.
+// Rounds two vectors of weights to one vector of bfloat16 pairs. It is the rounded weights that are
+// added to `total`, so that they still sum to one after the division.
 template <int kRun = kLanes>
 ALWAYS_INLINE Vec paired_weights(Vec first, Vec second, Vec& total) {
   const Vec pairs = round_to_pairs<kRun>(first, second);
@@ -66,7 +67,7 @@ ALWAYS_INLINE Vec tanh(Vec x) {
   return magnitude < 0.3f ? multiply_add(x * square, series, x) : far;
 }
 
-// What one query row brings to its scores.
+// What a query row's scores need: its visible keys, ALiBi's terms, and RowCursor's `bias`.
 struct Query {
   Range keys;
   Index position;
@@ -91,7 +92,7 @@ class RowCursor {
   Index token() const { return sequence_.query_start + token_; }
   Index head() const { return kv_head_ * group_ + member_; }
   Index kv_head() const { return kv_head_; }
-  // Among the rows of all the sequence's KV heads.
+  // The row's number among the rows of all the sequence's KV heads.
   Index number() const { return (kv_head_ * sequence_.query_len + token_) * group_ + member_; }
 
   Query query() const {
@@ -101,8 +102,8 @@ class RowCursor {
             p_.softcap != 0 ? bias() : 0};
   }
 
-  // Its score with the offset that the cache took out of every key. That is the same for all of a
-  // row's scores, so only a softcap, sinks and the LSE can tell it is missing.
+  // The query's score with the offset that a quantised cache took out of every key. All of a row's
+  // scores lack the same amount, so it matters only to a softcap, to sinks and to the LSE.
   float bias() const {
     if (!p_.k.offset) return 0;
     float q[kMaxHeadDim];
@@ -120,7 +121,7 @@ class RowCursor {
   Index token_, member_;
 };
 
-// The queries behind the lanes of a vector of scores. Unset lanes see nothing.
+// The Query of each lane of a vector of scores. A lane that is not set sees no key.
 struct QueryLanes {
   Ints key_lo{}, key_hi{}, position{};
   Vec slope{}, bias{};
@@ -150,8 +151,9 @@ struct Visibility {
   bool needs_mask(Range keys) const { return keys.begin < all.begin || keys.end > all.end; }
 };
 
-// Plain scores stay raw dot products, and the scale joins the exponential's own factor. So does
-// the scale of an fp8 cache's keys.
+// Applies the score modifiers and the mask. Scores are `shaped` if there is a softcap or ALiBi.
+// Otherwise they stay raw dot products, and the scale becomes part of `to_log2`, as does the scale
+// of an fp8 cache's keys.
 class Scoring {
  public:
   Scoring(const Problem& p, Index kv_head)

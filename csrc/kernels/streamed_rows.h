@@ -1,5 +1,6 @@
-// Products of up to four vectors with many rows, which are read in place and share each load.
-// Channels lie in the lanes. Decode does this with K and V, and MLA with its weights.
+// Products of up to four vectors, called factors, with many rows. The rows are read in place with
+// their channels in the lanes, and the factors share each load. In decode the factors are queries
+// and the rows are K and V. In MLA's projections the rows are the weights.
 #pragma once
 
 #include "formats.h"
@@ -10,7 +11,8 @@ namespace attnmux::ATTNMUX_ISA {
 
 constexpr int kMaxFactors = 4;
 
-// Number i of a list of products or weights belongs to factor i % slots and to row i / slots.
+// Lists of products or weights have a power of two of slots for each row, one for each factor.
+// Entry i belongs to factor i % slots and to row i / slots.
 constexpr int slots_for(Index factors) { return factors == 3 ? 4 : int(factors); }
 
 // Calls `action` with the number of factors as a constant.
@@ -22,11 +24,12 @@ ALWAYS_INLINE void with_factors(Index factors, Action action) {
   action(std::integral_constant<int, kFactors>());
 }
 
-// S is what the rows store. In pairs, it is multiplied as bfloat16, which integer codes never are.
+// S is the type that the rows store. With kInPairs it is multiplied as pairs of bfloat16, which
+// integer codes never are.
 template <class S, bool kInPairs>
 class StreamedRows {
  public:
-  // The products take rows in multiples of this, and `find` makes up the number with zeros.
+  // The products take rows in multiples of this, and `find` pads the list with rows of zeros.
   static constexpr int row_multiple(Index factors) {
     return kLanes / slots_for(factors) * (kInPairs ? 2 : 1);
   }
@@ -45,7 +48,8 @@ class StreamedRows {
   Index factor_vectors() const { return chunks_ * kMaxFactors * kOperandVectors; }
   Index sum_vectors() const { return chunks_ * kMaxFactors * 2; }
 
-  // Rows that are strided, or shorter than a chunk, are copied and padded with zeros.
+  // Lists the rows' addresses. Rows that are strided, or shorter than a chunk, are copied and
+  // padded.
   template <class Address>
   void find(Index count, const char** rows, Address address) const {
     for (Index j = 0; j < count; ++j) rows[j] = address(j);
@@ -57,8 +61,8 @@ class StreamedRows {
     std::fill(rows + count, rows + round_up(count, row_multiple(1)), kZeroRow);
   }
 
-  // Puts a factor's channels in the order in which the rows' come. Where those overlap, it has
-  // zeros.
+  // Stores a factor's channels in the order in which the rows' channels are read. Where the last
+  // chunk overlaps the one before it, the factor gets zeros.
   template <int kFactors>
   void set_factor(Vec* factors, int number, Dtype dtype, const Row& row) const {
     float x[kRowFloats];
@@ -82,12 +86,12 @@ class StreamedRows {
     }
   }
 
-  // Each row's dot product with each factor. One transposing sum makes a vector of them.
+  // Computes each row's dot product with each factor. One transposing sum makes a vector of them.
   template <int kFactors>
   [[gnu::noinline]] void dot(const Vec* factors, const char* const* rows, Index vectors,
                              Vec* products, Lookahead& shared_ahead) const {
     constexpr int kSlots = slots_for(kFactors), kRows = kLanes / kSlots;
-    // Few at once, because memory that is read in its order comes faster.
+    // Few rows are taken at once, because memory comes faster when it is read in order.
     constexpr int kRowsAtOnce = std::min(kRows, kFactors > 2 ? 4 : 2);
     Lookahead ahead = shared_ahead;
     for (const Vec* const end = products + vectors; products != end; ++products, rows += kRows) {
@@ -117,9 +121,9 @@ class StreamedRows {
     shared_ahead = ahead;
   }
 
-  // Each factor's sum becomes its decay times itself, plus the rows times their weights. In pairs,
-  // a weight is for two rows. Takes the channels in panels that fill the registers, then in smaller
-  // ones.
+  // Multiplies each factor's sum by its decay, and adds the rows times their weights. With
+  // kInPairs, one weight holds those of two rows. It takes as many channels at a time as fill the
+  // registers, and then fewer.
   template <int kFactors, int kChunks = std::min(kAccumulators / 2 / slots_for(kFactors), 4)>
   void add(Vec* sums, const float* decay, const char* const* rows, Index count,
            const float* weights, Lookahead& ahead, Index chunk = 0) const {

@@ -1,4 +1,4 @@
-// The register tile that every matrix product here is made of.
+// The register tile, a block of sums kept in registers, of which every matrix product here is made.
 #pragma once
 
 #include "elements.h"
@@ -7,7 +7,8 @@ namespace attnmux::ATTNMUX_ISA {
 
 constexpr Index kTileRows = kTileVectors * kLanes;
 
-// A panel is [depth][kStride] vectors. sums[c][v] = the sum over i of scalar(c, i) * panel[i][v]
+// Sets sums[c][v] to the sum over i of scalar_at(c, i) * panel[i][v]. A panel is [depth][kStride]
+// vectors.
 template <class T, int kStride = kTileVectors, int kColumns, int kVectors, class Scalar>
 ALWAYS_INLINE void multiply(Scalar scalar_at, const Vec* panel, Index depth,
                             Vec (&sums)[kColumns][kVectors]) {
@@ -36,8 +37,8 @@ ALWAYS_INLINE void multiply(const float* scalars, Index column_stride, Index dep
       sums);
 }
 
-// Puts the operands of rows of one size and stride into the lanes of a panel's vector. Writes whole
-// squares, so the panel needs round_up(depth, kLanes) steps.
+// Transposes rows of one size and stride into a panel, one row to each lane. It writes whole
+// squares, so the panel needs a depth of round_up(depth, kLanes).
 template <class T, int kStride = kTileVectors>
 void rows_to_lanes(const Row (&rows)[kLanes], Index depth, Vec* panel) {
   const Index direct = direct_part<T>(rows[0], kLanes * kPerOperand<T>) / kPerOperand<T>;
@@ -55,7 +56,7 @@ void rows_to_lanes(const Row (&rows)[kLanes], Index depth, Vec* panel) {
   }
 }
 
-// For rows of floats. An odd number of cache lines, so that a column spreads over the cache's sets.
+// Pads a row of floats to an odd number of cache lines, so that a column spreads over cache sets.
 constexpr Index spread_stride(Index floats) { return round_up(floats, 16) | 16; }
 
 }  // namespace attnmux::ATTNMUX_ISA

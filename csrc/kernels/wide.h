@@ -1,8 +1,9 @@
-// Flash attention for many rows (prefill), where arithmetic is the limit.
+// The wide kernel: flash attention for many query rows (prefill), where arithmetic is the limit.
 //
-// Query rows lie in the lanes, so both products are "broadcast an operand of K or V, multiply by a
-// few vectors", and softmax needs no reduction across lanes. A block of V, and of K unless it is
-// stored as operands, is staged once and then serves every tile of the task.
+// Query rows lie in the lanes. Both products therefore broadcast one operand of K or V and multiply
+// it by a few vectors, and softmax needs no reduction across lanes. Each block of V is staged,
+// which means converted to operands in scratch memory, and then serves every tile of the task. So
+// is K, unless it is stored as operands already. `top` and `total` are as in narrow.h.
 #pragma once
 
 #include "formats.h"
@@ -77,15 +78,16 @@ class WideKernel {
     Visibility visibility;
   };
 
-  // The next block's keys, and the rows of q and out that are needed soon.
+  // Prefetches the next block's keys, and the rows of q and out that are needed soon.
   struct Fetches {
     Lookahead &keys, rows;
 
     ALWAYS_INLINE void step(Index work) { keys.step(work), rows.step(work); }
   };
 
-  // Pairs halve a block's products, and a longer one wins back what their ends cost. Few rows wait
-  // for memory instead. The length shows in the bits, so it follows the sequence and not the task.
+  // With bfloat16 pairs a block's products are half as long, so a longer block spreads their fixed
+  // cost. That does not help few rows, which wait for memory. The length affects a result's bits,
+  // so it depends on the sequence and not on the task.
   static Index block_keys(const Problem& p, const Task& task) {
     const bool many_rows = p.sequences[task.sequence].query_len * p.group() > 2 * kTileRows;
     return kPaired<T> && many_rows ? kLongBlockKeys : kBlockKeys;
@@ -108,8 +110,9 @@ class WideKernel {
     }
   }
 
-  // A short prompt's time goes largely to fetching its queries and its output's cache lines. So a
-  // tile starts at its first block and ends at its last, and those fetches overlap the arithmetic.
+  // Runs one tile over one block. A short prompt's time goes largely to fetching its queries and
+  // its output's cache lines. So a tile reads its queries at its first block and writes its output
+  // at its last, which lets those fetches overlap the arithmetic of other tiles.
   void visit(Index t, Range block, const Task& coming, Lookahead& ahead, float* partials) {
     Tile& tile = tiles_[t];
     const Range keys = overlap(tile.visibility.any, block);
@@ -141,15 +144,15 @@ class WideKernel {
       Row rows[kLanes];
       for (int lane = 0; lane < kLanes; ++lane) {
         rows[lane] = p_.q.row(row.token(), row.head());
-        if (v * kLanes + lane + 1 < tile.rows.size())
-          row.next();  // Spare lanes repeat the last row.
+        // Spare lanes repeat the last row.
+        if (v * kLanes + lane + 1 < tile.rows.size()) row.next();
       }
       rows_to_lanes<T>(rows, depth_, tile.queries + v);
     }
   }
 
-  // Key j lands in row j % block_keys_. The register tiles reach a little past the block's keys,
-  // and find zeros there.
+  // Stages a block, with key j in row j % block_keys_. The register tiles reach a little past the
+  // block's keys, and find zeros there.
   template <class E, bool kQuantised>
   void stage(const KeyBlock& block) {
     const Index first = block.keys.begin % block_keys_, end = first + block.keys.size();
@@ -213,7 +216,7 @@ class WideKernel {
     add_values<kColumns, kVectors>(tile, keys, first ? nullptr : decay, ahead);
   }
 
-  // `top` becomes the largest score so far.
+  // Computes the block's dot products, and sets `top` to each row's highest score so far.
   template <int kColumns, int kVectors>
   [[gnu::noinline]] void score(const Tile& tile, Range keys, Vec (&top)[kVectors], Fetches& ahead) {
     const char* const* const k = k_rows_ + keys.begin % block_keys_;
@@ -249,7 +252,7 @@ class WideKernel {
     }
   }
 
-  // Turns scores into operands in place. `decay` is what earlier weights shrink by.
+  // Turns scores into weights, as operands and in place. `decay` rescales the earlier weights.
   template <int kVectors>
   [[gnu::noinline]] void weigh(Tile& tile, Index count, const Vec (&new_top)[kVectors],
                                Vec (&decay)[kVectors]) {
@@ -278,7 +281,7 @@ class WideKernel {
     }
   }
 
-  // Without a decay, there are no earlier values.
+  // Adds the weighted values. `decay` is null at a tile's first block, which has no earlier sums.
   template <int kColumns, int kVectors>
   [[gnu::noinline]] void add_values(const Tile& tile, Range keys, const Vec* decay,
                                     Fetches& ahead) {

@@ -1,4 +1,4 @@
-// AVX2 with FMA and F16C: 16 registers of 8 floats.
+// The primitives of generic.h for AVX2 with FMA and F16C, which has 16 registers of 8 floats.
 #pragma once
 
 #include <immintrin.h>

@@ -1,4 +1,4 @@
-// AVX-512 F, BW, DQ and VL: 32 registers of 16 floats.
+// The primitives of generic.h for AVX-512 F, BW, DQ and VL, which has 32 registers of 16 floats.
 #pragma once
 
 // GCC 12 warns about the vectors that its own intrinsics leave undefined on purpose.
@@ -30,7 +30,7 @@ inline Vec splat(float x) { return _mm512_set1_ps(x); }
 inline Vec multiply_add(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 inline Vec larger(Vec a, Vec b) { return _mm512_max_ps(a, b); }
 inline Vec nearest_whole(Vec x) { return _mm512_roundscale_ps(x, _MM_FROUND_NO_EXC); }
-// 0 where `whole` is -inf, even if x is NaN.
+// Gives x * 2^whole. That is 0 where `whole` is -inf, even if x is NaN.
 inline Vec times_exp2(Vec x, Vec whole) { return _mm512_scalef_ps(x, whole); }
 inline Bits widen(Bytes b) { return Bits(_mm512_cvtepu8_epi32(__m128i(b))); }
 inline Bits widen(Halves h) { return Bits(_mm512_cvtepu16_epi32(__m256i(h))); }

@@ -1,4 +1,4 @@
-// AVX-512 with vdpbf16ps, which does two bfloat16 multiply-adds in each lane, and with the integer
+// Adds to avx512.h: vdpbf16ps, which does two bfloat16 multiply-adds in each lane, and the integer
 // products (VNNI) and byte shuffles (VBMI) that quantised caches are read with.
 #pragma once
 
@@ -11,7 +11,7 @@
 
 namespace attnmux::ATTNMUX_ISA {
 
-// Each lane of a and b holds two bfloat16: c + a.low * b.low + a.high * b.high.
+// Each lane of a and b holds two bfloat16. Gives c + a.low * b.low + a.high * b.high.
 inline Vec pair_dot(Vec a, Vec b, Vec c) { return _mm512_dpbf16_ps(c, __m512bh(a), __m512bh(b)); }
 
 typedef std::int32_t Ints __attribute__((vector_size(64)));
@@ -19,7 +19,7 @@ typedef std::uint16_t Shorts __attribute__((vector_size(64)));
 
 constexpr Bits kLaneNumbers{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
 
-// Rounded to bfloat16: a's lanes, then b's.
+// Rounds a's lanes and then b's to bfloat16.
 inline Shorts round_both(Vec a, Vec b) { return Shorts(_mm512_cvtne2ps_pbh(b, a)); }
 
 // Lane i pairs element kFirst + i of a with the same of b.
@@ -30,13 +30,13 @@ inline Vec pair_up(Shorts a, Shorts b) {
       _mm512_permutex2var_epi16(__m512i(a), __m512i(lanes | (lanes + 32) << 16), __m512i(b)));
 }
 
-// The same in another order, more cheaply: `low` gets the first four of every eight elements.
+// Pairs them up more cheaply, in another order: `low` gets the first four of every eight elements.
 inline void pair_up_by_fours(Shorts a, Shorts b, Vec& low, Vec& high) {
   low = Vec(_mm512_unpacklo_epi16(__m512i(a), __m512i(b)));
   high = Vec(_mm512_unpackhi_epi16(__m512i(a), __m512i(b)));
 }
 
-// So many bytes, again and again.
+// Loads kCount bytes, and repeats them across the vector.
 template <int kCount>
 inline Bits repeated(const void* from) {
   if constexpr (kCount == 32) {
@@ -50,12 +50,12 @@ inline Bits repeated(const void* from) {
   }
 }
 
-// By the low seven bits of each byte of `places`: those from 64 up are b's.
+// Picks bytes by the low seven bits of each byte of `places`. Those from 64 up come from b.
 inline Bits pick_bytes(Bits a, Bits places, Bits b) {
   return Bits(_mm512_permutex2var_epi8(__m512i(a), __m512i(places), __m512i(b)));
 }
 
-// Each lane takes one of its own run of four.
+// Each lane picks one of the four lanes in its own 128 bits.
 inline Bits pick_in_fours(Bits x, Bits places) {
   return Bits(_mm512_permutevar_ps(Vec(x), __m512i(places)));
 }
@@ -74,7 +74,7 @@ inline Ints short_dot(Bits a, Bits b, Ints c) {
   return Ints(_mm512_dpwssd_epi32(__m512i(c), __m512i(a), __m512i(b)));
 }
 
-// The lanes of a and then b, rounded to bfloat16, with each run of kRun lanes paired with the next.
+// Rounds the lanes of a and then b to bfloat16, and pairs each run of kRun lanes with the next.
 template <int kRun>
 inline Vec round_to_pairs(Vec a, Vec b) {
   const Bits low = kLaneNumbers + kLaneNumbers / kRun * kRun;

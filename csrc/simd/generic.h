@@ -1,4 +1,5 @@
-// Any CPU: the compiler maps 128-bit vectors to what the target has.
+// The vector type and its primitives for any CPU: the compiler maps 128-bit vectors to what the
+// target has. Every other instruction set's file defines the same names.
 #pragma once
 
 #include <cstdint>
@@ -6,9 +7,9 @@
 namespace attnmux::ATTNMUX_ISA {
 
 constexpr int kLanes = 4;
-constexpr int kTileVectors = 3;      // The wide kernel's register tile is this by four.
-constexpr int kAccumulators = 8;     // Independent sums that keep the multipliers busy.
-constexpr int kTaskKilobytes = 256;  // A wide task's queries and sums: a share of L2.
+constexpr int kTileVectors = 3;      // A register tile (tile.h) is this many vectors by four.
+constexpr int kAccumulators = 8;     // So many independent sums keep the multipliers busy.
+constexpr int kTaskKilobytes = 256;  // A wide task's queries and sums take this much of L2.
 
 typedef float Vec __attribute__((vector_size(16)));
 typedef std::uint8_t Bytes __attribute__((vector_size(4)));
@@ -21,7 +22,7 @@ inline Vec multiply_add(Vec a, Vec b, Vec c) { return a * b + c; }
 inline Vec larger(Vec a, Vec b) { return a > b ? a : b; }
 inline Bits widen(Bytes b) { return __builtin_convertvector(b, Bits); }
 inline Bits widen(Halves h) { return __builtin_convertvector(h, Bits); }
-// Each lane must fit.
+// Each lane's value must fit in 16 bits.
 inline Halves narrow(Bits x) { return __builtin_convertvector(x, Halves); }
 
 inline Vec from_float16(Halves h) {

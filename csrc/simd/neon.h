@@ -1,4 +1,4 @@
-// AArch64's baseline: 32 registers of 4 floats.
+// The primitives of generic.h for AArch64's NEON, which has 32 registers of 4 floats.
 #pragma once
 
 #include <arm_neon.h>

@@ -30,7 +30,7 @@ ALWAYS_INLINE void store(void* to, V v) {
 
 ALWAYS_INLINE Vec absolute(Vec x) { return Vec(Bits(x) & 0x7fffffff); }
 
-// Lanes from kLanes up are those of b.
+// Picks lanes by their numbers. Numbers from kLanes up are those of b's lanes.
 template <int... kIndices>
 ALWAYS_INLINE Vec shuffle(Vec a, Vec b) {
 #ifdef __clang__
@@ -98,7 +98,7 @@ ALWAYS_INLINE Vec sum_each(Vec (&v)[kLanes]) {
   return v[0];
 }
 
-// The sums of every run of kCount lanes: v[0]'s, then v[1]'s, and so on.
+// Sums every run of kCount lanes. The result has v[0]'s sums, then v[1]'s, and so on.
 template <int kCount, int kLeft = kCount>
 ALWAYS_INLINE Vec sum_runs(Vec (&v)[kCount]) {
   UNROLL for (int i = 0; i < kLeft / 2; ++i) {
