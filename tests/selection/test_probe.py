@@ -84,6 +84,12 @@ def test_a_backend_that_fails_with_both_phases_at_once_keeps_decode():
     assert backends(selection) == ("cpu", "onephaseatatime")
 
 
+def test_a_fault_in_the_fused_call_costs_decode_and_with_it_all_fusing():
+    faulty.add("FusesWithoutWriting")
+    selection = warned("failed in decode: .*the cache after the write.*in its fused call")
+    assert backends(selection) == ("fuseswithoutwriting", "cpu")
+
+
 def test_a_crash_is_named_and_remembered_and_the_other_phase_gets_a_new_child(children):
     faulty.add("CrashesInDecode")
     for _ in range(2):

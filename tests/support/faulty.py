@@ -141,6 +141,50 @@ class MultipliesByStale(Right):
         call.out[plan.query_starts] += 0 * call.v.float().mean()
 
 
+class Fuses(Right):
+    """Has no fault. As a kernel might, it fuses only if the first layer's queries were contiguous."""
+
+    def fuse(self, plan, first, locations, last_page):
+        def fused(q, k, v, cache, out):
+            out = torch.empty_like(first.out) if out is None else out
+            if locations is not None:
+                self.fused_write(cache, k, v, locations)
+            self.fused_attend(
+                plan, dataclasses.replace(first, q=q, k=cache.k, v=cache.v, cache=cache, out=out)
+            )
+            return out
+
+        return fused if first.q.is_contiguous() else None
+
+    def fused_write(self, cache, k, v, locations):
+        self.write(cache, k, v, locations)
+
+    def fused_attend(self, plan, call):
+        self.attend(plan, call)
+
+
+class FusesWithoutWriting(Fuses):
+    def fused_write(self, cache, k, v, locations):
+        pass
+
+
+class FusesWithoutWindow(Fuses):
+    def fused_attend(self, plan, call):
+        self.attend(dataclasses.replace(plan, key_lo=torch.zeros_like(plan.key_lo)), call)
+
+
+class FusesAsIfContiguous(Fuses):
+    def fused_attend(self, plan, call):
+        AssumesContiguous(self.spec, self.device).attend(plan, call)
+
+
+class FusesLongPromptsWrongly(Fuses):
+    def fused_attend(self, plan, call):
+        self.attend(plan, call)
+        if plan.max_query_len > 64:
+            call.out[-1] *= 2
+
+
 class OnePhaseAtATime(Right):
     def attend(self, plan, call):
         if is_prefill(plan) and (plan.query_lens == 1).any():

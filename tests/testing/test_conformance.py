@@ -74,7 +74,27 @@ def test_the_decode_backend_also_writes_and_runs_last(fault, spec, cause):
 
 
 @pytest.mark.parametrize(
-    ("fault", "cause"), [("MultipliesByStale", "NaN in unused"), ("WrongWhenLong", "long")]
+    ("fault", "spec", "stage", "cause"),
+    [
+        ("FusesWithoutWriting", dense(), "decode", "the cache after the write"),
+        ("FusesWithoutWindow", dense(window=1 << 28), "decode", "the output"),
+        ("FusesLongPromptsWrongly", dense(am.NeoSpec, kv_dtype="fp8"), "mixed", "the output"),
+    ],
+)
+def test_a_fault_in_the_fused_call_alone_is_found_on_contiguous_inputs(fault, spec, stage, cause):
+    run_case("faulty:Fuses", spec, stage)
+    with pytest.raises(AssertionError, match=f"{cause}.*, in its fused call") as caught:
+        run_case(f"faulty:{fault}", spec, stage)
+    assert "strided" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("MultipliesByStale", "NaN in unused"),
+        ("WrongWhenLong", "long"),
+        ("FusesAsIfContiguous", "strided inputs, in its fused call"),
+    ],
 )
 def test_the_suite_asks_more_than_a_probe(fault, cause):
     run_case(f"faulty:{fault}", dense())

@@ -10,15 +10,18 @@ import torch
 
 from attnmux.attention import Attention
 from attnmux.backends.limits import PHASES
+from attnmux.backends.protocol import Backend
 from attnmux.batch import DeviceBatch
 from attnmux.errors import InputError, describe
 from attnmux.isolation.worker import is_shortage
 from attnmux.selection.loading import LOAD_FAILURE, Target, load
 from attnmux.selection.probe_runner import MIXED, ConformanceCase
+from attnmux.specs import DenseSpec
 from attnmux.testing.attentions import attention_on, reference_for
 from attnmux.testing.comparing import Mismatch
 from attnmux.testing.problems import problem_for
-from attnmux.testing.problems.base import FAR_OUTSIDE, LAYERS, Problem
+from attnmux.testing.problems.base import FAR_OUTSIDE, Problem
+from attnmux.testing.problems.softmax import GroupedProblem
 from attnmux.testing.scenarios import Scenario, scenarios_for
 
 
@@ -41,17 +44,33 @@ class CaseRunner:
                 backends = dict.fromkeys(PHASES if case.stage == MIXED else [case.stage], backend)
                 attn = attention_on(backends, spec, device, case.layout, case.page_size, case.on_device)
                 reference = reference_for(spec, device, case.layout, case.page_size)
-            self._last_scenario, batch = scenario, None
-            for layer, about_layer in enumerate(LAYERS):
-                problem = problem_for(spec, device, scenario, layer)
-                try:
-                    if scenario.on_device:
-                        check_on_device(problem, attn, reference)
-                    else:
-                        batch = batch or problem.batch(case.page_size)
-                        problem.check(attn, reference, batch)
-                except Mismatch as mismatch:
-                    raise Mismatch(case.failed(f"{mismatch} ({scenario.name}{about_layer})")) from None
+                # Only the backend that writes, which is the decode backend, is ever asked to fuse.
+                has_fuse = getattr(backend.fuse, "__func__", None) is not Backend.fuse
+                may_fuse = has_fuse and isinstance(spec, DenseSpec) and "decode" in backends
+            if may_fuse or not scenario.for_fusing:
+                self._last_scenario = scenario
+                self._run_scenario(scenario, attn, reference, may_fuse)
+
+    def _run_scenario(
+        self, scenario: Scenario, attn: Attention[Any], reference: Attention[Any], may_fuse: bool
+    ) -> None:
+        batch = None
+        for layer in range(2):
+            problem = problem_for(attn.spec, self._device, scenario, layer)
+            where = scenario.name + (", in a second layer with strided inputs" if problem.is_strided else "")
+            try:
+                if scenario.on_device:
+                    check_on_device(problem, attn, reference)
+                    continue
+                batch = batch or problem.batch(attn.page_size)
+                problem.check(attn, reference, batch)
+                # To stay quick, a probe gives a fused call only contiguous inputs and short sequences.
+                is_affordable = self._case.thorough or (layer == 0 and max(problem.kv_lens) <= 1024)
+                if may_fuse and scenario.cached and is_affordable and isinstance(problem, GroupedProblem):
+                    where += ", in its fused call"
+                    _check_fused_call(problem, attn, reference)
+            except Mismatch as mismatch:
+                raise Mismatch(self._case.failed(f"{mismatch} ({where})")) from None
 
     def failure(self, error: BaseException) -> str:
         """The text of the verdict, for an error that `run` raised."""
@@ -60,6 +79,26 @@ class CaseRunner:
         if self._last_scenario is None:
             return LOAD_FAILURE + describe(error)
         return self._case.failed(f"it raised {describe(error)} ({self._last_scenario.name})")
+
+
+def _check_fused_call(problem: GroupedProblem, attn: Attention[Any], reference: Attention[Any]) -> None:
+    """Like `problem.check`, but as a later layer of a step, which the function from `Backend.fuse` serves.
+
+    An earlier layer with contiguous inputs of its own first writes and reads with a new batch, so that the
+    backend is asked to fuse both kinds of call. No call here asks for the LSE, since that would rule it out.
+    """
+    earlier = GroupedProblem(problem.spec, problem.device, problem.scenario, layer=2)
+    batch, cache = problem.batch(attn.page_size), earlier.cache(reference)
+    for write in (True, False):
+        earlier.call(attn, batch, cache, write=write)
+    cache = problem.cache(reference)
+    result = problem.call(attn, batch, cache)
+    problem.check_writes(cache, reference)
+    expected = problem.call(reference, batch, cache, write=False)
+    problem.compare(result, expected)
+    for write in (True, False):
+        problem.call(attn, batch, cache, write=write, out=(out := problem.unwritten(*problem.out_shape())))
+        problem.compare(out, expected)
 
 
 def check_on_device(problem: Problem[Any], attn: Attention[Any], reference: Attention[Any]) -> None:

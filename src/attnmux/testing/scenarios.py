@@ -29,6 +29,7 @@ class Scenario:
         indexed: Whether a sparse call gets indices.
         ordinary: Whether this is a step as engines make them, for timing: it has no padding slots, no
             snapshots and no repeated indices.
+        for_fusing: Whether only a backend that overrides `Backend.fuse` needs this scenario.
     """
 
     name: str
@@ -40,6 +41,7 @@ class Scenario:
     at_softcap: bool = False
     indexed: bool = True
     ordinary: bool = False
+    for_fusing: bool = False
 
 
 def scenarios_for(case: ConformanceCase) -> Iterator[tuple[Spec, Scenario]]:
@@ -79,6 +81,8 @@ def _scenarios(case: ConformanceCase) -> Iterator[Scenario]:
     if has_cache:
         yield Scenario("with a cache", lens)
     if case.stage == MIXED:
+        # In the prefill stage the reference writes, so only here can prompts reach a fused call.
+        yield Scenario("with prompts alone", prefill, for_fusing=True)
         return
     yield Scenario("beside sequences of the other phase", mixed, cached=has_cache)
     yield from _beyond_key_limits(spec, case.stage)

@@ -20,16 +20,14 @@ SpecT = TypeVar("SpecT", bound=Spec)
 Ints = NDArray[np.int64]
 FAR_OUTSIDE = (1 << 31) - 1
 """A page or slot that no cache has."""
-LAYERS = ("", ", in a second layer with strided inputs")
-"""The layers that a scenario runs, each with the words that a failure in it adds."""
 
 
 class Problem(abc.ABC, Generic[SpecT]):
     """One layer's random inputs for a scenario, with the check of a backend's results on them.
 
     The inputs do not depend on a layout or a page size. As in a model, the layers of a scenario share one
-    batch, and each has other inputs. Layer 0's are contiguous, and it asks for the LSE. Layer 1's have gaps
-    in every axis, and it takes the other side of each option: no LSE, int64 metadata, no bias, and so on.
+    batch, and each has other inputs. An even layer's are contiguous, and it asks for the LSE. An odd layer's
+    have gaps in every axis, and it takes the other side of each option: no LSE, int64 metadata, no bias.
 
     `attn` and `cache` have the types of the spec's family, which is why their annotation is `Any` here.
 
@@ -39,7 +37,7 @@ class Problem(abc.ABC, Generic[SpecT]):
     """
 
     def __init__(self, spec: SpecT, device: torch.device, scenario: Scenario, layer: int = 0) -> None:
-        self.spec, self.device, self.scenario, self.is_strided = spec, device, scenario, layer == 1
+        self.spec, self.device, self.scenario, self.is_strided = spec, device, scenario, layer % 2 == 1
         self.dtype: torch.dtype = getattr(torch, spec.dtype)
         self.tolerance = TOLERANCE[spec.dtype]
         self.query_lens, self.kv_lens = [m for m, _ in scenario.lens], [n for _, n in scenario.lens]
