@@ -52,6 +52,10 @@ def checked_modifiers(spec: Spec, given: Modifiers, device: torch.device) -> dic
     return checked
 
 
+def _length(x: object) -> int:
+    return x.shape[0] if isinstance(x, torch.Tensor) and x.dim() and not x.is_nested else 0
+
+
 def in_out(result: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
     """The result, in `out` if the caller gave one."""
     return result if out is None or out is result else out.copy_(result)
@@ -142,13 +146,10 @@ class Attention(Opaque, Generic[SpecT]):
 
         For `Batch.on_device` that is up to the call. What is not a tensor is refused later, by its name.
         """
-        if isinstance(batch, DeviceBatch):
-            tokens, key_rows = (
-                x.shape[0] if isinstance(x, torch.Tensor) and x.dim() and not x.is_nested else 0
-                for x in (q, keys)
-            )
-            return tokens, key_rows
-        check_batch(batch)
+        if type(batch) is not Batch:
+            check_batch(batch)
+            if isinstance(batch, DeviceBatch):
+                return _length(q), _length(keys)
         return batch._tokens, batch._keys
 
     def _result(
@@ -169,8 +170,8 @@ class Attention(Opaque, Generic[SpecT]):
             return torch.empty_like(q)  # This takes half the time of torch.empty.
         return torch.empty(shape, dtype=dtype, device=self._device)
 
-    def _lse(self, q: torch.Tensor, wanted: bool) -> torch.Tensor | None:
-        return q.new_empty(q.shape[:2], dtype=torch.float32) if wanted else None
+    def _lse(self, q: torch.Tensor) -> torch.Tensor:
+        return q.new_empty(q.shape[:2], dtype=torch.float32)
 
     def _run(
         self,
@@ -193,7 +194,7 @@ class Attention(Opaque, Generic[SpecT]):
             call.out.masked_fill_(is_padding if call.out.dim() == 2 else is_padding[..., None], nothing)
             if (lse := getattr(call, "lse", None)) is not None:
                 lse.masked_fill_(is_padding, -torch.inf)
-        return in_out(call.out, out)
+        return call.out if out is None else in_out(call.out, out)
 
     def _adopt(self, cache: PoolT) -> PoolT:
         """Make a cache's own `write` use this attention's backend."""

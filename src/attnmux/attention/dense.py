@@ -23,7 +23,7 @@ from attnmux.errors import InputError
 from attnmux.options import positive_int
 from attnmux.plan import Mode
 from attnmux.plan.builders import RangeBuilder
-from attnmux.specs import DenseSpec, VisionSpec
+from attnmux.specs import SCORE_MODIFIERS, DenseSpec, VisionSpec
 from attnmux.specs.softmax import GroupedSpec
 from attnmux.tensors import check_tensor
 
@@ -40,6 +40,7 @@ class _GroupedAttention(Attention[SpecT]):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
+        self._has_modifiers = any(getattr(self._spec, field) for field in SCORE_MODIFIERS.values())
         self._fused_write: PerBatch[FusedCall] = PerBatch()
         self._fused_read: PerBatch[FusedCall] = PerBatch()
 
@@ -59,10 +60,12 @@ class _GroupedAttention(Attention[SpecT]):
         modifiers: Modifiers | None = None,
         _unused: bool = False,
     ) -> Result:
+        modifiers = modifiers or {}
         fused_calls = self._fused_read if k is None else self._fused_write
-        is_plain = type(cache) is PagedCache and type(batch) is Batch and not return_lse
-        for modifier in modifiers.values() if modifiers else ():
-            is_plain = is_plain and modifier is None
+        is_modified = self._has_modifiers
+        for name in modifiers:
+            is_modified = is_modified or modifiers[name] is not None
+        is_plain = type(cache) is PagedCache and type(batch) is Batch and not (return_lse or is_modified)
         # After a step's first layer, the backend may take over the checks and the write too.
         if is_plain and (fused := fused_calls.get(batch)) is not None:
             assert cache is not None
@@ -71,7 +74,7 @@ class _GroupedAttention(Attention[SpecT]):
 
         rows = self._rows(batch, q, k if cache is None else None)
         mode = self._check_inputs(q, k, v, cache, rows)
-        checked = checked_modifiers(self._spec, modifiers or {}, self._device)
+        checked = checked_modifiers(self._spec, modifiers, self._device) if is_modified else {}
         prepared = self._planner.prepared(batch, self._builders[mode], rows)
         metadata = prepared.metadata
         keys, values = (k, v) if cache is None else (cache._k, cache._v)
@@ -79,7 +82,7 @@ class _GroupedAttention(Attention[SpecT]):
         if cache is not None:
             check_pages(metadata.last, keys)
         result = self._result(out, rows[0], q, keys, values)
-        call = DenseCall(q, keys, values, cache, result, self._lse(q, return_lse), **checked)
+        call = DenseCall(q, keys, values, cache, result, self._lse(q) if return_lse else None, **checked)
         result = self._run(prepared, call, out, cache, (k, v))
         if is_plain and prepared.may_fuse:
             prepared.may_fuse, (backend, by_backend) = False, prepared.parts[0]

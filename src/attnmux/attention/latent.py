@@ -77,8 +77,8 @@ class LatentAttention(Attention[SpecT]):
     def _check_cache(self, cache: LatentCache, what: str = "the cache") -> None:
         if not isinstance(cache, LatentCache):
             raise InputError(f"{what} must be an attnmux.LatentCache; got {type(cache).__name__}")
-        theirs, ours = cache.format, self._format()
-        self._check_stored(cache.kv, theirs.kv_dtype, what)
+        theirs, ours = cache._codec.format, self._format()
+        self._check_stored(cache._kv, theirs.kv_dtype, what)
         if theirs != ours:
             raise InputError(
                 f"{what} holds {theirs.dim} channels in a width of {theirs.width} "
@@ -107,8 +107,8 @@ class LatentAttention(Attention[SpecT]):
         if cache is None:
             assert keys is not None
             return Rows(keys, None)
-        check_pages(last_page, cache.kv)
-        return Rows(cache.kv, cache)
+        check_pages(last_page, cache._kv)
+        return Rows(cache._kv, cache)
 
 
 class MLAAttention(LatentAttention[MLASpec]):
@@ -188,6 +188,6 @@ class MLAAttention(LatentAttention[MLASpec]):
         prepared = self._planner.prepared(batch, self._builders[mode], rows)
         keys = self._readable(kv, cache, prepared.metadata.last)
         result = self._result(out, tokens, q, keys.data, up_proj)
-        call = MLACall(q, keys, up_proj, result, self._lse(q, return_lse))
+        call = MLACall(q, keys, up_proj, result, self._lse(q) if return_lse else None)
         result = self._run(prepared, call, out, cache, (kv,))
         return result if call.lse is None else (result, call.lse)

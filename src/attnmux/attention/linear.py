@@ -50,7 +50,7 @@ class StatefulAttention(Attention[SpecT]):
     def _checked_state(self, cache: StateCache) -> torch.Tensor:
         if not isinstance(cache, StateCache):
             raise InputError(f"cache must be an attnmux.StateCache; got {type(cache).__name__}")
-        state, (shape, axes, dtype) = cache.state, self._state_type()
+        state, (shape, axes, dtype) = cache._state, self._state_type()
         check_tensor("the cache's state", state, (state.shape[0], *shape), axes, dtype, self._device)
         return state
 

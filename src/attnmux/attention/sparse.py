@@ -200,7 +200,9 @@ class SparseAttention(LatentAttention[SparseSpec]):
         if indices is not None:
             indices = self._check_indices(indices, tokens, batch, prepared)
         result = self._result(out, tokens, q, ranged.data, listed.data)
-        call = SparseCall(q, ranged, listed, indices, result, self._lse(q, return_lse), **modifiers)
+        call = SparseCall(
+            q, ranged, listed, indices, result, self._lse(q) if return_lse else None, **modifiers
+        )
         result = self._run(prepared, call, out, cache, (kv,))
         return result if call.lse is None else (result, call.lse)
 
