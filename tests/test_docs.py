@@ -10,6 +10,7 @@ import pytest
 import support_table
 
 import attnmux as am
+from attnmux.backends import registry
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -53,6 +54,12 @@ def test_every_public_name_and_variable_is_documented():
     source = "".join(file.read_text() for file in ROOT.glob("src/**/*.py"))
     names = {*am.__all__, *re.findall(r"ATTNMUX_[A-Z_]+", source)}
     assert [name for name in names if name not in docs] == []
+
+
+def test_the_page_on_hardware_covers_every_built_in_backend():
+    page = (ROOT / "docs/hardware.md").read_text()
+    names = {entry.name for entry in registry.every_entry() if entry.target.startswith("attnmux.")}
+    assert len(names) > 3 and {name for name in names if f"`{name}`" not in page} == set()
 
 
 def test_the_support_table_is_current():

@@ -1,22 +1,16 @@
-"""Run this to write the catalog's backends into the docs."""
+"""Writes the table of the built-in backends and their limits into docs/selection.md."""
 
 import re
 from pathlib import Path
 
 from attnmux.backends import registry
-from attnmux.backends.limits import FEATURES, PHASES, Rule, describe_values, in_words
+from attnmux.backends.limits import FEATURES, PHASES, Entry, Rule, describe_values, in_words
 from attnmux.options import LAYOUTS
 
 PAGE = Path(__file__).parents[1] / "docs/selection.md"
-BEEN_THROUGH = {
-    "Hardware": ["cpu", "sdpa", "reference"],
-    "Triton's interpreter, and its compiler for sm_80, sm_90, sm_100 and gfx942": ["triton"],
-    "A stand-in, and its own kernels in Triton's interpreter": ["fla"],
-    "A stand-in only": ["fa2", "fa3", "fa4", "flashinfer", "trtllm", "flashmla", "flashqla", "xformers"],
-}
 
 
-def row(entry):
+def row(entry: Entry) -> list[str]:
     limits = entry.limits
     missing = [name for name in FEATURES if name not in limits.features]
     others = [f"{phase} only" for phase in limits.phases if set(limits.phases) != set(PHASES)]
@@ -41,18 +35,13 @@ def row(entry):
     ]
 
 
-def table(headers, rows):
-    return "".join(f"| {' | '.join(cells)} |\n" for cells in [headers, ["---"] * len(headers), *rows])
-
-
-def updated():
+def updated() -> str:
+    """The page's text, with a table that shows the registry as it is now."""
     headers = ["Name", "Priority", "Families", "Devices", "Dtypes", "`kv_dtype`", "Features", "Limits"]
-    entries = [entry for entry in registry.every_entry() if entry.target.startswith("attnmux.")]
-    assert {entry.name for entry in entries} == {name for names in BEEN_THROUGH.values() for name in names}
-    tested = [[", ".join(f"`{name}`" for name in names), how] for how, names in BEEN_THROUGH.items()]
-    tables = f"{table(['Backends', 'Have been through'], tested)}\n{table(headers, map(row, entries))}"
+    rows = [row(entry) for entry in registry.every_entry() if entry.target.startswith("attnmux.")]
+    table = "".join(f"| {' | '.join(cells)} |\n" for cells in [headers, ["---"] * len(headers), *rows])
     text, count = re.subn(
-        r"(?s)(<!-- From the .*?-->\n).*?(<!-- End)", rf"\1\n{tables}\n\2", PAGE.read_text()
+        r"(?s)(<!-- From the registry.*?-->\n).*?(<!-- End)", rf"\1\n{table}\n\2", PAGE.read_text()
     )
     assert count == 1
     return text

@@ -153,7 +153,7 @@ def test_check_with_bad_options(command, arguments, cause):
 def test_cache_clear_removes_only_its_own_files(command):
     assert command("cache", "clear")[0] == 0
     for kind in disk_cache.FORMATS:
-        with (record := disk_cache.Record(kind, {})).turn(1):
+        with (record := disk_cache.Record(kind, {})).lock(1):
             record.write({})
     theirs = disk_cache.folder() / "tuning/notes.json"
     theirs.write_text("{}")

@@ -282,7 +282,7 @@ def test_each_device_of_a_mixed_machine_has_its_own_verdict(probes, monkeypatch)
     monkeypatch.setattr(hardware, "hardware_of", hardware.hardware_of.__wrapped__)
     for index in (0, 1, 0, 1):
         prober = probe.Prober(SPEC, torch.device("cuda", index), None)
-        assert prober.probes(Setup({"decode": registry.find("mine", "dense")}, "NHD", 16))
+        assert prober.probe(Setup({"decode": registry.find("mine", "dense")}, "NHD", 16))
     assert probes == ["cuda:0", "cuda:1"]
     keys = [json.loads(file.read_text())["key"] for file in disk_cache.folder().glob("verdicts/*.json")]
     assert sorted(key["device"][:3] for key in keys) == [

@@ -47,7 +47,7 @@ def _vendor(
     priority: int,
     *exceptions: tuple[Mapping[str, Any], int],
     switch: str | None = None,
-    crowd: int = 0,
+    large_batch: int = 0,
     **limits: Any,
 ) -> Entry:
     """The entry of a GPU library. Each exception is a condition, and the priority where that holds."""
@@ -62,7 +62,7 @@ def _vendor(
         priorities=tuple((parse_condition(when), number) for when, number in exceptions),
         modules=tuple(modules),
         switch=switch,
-        crowd=crowd,
+        large_batch=large_batch,
     )
 
 
@@ -72,7 +72,7 @@ ROWS = (
         ["dense"],
         480,
         switch="ATTNMUX_USE_TRTLLM",
-        crowd=TRTLLM_MOST_DECODED + 1,
+        large_batch=TRTLLM_MOST_DECODED + 1,
         kv_dtypes=["auto", "fp8"],
         features=["window", "sinks", "on_device"],
         page_sizes=[16, 32, 64],

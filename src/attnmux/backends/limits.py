@@ -122,7 +122,7 @@ class Entry:
         priorities: Conditions, each with a priority. The first that holds replaces `priority`.
         modules: Its library counts as installed only if all of these modules are there.
         switch: An environment variable that can turn it off.
-        crowd: From this many decoding sequences on it runs other code, which the probe must reach too.
+        large_batch: From this many decoding sequences on it runs other code, which the probe must reach too.
         interpreter: An environment variable under which it also runs on the CPU, slowly, if it is named.
     """
 
@@ -135,7 +135,7 @@ class Entry:
     priorities: tuple[tuple[Condition, int], ...] = ()
     modules: tuple[str, ...] = ()
     switch: str | None = None
-    crowd: int = 0
+    large_batch: int = 0
     interpreter: str | None = None
 
     @property

@@ -97,6 +97,9 @@ def case_for(workload: Workload, device: torch.device, baselines: Sequence[Candi
 def _candidate(spec: Spec, selection: Selection, phase: str) -> BackendCandidate:
     entries = {entry.name: entry for entry in registry.entries(spec.family)}
     targets = {x: entries[getattr(selection, x).backend].target for x in PHASES}
-    choice, cache = getattr(selection, phase), (f"{what} {value}" for what, value, _ in selection._storage())
+    choice, cache = (
+        getattr(selection, phase),
+        (f"{what} {value}" for what, value, _ in selection._cache_settings()),
+    )
     variant = ", ".join(filter(None, [choice._detail, *cache]))
     return BackendCandidate(choice.backend, variant, targets, selection.layout, selection.page_size)

@@ -4,11 +4,11 @@ import contextlib
 import math
 import platform
 from collections.abc import Callable, Sequence
-from importlib import metadata
 from typing import Any
 
 import torch
 
+from attnmux import __version__
 from attnmux.bench import baselines, cold_cache, workloads
 from attnmux.bench.backends import case_for
 from attnmux.bench.candidate import BenchmarkCase
@@ -50,9 +50,7 @@ def benchmark(
     if quantised := [x.name for x in chosen if x.spec.kv_dtype != "auto"]:
         notes.append(f"attnmux's cache is quantised in {', '.join(quantised)}; the baselines' never are")
     notes += [f"plugin {name} is left out: {reason}" for name, reason in plugins.broken().items()]
-    # A checkout that is not installed has no version.
-    ours = next((x.version for x in metadata.distributions(name="attnmux")), None)
-    versions = {"python": platform.python_version(), "attnmux": ours}
+    versions = {"python": platform.python_version(), "attnmux": __version__}
     return {
         "format": FORMAT,
         "ok": not any(x["failure"] for row in rows for x in (row, *row[BACKENDS].values())),

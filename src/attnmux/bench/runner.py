@@ -5,6 +5,7 @@ import os
 from collections.abc import Generator, Iterator
 from typing import Any
 
+from attnmux.backends.gpu_registry import OFFLINE
 from attnmux.bench.candidate import BenchmarkCase
 from attnmux.bench.worker import HARNESS, LOADING, CallId, Settings
 from attnmux.errors import AttnmuxError
@@ -61,16 +62,13 @@ def _without(case: BenchmarkCase, crashes: _Crashes) -> BenchmarkCase:
 @contextlib.contextmanager
 def _start_worker(cases: list[BenchmarkCase], settings: Settings) -> Iterator[Child]:
     seconds = max(probe_timeout(), _SECONDS_PER_MESSAGE)
-    child = Child("attnmux.bench.worker:run", (cases, settings), "attnmux", seconds)
+    # The user's own settings come last, so they win.
+    tunables = ":".join(filter(None, [_ALLOCATOR, os.environ.get("GLIBC_TUNABLES")]))
+    environment = OFFLINE | {"GLIBC_TUNABLES": tunables}
+    child = Child("attnmux.bench.worker:run", (cases, settings), "attnmux", seconds, environment)
     with contextlib.ExitStack() as stack:
-        before = os.environ.get("GLIBC_TUNABLES")
-        # The user's own settings come last, so they win.
-        os.environ["GLIBC_TUNABLES"] = ":".join(filter(None, [_ALLOCATOR, before]))
         try:
             stack.enter_context(child)
         except Ended as end:
             raise AttnmuxError(str(end)) from end
-        finally:
-            del os.environ["GLIBC_TUNABLES"]
-            os.environ.update({} if before is None else {"GLIBC_TUNABLES": before})
         yield child

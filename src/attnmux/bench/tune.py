@@ -6,11 +6,11 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from importlib import metadata
 from typing import Any, NamedTuple
 
 import torch
 
+from attnmux import __version__
 from attnmux.attention import Attention
 from attnmux.backends.limits import PHASES
 from attnmux.backends.registry import Entry
@@ -63,7 +63,7 @@ def tune(
     scenarios = {spec: _scenarios(spec, context, batch) for spec in specs}
     total = sum(1 + len(phases) for phases in scenarios.values())
     conditions: dict[str, Any] = {"context": context, "batch": batch, "threads": torch.get_num_threads()}
-    conditions |= {"attnmux": metadata.version("attnmux"), "torch": torch.__version__}
+    conditions |= {"attnmux": __version__, "torch": torch.__version__}
     rows = []
     try:
         for spec in specs:
@@ -117,9 +117,9 @@ def _measure(
     for combination, phases in _combinations(spec, device):
         entry, layout, size = combination
         prober = Prober(spec, device, validate_mode(None))
-        prober.probes(Setup(dict.fromkeys(phases, entry), layout, size))
+        prober.probe(Setup(dict.fromkeys(phases, entry), layout, size))
         probed = {x: entry for x in phases if (entry.name, x) not in prober.failures}
-        prober.loads(Setup(probed, layout, size))
+        prober.load(Setup(probed, layout, size))
         # The backend gets both phases if it can, since decode's backend also writes a prefill's tokens.
         backends = {x: prober.loaded[entry.name] for x in phases if (entry.name, x) not in prober.failures}
         for phase in (phase for phase in phases if phase in scenarios):

@@ -35,7 +35,7 @@ def explain(
         except SelectionError as error:
             rows.append(row | {"selection": None, "explanation": str(error)})
         else:
-            row |= {what.replace(" ", "_"): value for what, value, _ in selection._storage()}
+            row |= {what.replace(" ", "_"): value for what, value, _ in selection._cache_settings()}
             rows.append(row | {"selection": selection.to_dict(), "explanation": str(selection)})
     return {
         "ok": all(row["selection"] for row in rows),

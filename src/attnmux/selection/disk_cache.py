@@ -69,7 +69,7 @@ class Record:
                 _in_memory.pop(self.path, None)
 
     @contextlib.contextmanager
-    def turn(self, seconds: float) -> Iterator[None]:
+    def lock(self, seconds: float) -> Iterator[None]:
         """Takes a file lock, so that processes which would all make this record take turns.
 
         If the lock cannot be had in time, this goes on without it, and the work is merely done twice.

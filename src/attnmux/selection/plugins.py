@@ -106,7 +106,7 @@ def _declared_by(point: metadata.EntryPoint) -> tuple[list[Entry], str | None]:
     from attnmux.isolation.process import Child, Ended
 
     seconds = min(probe_timeout(), _MAX_SECONDS)
-    with record.turn(2 * seconds):
+    with record.lock(2 * seconds):
         if found := _recall(record):  # Another process made the record while this one waited.
             return found
         child = Child(f"{__name__}:run_in_child", (point.value,), module, seconds, OFFLINE)

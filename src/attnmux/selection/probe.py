@@ -70,7 +70,7 @@ class Prober:
         self.unprobed: dict[str, str] = {}
         self.loaded: dict[str, Backend[Any]] = {}
 
-    def probes(self, setup: Setup) -> bool:
+    def probe(self, setup: Setup) -> bool:
         """Probes the setup's backends. Returns False as soon as one fails, having noted it in `failures`."""
         for entry in dict.fromkeys(setup.backends.values()):
             phases = [phase for phase, chosen in setup.backends.items() if chosen is entry]
@@ -88,7 +88,7 @@ class Prober:
             self._passed |= keys
         return True
 
-    def loads(self, setup: Setup) -> bool:
+    def load(self, setup: Setup) -> bool:
         """Loads the setup's backends. Returns False as soon as one fails, having noted it in `failures`."""
         for entry in setup.backends.values():
             try:
@@ -135,7 +135,7 @@ class Prober:
         if not is_remembered:
             # A pickle differs from one process to the next, so its verdict is of no use to others.
             is_shared = pickled is None
-            with record.turn(60 + 4 * probe_timeout()) if is_shared else contextlib.nullcontext():
+            with record.lock(60 + 4 * probe_timeout()) if is_shared else contextlib.nullcontext():
                 verdicts, fingerprint = self._recall(record)  # Another process may have probed meanwhile.
                 to_remember = dict(verdicts)
                 cases = [replace(case, stage=stage) for stage in _pending(stages, verdicts)]

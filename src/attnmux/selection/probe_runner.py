@@ -46,7 +46,9 @@ class ConformanceCase:
     def for_backend(cls, entry: Entry, spec: Spec, layout: str, page_size: int, stage: str) -> Self:
         """The case that a probe runs, given what the backend declares."""
         key_ranges, on_device = (name in entry.limits.features for name in ("key_ranges", "on_device"))
-        return cls(spec, layout, page_size, stage, key_ranges, on_device=on_device, large_batch=entry.crowd)
+        return cls(
+            spec, layout, page_size, stage, key_ranges, on_device=on_device, large_batch=entry.large_batch
+        )
 
     def failed(self, cause: str) -> str:
         return f"failed in {'a batch of both phases' if self.stage == MIXED else self.stage}: {cause}"

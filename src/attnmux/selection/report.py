@@ -128,14 +128,14 @@ class Selection:
         lines = [f"{self._spec} on {self._platform}"]
         for phase, choice in phases.items():
             lines += [f"  {phase}: {choice}", *(f"    {line}" for line in choice._rejection_lines())]
-        lines += [f"  {what}: {value} (by {source})" for what, value, source in self._storage()]
+        lines += [f"  {what}: {value} (by {source})" for what, value, source in self._cache_settings()]
         return "\n".join(lines)
 
     def _summary(self) -> str:
-        cache = "".join(f", {what} {value}" for what, value, _ in self._storage())
+        cache = "".join(f", {what} {value}" for what, value, _ in self._cache_settings())
         return f"{self._spec} on {self._platform}: prefill {self.prefill}, decode {self.decode}{cache}"
 
-    def _storage(self) -> list[tuple[str, object, str]]:
+    def _cache_settings(self) -> list[tuple[str, object, str]]:
         """The layout and the page size, where the spec's cache has them, as (label, value, source)."""
         layout = [("layout", self.layout, self._layout_source)] if self._spec._has_layout else []
         pages = [("page size", self.page_size, self._page_size_source)] if self._spec._has_pages else []

@@ -18,7 +18,7 @@ from attnmux.selection.probe import Prober
 from attnmux.selection.report import OTHER_FAMILY, Choice, Selection
 from attnmux.selection.request import Named, Options, Request, read_request
 from attnmux.selection.tuning import Setup, Tuning
-from attnmux.specs import DenseSpec, Spec
+from attnmux.specs import SPECS, DenseSpec, Spec
 
 if TYPE_CHECKING:
     import torch
@@ -92,7 +92,7 @@ def resolve(
     spec: Spec, platform: Platform, options: Options, warn: Callable[[str], None] = warn_fallback
 ) -> Resolved:
     """Chooses, probes and loads the backends for a spec. `warn` gets the message of each fallback."""
-    if not isinstance(spec, Spec):
+    if not isinstance(spec, SPECS):
         kind = type(spec).__name__
         raise InputError(f"spec must be an attnmux.DenseSpec or another of its specs; got {kind}")
     selection, loaded = _Resolver(spec, platform, read_request(spec.family, options)).run(warn)
@@ -164,11 +164,11 @@ class _Resolver:
     def _attempt(self) -> bool:
         self._choose()
         # Tuning compares with the setup that would serve without it, so that one must pass its probe first.
-        if not self.prober.probes(self.setup):
+        if not self.prober.probe(self.setup):
             return False
         if self.tuning is not None:
             self._follow_tuning(self.tuning)
-        return self.prober.probes(self.setup) and self.prober.loads(self.setup)
+        return self.prober.probe(self.setup) and self.prober.load(self.setup)
 
     def _by_priority(self, phase: str) -> list[Entry]:
         facts = facts_of(self.spec, self.platform.device_type, phase, self.platform.gpu)

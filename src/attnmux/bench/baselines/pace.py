@@ -41,6 +41,6 @@ def _attention(problem: GroupedProblem, block_size: int) -> PreparedCall:
     for sequence, keys in enumerate(problem.kv_lens):
         pool.create_sequence(sequence, keys)
     pool.cache_update(sequences, *problem.rows, problem.kv_lens)
-    sinks = problem.sinks if spec.sinks else torch.empty(0)
+    sinks = problem.modifier_arguments(spec).get("sinks", torch.empty(0))
     call = functools.partial(pool.attention, sequences, problem.q, problem.query_lens, [])
     return PreparedCall(functools.partial(call, spec.scale, spec.window or 0, sinks, 0))

@@ -43,7 +43,7 @@ def _kernel(
 
 def _suits_varlen(problem: GroupedProblem) -> bool:
     spec = problem.spec
-    is_plain = not (spec.softcap or spec.sinks or spec.alibi or spec.chunk or spec.family == "neo")
+    is_plain = spec._features().keys() <= {"non_causal", "value_dim", "window"} and spec.family != "neo"
     has_kernel = problem.device.type == "cuda" and spec.dtype != "float32"
     return has_kernel and is_plain and spec.value_dim == spec.head_dim
 

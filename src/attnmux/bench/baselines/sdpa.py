@@ -21,11 +21,12 @@ from attnmux.testing.problems.softmax import GroupedProblem, MLAProblem
 Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None, bool, float], Tensor]
 _Call = tuple[Tensor, Tensor, Tensor, Tensor | None, bool]
 _WINDOW_TILE = 128
+_AS_A_MASK = {"non_causal", "value_dim", "window", "chunk"}  # These features need at most a mask.
 
 
 def sdpa_variants(kernel: Kernel, problem: Problem[Any]) -> Variants:
     spec, lens = problem.spec, set(problem.scenario.lens)
-    if isinstance(problem, GroupedProblem) and not (spec.softcap or spec.sinks or spec.alibi):
+    if isinstance(problem, GroupedProblem) and spec._features().keys() <= _AS_A_MASK:
         return {"contiguous keys": functools.partial(_grouped, kernel, problem)}
     if isinstance(problem, MLAProblem) and len(lens) == 1:
         ((new, keys),) = lens

@@ -73,7 +73,7 @@ def _attention(problem: GroupedProblem, isa: str) -> PreparedCall:
     plan = torch.ops._C.get_scheduler_metadata(
         *shape, lens, problem.dtype, starts, spec.causal, window, isa, True, None
     )
-    slopes, sinks = problem.slopes if spec.alibi else None, problem.sinks if spec.sinks else None
+    slopes, sinks = map(problem.modifier_arguments(spec).get, ("alibi_slopes", "sinks"))
     softcap = spec.softcap or 0.0
     rest = (starts, lens, spec.scale, spec.causal, slopes, window, table, softcap, plan, sinks, None)
 

@@ -24,7 +24,6 @@ class GroupedProblem(SoftmaxProblem[GroupedSpec]):
         self.make_queries(spec.head_dim, spread)
         self.make_rows((spec.kv_heads, spec.head_dim), (spec.kv_heads, spec.value_dim))
         self.make_modifier_tensors()
-        self.sinks, self.slopes = map(self.modifier_arguments(spec).get, ("sinks", "alibi_slopes"))
 
     def spans(self) -> list[list[tuple[int, int]]] | None:
         if self.spec.family != "neo" or self.scenario.on_device:
