@@ -1,4 +1,4 @@
-"""Trained models give stock transformers' answers."""
+"""Trained models give the answers that they gave before `enable`."""
 
 import pytest
 import torch

@@ -104,6 +104,15 @@ ENCODERS = {
     | {"local_attention": 6, "cls_token_id": 1, "sep_token_id": 2, "initializer_range": 0.1},
     "vit": COMMON | {"image_size": 16, "patch_size": 4},
 }
+IMAGE = 95
+TOWER = {
+    "hidden_size": 24,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "patch_size": 4,
+}
+SIGLIP = TOWER | {"image_size": 12, "model_type": "siglip_vision_model"}
 KINDS = [
     (DECODERS, transformers.AutoModelForCausalLM),
     (SEQ2SEQ, transformers.AutoModelForSeq2SeqLM),
@@ -112,15 +121,70 @@ KINDS = [
 
 
 def make(name, implementation="eager", **changes):
-    """The weights depend only on the name and the changes."""
+    """A small model of that type. Its weights depend only on the name and the changes to its config."""
     settings, auto = next((table[name], auto) for table, auto in KINDS if name in table)
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(name, **settings | changes)
     return auto.from_config(config, attn_implementation=implementation).eval()
 
 
+def multimodal(name, padding=0):
+    """A model and two rows of inputs. Each has an image of 9 tokens, which is more than the window."""
+    torch.manual_seed(0)
+    ids = torch.randint(3, 90, (2, 22))
+    mask = torch.ones_like(ids)
+    mask[0, :padding] = 0
+    ids[0, 6:15] = ids[1, 2:11] = IMAGE
+    inputs = {"input_ids": ids, "attention_mask": mask, "pixel_values": torch.randn(2, 3, 12, 12)}
+    if name == "gemma3":
+        config = transformers.Gemma3Config(
+            text_config=HYBRID, vision_config=dict(SIGLIP), mm_tokens_per_image=9, image_token_index=IMAGE
+        )
+        inputs["token_type_ids"] = (ids == IMAGE).long()
+    elif name == "paligemma":
+        text = GROUPED | {"model_type": "gemma"}
+        config = transformers.PaliGemmaConfig(
+            text_config=text, vision_config=dict(SIGLIP), image_token_index=IMAGE, projection_dim=48
+        )
+        inputs["token_type_ids"] = (torch.arange(22) >= torch.tensor([[19], [16]])).long()
+    else:
+        config = transformers.Gemma4Config(
+            text_config=DECODERS["gemma4_text"] | {"use_bidirectional_attention": "vision"},
+            vision_config=TOWER | {"num_key_value_heads": 2, "head_dim": 12, "pooling_kernel_size": 2},
+            audio_config=None,
+            image_token_id=IMAGE,
+        )
+        places = torch.cat([torch.cartesian_prod(torch.arange(6), torch.arange(6)), torch.full((4, 2), -1)])
+        inputs |= {"pixel_values": torch.rand(2, 40, 48), "image_position_ids": places.expand(2, -1, -1)}
+        inputs["mm_token_type_ids"] = (ids == IMAGE).long()
+    model = transformers.AutoModelForImageTextToText.from_config(config, attn_implementation="eager").eval()
+    if name == "gemma3":  # It starts as zeros, and all image tokens would be alike.
+        model.model.multi_modal_projector.mm_input_projection_weight.normal_(std=0.3)
+    return model, inputs
+
+
+def windowed_tower():
+    """Qwen2.5-VL's vision tower, and a function that runs it on two images."""
+    from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl as qwen
+
+    config = transformers.Qwen2_5_VLVisionConfig(
+        depth=2,
+        hidden_size=COMMON["hidden_size"],
+        intermediate_size=16,
+        out_hidden_size=16,
+        num_heads=2,
+        patch_size=2,
+        window_size=8,
+        fullatt_block_indexes=[1],
+        initializer_range=0.25,
+    )
+    tower = qwen.Qwen2_5_VisionTransformerPretrainedModel._from_config(config, attn_implementation="eager")
+    patches, grids = torch.randn(60 + 24, 24), torch.tensor([[1, 6, 10], [1, 6, 4]])
+    return tower.eval(), lambda model, **options: model(patches.to(model.dtype), grid_thw=grids, **options)[0]
+
+
 def prompts(padding="left", length=21):
-    """Two rows, of which the first is padded."""
+    """Two rows of random tokens, of which the first is padded."""
     ids = torch.randint(3, 96, (2, length), generator=torch.Generator().manual_seed(1))
     mask = torch.ones_like(ids)
     mask[
@@ -141,11 +205,12 @@ def logits(model, inputs, **options):
 
 
 def cache_of(output):
-    """Its name differs between versions of transformers."""
+    """The cache in a model's output, where its name differs between versions of transformers."""
     return next(value for value in output.values() if isinstance(value, transformers.Cache))
 
 
 def with_cache(cache):
+    """The keyword that passes a cache to a model in this version of transformers."""
     return {
         "cache"
         if "cache" in transformers.modeling_outputs.BaseModelOutputWithPast.__annotations__
@@ -164,7 +229,7 @@ def served(model):
 
 
 def check(model, run, families=None, **options):
-    """Strict mode proves that nothing fell back. Returns `explain`'s text."""
+    """Check that `run(model)` gives the same on attnmux, without any fallback. Returns `explain`'s text."""
     expected = run(model)
     hf.enable(model, strict=True, **{"page_size": 4} | options)
     actual = run(model)
@@ -178,6 +243,7 @@ def check(model, run, families=None, **options):
 
 
 def check_fallback(model, run, reason, compare=torch.equal, **options):
+    """Check that `run(model)` gives the same after `enable`, and that the reason is reported in each way."""
     expected = run(model)
     with pytest.warns(am.FallbackWarning) as caught:
         hf.enable(model, **options)
@@ -194,7 +260,7 @@ def close(actual, expected):
 
 
 def errors_in(dtype, model, run):
-    """Of eager attention and of attnmux, against the same weights in float32."""
+    """The errors of eager attention and of attnmux in that dtype, against the same weights in float32."""
     exact = run(copy.deepcopy(model.to(dtype)).float())
     eager = (run(model) - exact).norm()
     hf.enable(model, strict=True)
@@ -202,7 +268,7 @@ def errors_in(dtype, model, run):
 
 
 def forced(model, inputs, prompt=12):
-    """Logits of the real tokens, from a prompt and then single steps that no sampling can send astray."""
+    """The real tokens' logits, with the inputs fed as a prompt and then one by one (teacher forcing)."""
     ids, mask = inputs["input_ids"], inputs["attention_mask"]
     cache, found = transformers.DynamicCache(config=model.config), []
     for start, end in itertools.pairwise([0, *range(prompt, ids.shape[1] + 1)]):

@@ -1,6 +1,9 @@
 """Runs a transformers model's attention, masks and cache on attnmux.
 
-Importing this module also makes `attn_implementation="attnmux"` valid.
+Call `enable(model)` on a loaded model, `explain(model)` to see what serves each layer, and `disable(model)`
+to undo it. Importing this module also makes `attn_implementation="attnmux"` valid in `from_pretrained`.
+
+To read the code, start at `attention.py` and go on to `families/dense.py`.
 """
 
 try:
@@ -14,10 +17,10 @@ except ModuleNotFoundError as error:
 
 from attnmux.hf.api import disable, enable, explain
 from attnmux.hf.attention import attend
-from attnmux.hf.masks.description import describe_mask
+from attnmux.hf.masks import make_mask
 from attnmux.hf.state import NAME
 
 __all__ = ["disable", "enable", "explain"]
 
 AttentionInterface.register(NAME, attend)
-AttentionMaskInterface.register(NAME, describe_mask)
+AttentionMaskInterface.register(NAME, make_mask)

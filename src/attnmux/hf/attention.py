@@ -1,17 +1,35 @@
-"""The attention function that transformers calls."""
+"""The attention function that transformers calls, and the choice of a module's handler.
 
+A handler is the `serve` function of a file in `families/`. It takes a `Call`, and either returns the result
+or raises `Unsupported`. For a plain layer such as Llama's, read on in `families/dense.py`.
+"""
+
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from attnmux.hf.batching import serving
-from attnmux.hf.batching.step import StepMask, through_cache
-from attnmux.hf.cache.layers import replace_layers
+from attnmux.hf.batching.handler import serve_step
+from attnmux.hf.batching.step import Step, StepMask
+from attnmux.hf.cache.layers import install_hook, replace_layers
 from attnmux.hf.call import Call
-from attnmux.hf.fallback import run_stock
-from attnmux.hf.families import compressed, dense, latent, ragged, sparse
-from attnmux.hf.state import Layer, Unserved, attach, layer_of, routing_for_config
-from attnmux.hf.support import screen_keywords, screen_tensors
+from attnmux.hf.compat import code_of, has_compressor, has_latent
+from attnmux.hf.fallback import run_fallback
+from attnmux.hf.families import compressed, dense, latent, sparse, vision_windows
+from attnmux.hf.state import LAYER_ATTRIBUTE, LayerState, ModelState, Unsupported, layer_of
+from attnmux.selection import Options
+
+_by_config: weakref.WeakValueDictionary[int, ModelState] = weakref.WeakValueDictionary()
+
+
+def choose_handler(module: torch.nn.Module) -> Callable[[Call], torch.Tensor]:
+    """The handler for all calls of this module, by its structure."""
+    if has_latent(module):  # `indexer` is None in a layer that reuses the choice of an earlier one.
+        return sparse.serve if hasattr(module, "indexer") else latent.serve
+    if has_compressor(module):
+        return compressed.serve
+    return vision_windows.serve if code_of(type(module)).loops_over_windows else dense.serve
 
 
 @torch.compiler.disable
@@ -20,54 +38,45 @@ def attend(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    attention_mask: Any = None,
+    attention_mask: torch.Tensor | None = None,
     *args: Any,
     **kwargs: Any,
-) -> Any:
-    """[batch, heads, length, dim] tensors in; ([batch, queries, heads, value_dim], None) out."""
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Attend on attnmux, or else on transformers' own attention.
+
+    The tensors are [rows, heads, length, dim], where a row is one sequence of the padded batch. The result
+    is [rows, queries, heads, value_dim] and the attention weights, which only the fallback can give.
+    """
     layer = layer_of(module) or _first_call(module)
-    if (last := layer.last_decode) is not None and not args:
-        if (out := last.again(module, query, key, value, attention_mask, kwargs)) is not None:
+    if (fast_decode := layer.fast_decode) is not None and not args:
+        if (out := fast_decode(module, query, key, value, attention_mask, kwargs)) is not None:
             return out, None
-        layer.last_decode = None
-    key, value = through_cache(module, key, value, kwargs)
+        layer.fast_decode = None
+
+    # Continuous batching belongs to the call and not to the module, which may serve `generate` too.
+    handler = serve_step if type(attention_mask) is StepMask else layer.handler
+    if type(kwargs.get("cache")) is Step:  # transformers 5.19 leaves it to us to update that cache.
+        key, value = kwargs.pop("cache").update(key, value, module.layer_idx)
     sinks = kwargs.get("s_aux") if kwargs.get("sinks") is None else kwargs["sinks"]
+    call = Call(layer, module, query, key, value, attention_mask, sinks, args, kwargs)
     try:
-        if args:
-            raise Unserved("options passed by position")
-        return _serve(Call(layer, module, query, key, value, attention_mask, sinks, kwargs)), None
-    except Unserved as unserved:
-        if ragged.is_running(module):
-            raise
-        reason = str(unserved)
-    layer.refuse(reason, f"on transformers' {layer.stock} attention")
-    return run_stock(layer.stock, module, (query, key, value), attention_mask, args, kwargs)
+        return handler(call), None
+    except Unsupported as reason:
+        layer.report_unsupported(str(reason), f"on transformers' {layer.fallback} attention")
+    return run_fallback(call)
 
 
-def _first_call(module: torch.nn.Module) -> Layer:
-    """Of a module that `enable` has not seen."""
-    routing = routing_for_config(getattr(module, "config", module))
-    index = getattr(module, "layer_idx", None)
-    layer = Layer(routing, type(module).__name__ + ("" if index is None else f" {index}"), "eager")
-    attach(module, layer)
+def _first_call(module: torch.nn.Module) -> LayerState:
+    """Set up a module of a model that was loaded with attn_implementation="attnmux" and never enabled.
+
+    We cannot reach that model, so the modules that share a config are taken to belong to one.
+    """
+    config, index = id(getattr(module, "config", module)), getattr(module, "layer_idx", None)
+    model = _by_config[config] = _by_config.get(config) or ModelState(
+        Options(layout="auto", page_size="auto")
+    )
+    name = type(module).__name__ + ("" if index is None else f" {index}")
+    layer = vars(module)[LAYER_ATTRIBUTE] = LayerState(model, name, choose_handler(module), "eager")
     if isinstance(module, torch.nn.Module):
-        routing.hooks.append(module.register_forward_pre_hook(replace_layers, with_kwargs=True))
+        install_hook(model, module, replace_layers)
     return layer
-
-
-def _serve(call: Call) -> torch.Tensor:
-    module, keywords = call.module, call.keywords
-    screen_tensors(call.q, call.k, call.v, call.sinks)
-    if isinstance(call.mask, StepMask):
-        return serving.serve(call)
-    if ragged.is_running(module) and keywords.get("cu_seq_lens_q") is not None:
-        screen_keywords(module, keywords, also_served=("cu_seq_lens_q", "cu_seq_lens_k"))
-        return ragged.serve(call)
-    if (expansion := latent.expansion_behind(call)) is not None:
-        screen_keywords(module, keywords, also_served=("indices",))
-        if keywords.get("indices") is not None:
-            return sparse.serve(call, expansion)
-        if call.sinks is None:
-            return latent.serve(call, expansion)
-    screen_keywords(module, keywords)
-    return compressed.serve(call) if compressed.has_compressor(module) else dense.serve(call)

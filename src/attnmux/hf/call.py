@@ -1,69 +1,182 @@
-"""One call of the attention interface, and the steps that the families share in serving it."""
+"""One call of transformers' attention interface, with the steps that all handlers take to serve it.
 
-from collections.abc import Callable
+The methods come in the order in which a handler uses them. The support check follows one rule: nothing that
+could change the result is ever dropped. A new check must also be made by `DecodeStep` in `families/dense.py`.
+"""
+
+from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
 import torch
 
 from attnmux.batch import Batch
 from attnmux.errors import SelectionError
-from attnmux.hf.cache.pages import packed
-from attnmux.hf.masks.key_ranges import Visibility
-from attnmux.hf.state import Layer, Unserved
-from attnmux.hf.support import visibility_of
+from attnmux.hf.cache.layers import CacheUpdate
+from attnmux.hf.compat import code_of, weights_are_wanted
+from attnmux.hf.lazy import LazyTensor
+from attnmux.hf.masks import ARBITRARY_MASK, KeyRanges, LazyMask, without_mask
+from attnmux.hf.state import LayerState, Unsupported
 from attnmux.lse import merge
+from attnmux.specs import Spec
+
+SERVED_KEYWORDS = {"scaling", "is_causal", "sliding_window", "softcap", "s_aux", "sinks"}
+UNSUPPORTED_KEYWORDS = {
+    "position_bias": "a position bias",
+    "indices": "sparse attention (indices)",
+    "block_indices": "block-sparse attention (block_indices)",
+    "cu_seq_lens_q": "sequences packed by cu_seq_lens",
+    "cu_seq_lens_k": "sequences packed by cu_seq_lens",
+    "dropout": "dropout",
+    "output_attentions": "output_attentions",
+}
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_NOT_PAGED = (
+    "its keys do not come straight from a DynamicCache (no cache, another kind, or changed on the way)"
+)
 
 
 class Call(NamedTuple):
-    layer: Layer
-    module: Any
+    """The arguments of `attend`. `q`, `k` and `v` are [rows, heads, length, dim], and may be lazy."""
+
+    layer: LayerState
+    module: torch.nn.Module
     q: torch.Tensor
     k: torch.Tensor
     v: torch.Tensor
-    mask: Any
+    mask: torch.Tensor | None
     sinks: torch.Tensor | None
+    positional: tuple[Any, ...]
     keywords: dict[str, Any]
 
     @property
-    def packed_q(self) -> torch.Tensor:
-        return packed(self.q)
-
-    @property
     def scale(self) -> float:
-        scale = self.keywords.get("scaling")
-        return self.q.shape[3] ** -0.5 if scale is None else scale  # type: ignore[no-any-return]
+        scale: float | None = self.keywords.get("scaling")
+        return self.q.shape[3] ** -0.5 if scale is None else scale
 
-    def visibility(self) -> Visibility:
-        shape = (self.q.shape[0], 1, self.q.shape[2], self.k.shape[2])
-        return visibility_of(self.layer, self.module, self.mask, shape, self.keywords)
+    def check_support(self, also_served: Container[str] = ()) -> None:
+        """Raise `Unsupported` unless attnmux can take these tensors and keywords.
 
-    def unpacked(
-        self, out: torch.Tensor, blind: torch.Tensor | None, mean_value: Callable[[], torch.Tensor]
+        Models pass many keywords that no attention reads. So an unknown one counts only if the model's
+        eager attention has a parameter of that name. `also_served` names those that the handler reads itself.
+        """
+        _, module, q, k, v, _, sinks, positional, keywords = self
+        code = code_of(type(module))
+        if positional or code.unsupported:
+            raise Unsupported(code.unsupported or "options passed by position")
+        check_inference(q, k, v, sinks)
+        q_shape, k_shape, v_shape = tuple(q.shape), tuple(k.shape), tuple(v.shape)
+        if not len(q_shape) == len(k_shape) == len(v_shape) == 4 or k_shape[::3] != q_shape[::3]:
+            raise Unsupported("queries and keys that are not [batch, heads, length, dim] alike")
+        if k_shape[:3] != v_shape[:3] or 0 in q_shape or 0 in v_shape:
+            raise Unsupported("keys and values that are empty or differ in shape")
+        if not q.dtype is k.dtype is v.dtype:
+            raise Unsupported("queries, keys and values of different dtypes")
+        if sinks is not None and sinks.shape != q.shape[1:2]:
+            raise Unsupported("sinks that are not one for each head")
+
+        for name, value in keywords.items():
+            is_off = value is None or (name in ("dropout", "output_attentions") and not value)
+            if is_off or name in also_served:
+                continue
+            if name in UNSUPPORTED_KEYWORDS or (name in code.eager_keywords and name not in SERVED_KEYWORDS):
+                raise Unsupported(UNSUPPORTED_KEYWORDS.get(name, f"the keyword {name}"))
+            if name in ("scaling", "softcap") and isinstance(value, torch.Tensor):
+                raise Unsupported(f"{name} given as a tensor")
+        if weights_are_wanted(module):
+            raise Unsupported("output_attentions")
+
+    def key_ranges(self) -> KeyRanges:
+        """Which keys each query sees.
+
+        Without a mask, transformers' implementations disagree. Eager attention sees every key, sdpa counts
+        `is_causal` from the first key, and flash attention counts it from the last and applies the window.
+        We serve such a call only where the difference does not matter.
+        """
+        (rows, _, queries, _), keys, mask = self.q.shape, self.k.shape[2], self.mask
+        if mask is not None:
+            if not isinstance(mask, LazyMask) or not mask.untouched or mask.shape != (rows, 1, queries, keys):
+                raise Unsupported(ARBITRARY_MASK)
+            if isinstance(mask.key_ranges, str):
+                raise Unsupported(mask.key_ranges)
+            return mask.key_ranges
+
+        is_eager = self.layer.fallback == "eager"
+        if (is_causal := self.keywords.get("is_causal")) is None:
+            is_causal = getattr(self.module, "is_causal", not is_eager)
+        causal = bool(is_causal) and queries > 1
+        if causal and (queries != keys or (is_eager and self.layer.model.switched)):
+            raise Unsupported("causal attention without a mask, where it is unclear which keys are the past")
+        if (self.keywords.get("sliding_window") or keys) < keys:
+            raise Unsupported("a sliding window without a mask")
+        return without_mask(rows, queries, keys, causal)
+
+    def attention(
+        self,
+        spec_type: type[Spec],
+        fields: dict[str, Any],
+        update: CacheUpdate | None,
+        has_cache: bool = True,
+    ) -> Any:
+        """As `ModelState.attention`, but with the model's `kv_dtype` where that can apply.
+
+        It can if the keys come from `update`, so that they can be stored in pages. `has_cache` is false for
+        attention that has nothing to quantise in any kind of cache, such as an encoder's.
+        """
+        model, attn = self.layer.model, None
+        if model.kv_dtype != "auto" and (has_cache or update is not None):
+            try:
+                if update is None or (cache_layer := update.layer()) is None:
+                    raise Unsupported(_NOT_PAGED)
+                if cache_layer.is_read_at_each_step:
+                    raise Unsupported("other code reads the cache's keys at every step")
+                attn = model.attention(spec_type, self.q.device, fields | {"kv_dtype": model.kv_dtype})
+            except Unsupported as reason:
+                self.layer.report_unquantised(str(reason))
+        attn = attn or model.attention(spec_type, self.q.device, fields)
+        self.layer.record(attn, paged=update is not None)
+        return attn
+
+    def attend_parts(self, attend: Callable[..., Any], batches: list[Batch]) -> torch.Tensor:
+        """One softmax over the keys of all the batches, each of which is passed to `attend` with the sinks.
+
+        There is one batch unless padding lies inside a row. Several are merged by their log-sum-exp.
+        """
+        sinks = {} if self.sinks is None else {"sinks": self.sinks}
+        try:
+            if len(batches) == 1:
+                return attend(batches[0], **sinks)  # type: ignore[no-any-return]
+            first, lse = attend(batches[0], return_lse=True, **sinks)
+        except SelectionError as error:
+            raise Unsupported(f"padding or an irregular mask ({error})") from None
+        out: torch.Tensor = first.float()
+        # A sink counts once, so the other parts get one that has no weight.
+        sinks = {name: torch.full_like(tensor, -torch.inf) for name, tensor in sinks.items()}
+        for batch in batches[1:]:
+            part, part_lse = attend(batch, return_lse=True, **sinks)
+            out, lse = merge(out, lse, part.float(), part_lse)
+        return out.to(first.dtype)
+
+    def result(
+        self, out: torch.Tensor, fully_masked: torch.Tensor | None, mean_value: Callable[[], torch.Tensor]
     ) -> torch.Tensor:
-        """As [rows, queries, heads, dim]. `mean_value` gives [rows, heads, dim], for the blind queries."""
+        """attnmux's [tokens, heads, dim] as transformers' [rows, queries, heads, dim].
+
+        A fully masked query gets zeros from attnmux and from sdpa. Eager attention's finite mask gives it
+        the mean of all values, and recurrent models carry that from padding into real tokens. So a model
+        that was eager keeps getting that mean, which `mean_value` computes as [rows, heads, dim].
+        """
         rows, heads, queries, _ = self.q.shape
         out = out.view(rows, queries, heads, -1)
-        if blind is None or self.layer.stock != "eager" or self.sinks is not None:
+        if fully_masked is None or self.layer.fallback != "eager" or self.sinks is not None:
             return out
-        # Where sdpa gives zeros, eager attention's finite mask weighs all keys alike. Recurrent
-        # models carry that from the padding into real tokens.
-        return torch.where(blind.to(out.device)[..., None, None], mean_value()[:, None], out)
+        return torch.where(fully_masked.to(out.device)[..., None, None], mean_value()[:, None], out)
 
 
-def over_parts(batches: list[Batch], attend: Callable[[Batch, bool, bool], Any]) -> torch.Tensor:
-    """One softmax over all the batches' ranges, from `attend(batch, is_first, return_lse)`."""
-    try:
-        if len(batches) == 1:
-            return attend(batches[0], True, False)  # type: ignore[no-any-return]
-        first, lse = attend(batches[0], True, True)
-    except SelectionError as error:
-        raise Unserved(f"padding or an irregular mask ({error})") from None
-    out: torch.Tensor = first.float()
-    for batch in batches[1:]:
-        part, part_lse = attend(batch, False, True)
-        out, lse = merge(out, lse, part.float(), part_lse)
-    return out.to(first.dtype)
-
-
-def sinks_once(sinks: torch.Tensor | None, is_first: bool) -> torch.Tensor | None:
-    return sinks if sinks is None or is_first else torch.full_like(sinks, -torch.inf)
+def check_inference(*tensors: torch.Tensor | None) -> None:
+    """Raise `Unsupported` if autograd, a tracer or a tensor subclass would have to see the work."""
+    wants_gradients, is_tracing = torch.is_grad_enabled(), torch._C._get_tracing_state()
+    for x in tensors:
+        if wants_gradients and x is not None and x.requires_grad:
+            raise Unsupported("gradients (attnmux is for inference: use torch.no_grad())")
+        if is_tracing or not (x is None or type(x) in _PLAIN_TYPES or isinstance(x, LazyTensor)):
+            raise Unsupported("tracing or a tensor subclass")

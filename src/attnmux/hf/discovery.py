@@ -1,4 +1,4 @@
-"""Finding a model's attention modules, and what stands in the way of serving each."""
+"""Finding a model's attention modules, and the reason why attnmux cannot serve any of them."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -7,23 +7,25 @@ import torch
 from transformers import PreTrainedModel
 
 from attnmux.errors import InputError
-from attnmux.hf.fallback import code_of
-from attnmux.hf.families import compressed, indexer, latent, linear
-from attnmux.hf.patching import can_override
-
-_BYPASSES = "it does not call transformers' attention interface"
-_REPLACED = "other code has replaced its forward"
+from attnmux.hf import compat
+from attnmux.hf.patching import can_patch
+from attnmux.hf.state import Unsupported
 
 
-class Found(NamedTuple):
+class AttentionModule(NamedTuple):
+    """A module that attends, or that runs a gated delta rule.
+
+    Attributes:
+        owner: The innermost transformers model around it, such as a vision tower.
+        calls_interface: Whether it takes its attention function from the name in its owner's config.
+        reason: Why attnmux leaves it alone, or None if attnmux can serve it.
+    """
+
     name: str
     module: torch.nn.Module
-    owner: PreTrainedModel  # The innermost model around it.
-    obstacle: str | None
-
-    @property
-    def calls_interface(self) -> bool:
-        return code_of(self.module).calls_interface
+    owner: PreTrainedModel
+    calls_interface: bool
+    reason: str | None
 
 
 def check_model(model: object) -> None:
@@ -32,22 +34,24 @@ def check_model(model: object) -> None:
         raise InputError(f"expected a transformers model; got {type(model).__name__}")
 
 
-def attention_modules(model: torch.nn.Module) -> list[Found]:
+def attention_modules(model: torch.nn.Module) -> list[AttentionModule]:
+    """The model's attention modules, in order.
+
+    Modules that call the interface and share a config can only be switched together. So if one of them
+    cannot be served, the others get its reason.
+    """
     check_model(model)
     found = list(_walk(model, "", None))
-    # Layers that call the interface take its name from one config, so they switch together or not at all.
-    shared = {
-        id(item.owner.config): item.obstacle for item in found if item.obstacle and item.calls_interface
-    }
+    shared = {id(item.owner.config): item.reason for item in found if item.reason and item.calls_interface}
     return [
-        item._replace(obstacle=item.obstacle or shared.get(id(item.owner.config)))
+        item._replace(reason=item.reason or shared.get(id(item.owner.config)))
         if item.calls_interface
         else item
         for item in found
     ]
 
 
-def _walk(module: torch.nn.Module, name: str, owner: PreTrainedModel | None) -> Iterator[Found]:
+def _walk(module: torch.nn.Module, name: str, owner: PreTrainedModel | None) -> Iterator[AttentionModule]:
     owner = module if isinstance(module, PreTrainedModel) else owner
     inner = [
         item
@@ -55,29 +59,31 @@ def _walk(module: torch.nn.Module, name: str, owner: PreTrainedModel | None) -> 
         for item in _walk(child, f"{name}.{child_name}".lstrip("."), owner)
     ]
     if owner is not None and module is not owner:
-        if code_of(module).calls_interface:
-            yield Found(name, module, owner, _obstacle(module, owner))
-        elif linear.is_gated_delta(module):
-            yield Found(name, module, owner, None if can_override(module, "forward") else _REPLACED)
-        elif not inner and _is_attention_by_name(module):
-            yield Found(name, module, owner, _BYPASSES)
+        code = compat.code_of(type(module))
+        if code.calls_interface:
+            yield AttentionModule(name, module, owner, True, code.unsupported or _reason(module, owner))
+        elif code.is_gated_delta:
+            replaced = None if can_patch(module, "forward") else "other code has replaced its forward"
+            yield AttentionModule(name, module, owner, False, code.unsupported or replaced)
+        elif not inner and compat.is_named_as_attention(module):
+            reason = "it does not call transformers' attention interface"
+            yield AttentionModule(name, module, owner, False, reason)
     yield from inner
 
 
-def _is_attention_by_name(module: torch.nn.Module) -> bool:
-    # torch's own module serves pooling heads, which are no layer of the model.
-    named = type(module).__name__.endswith(("Attention", "DeltaNet"))
-    return named and not isinstance(module, torch.nn.MultiheadAttention)
-
-
-def _obstacle(module: torch.nn.Module, owner: PreTrainedModel) -> str | None:
-    if (chooser := indexer.indexer_in(module)) is not None:
-        if not (latent.has_latent(module) or compressed.has_compressor(module)):
+def _reason(module: torch.nn.Module, owner: PreTrainedModel) -> str | None:
+    """Why attnmux cannot serve a module that calls the interface."""
+    has_latent, has_compressor = compat.has_latent(module), compat.has_compressor(module)
+    if (indexer := compat.indexer_in(module)) is not None:
+        if not (has_latent or has_compressor):
             return "sparse attention whose heads have keys of their own"
-        if not can_override(chooser, "forward"):
+        if not can_patch(indexer, "forward"):
             return "other code has replaced its indexer's forward"
-    if compressed.has_compressor(module) or (latent.has_latent(module) and hasattr(module, "sinks")):
-        return None  # What keeps these models from other implementations is only their sinks.
-    if not (owner._supports_sdpa or owner._supports_flash_attn or owner._supports_flex_attn):
-        return "the model supports only its own eager attention"
-    return None
+    # These models refuse other implementations only because of their sinks, which attnmux serves.
+    has_sinks = has_compressor or (has_latent and hasattr(module, "sinks"))
+    try:
+        compat.internal("PreTrainedConfig")
+        is_allowed = has_sinks or compat.supports_other_attention(owner)
+    except Unsupported as reason:
+        return str(reason)
+    return None if is_allowed else "the model supports only its own eager attention"

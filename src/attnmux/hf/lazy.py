@@ -1,8 +1,9 @@
-"""Tensors that are computed only if something other than attnmux looks at them.
+"""Lazy tensors, which are computed only if something other than attnmux looks at their values.
 
-transformers passes masks and cached keys through model code that may do anything with them. A stand-in
-that arrives untouched is served from its description. Any operation on it sees the real tensor instead,
-so no model can get a wrong answer from it.
+transformers passes masks and cached keys through model code that may do anything with them, and a wrong
+guess about that code would give a wrong answer without an error. So attnmux hands out tensors of the right
+shape that hold only a description. One that comes back untouched is served from its description. Any other
+use materialises it: the operation sees the real tensor that transformers would have made.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,47 +14,50 @@ from torch.utils._pytree import tree_map_only
 
 _aten = torch.ops.aten
 _READS_NO_VALUES = {_aten.new_empty, _aten.new_full, _aten.new_ones, _aten.new_zeros}
-_rules: dict[Any, list[Callable[..., "Deferred | None"]]] = {}
+
+LAZY_RULES: dict[object, Callable[..., "LazyTensor | None"]] = {}
+"""For an operator, a function that gets its arguments and may return a lazy tensor as its result."""
 
 
-class Deferred(torch.Tensor):
+class LazyTensor(torch.Tensor):
+    """A tensor without storage. Each subclass declares the attributes that describe it.
+
+    Attributes:
+        operation: The function, arguments and keywords that give the values, unless `_compute` is overridden.
+    """
+
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-    _concrete: torch.Tensor | None = None
-    _slice_of: "tuple[Deferred, int, range] | None" = None
-    _recipe: tuple[Any, Any, Any]  # The call that this is the result of, unless `_compute` knows better.
+    operation: tuple[Callable[..., torch.Tensor], Any, Any]
+    _real: torch.Tensor | None = None
+    _slice_of: "tuple[LazyTensor, int, range] | None" = None
 
     @classmethod
-    def _shell(cls, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Self:
-        shell: Self = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
-        return shell
+    def create(
+        cls, shape: Sequence[int], dtype: torch.dtype, device: torch.device, **attributes: Any
+    ) -> Self:
+        tensor: Self = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        tensor.__dict__ |= attributes
+        return tensor
 
     def _compute(self) -> torch.Tensor:
-        func, args, kwargs = tree_map_only(Deferred, Deferred.concrete, self._recipe)
+        func, args, kwargs = tree_map_only(LazyTensor, materialise, self.operation)
         return func(*args, **kwargs)  # type: ignore[no-any-return]
 
-    def _sliced(self, dim: int, part: range) -> "Deferred | None":
-        """A new stand-in for a slice, where the description can follow it."""
+    def _sliced(self, dim: int, part: range) -> "LazyTensor | None":
+        """A lazy tensor for a slice of this one, if the description can express that."""
         return None
+
+    def _peek(self) -> torch.Tensor:
+        return materialise(self)
 
     @property
     def untouched(self) -> bool:
-        """Once the real tensor is out, it may have been changed in place, also through a view."""
-        return self._concrete is None and (self._slice_of is None or self._slice_of[0].untouched)
-
-    def peek(self) -> torch.Tensor:
-        """The values, for attnmux's own reading. Where that is a copy, the stand-in stays untouched."""
-        return self.concrete()
-
-    def concrete(self) -> torch.Tensor:
-        if self._concrete is None and self._slice_of is not None:
-            whole, dim, part = self._slice_of
-            self._concrete = whole.concrete().narrow(dim, part.start, len(part))
-        elif self._concrete is None:
-            self._concrete = self._compute()
-        return self._concrete
+        """Whether the description still holds. A real tensor may have been changed, also through a view."""
+        return self._real is None and (self._slice_of is None or self._slice_of[0].untouched)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        operator, kwargs = func.overloadpacket, kwargs or {}
         if func in (_aten.slice.Tensor, _aten.alias.default) and not kwargs:
             defaults: tuple[Any, ...] = (None, 0, None, None, 1)
             whole, dim, start, stop, step = tuple(args) + defaults[len(args) :]
@@ -61,52 +65,92 @@ class Deferred(torch.Tensor):
             if step == 1 and part and (sliced := whole._sliced(dim, part)) is not None:
                 sliced._slice_of = whole, dim, part
                 return sliced
-        if func.overloadpacket in (_aten.to, _aten.pad):
-            # Inference mode sends them here whole, `to` even where it changes nothing.
-            return func.decompose(*args, **(kwargs or {}))
-        if func.overloadpacket in _READS_NO_VALUES:
-            return func(torch.empty(0, dtype=args[0].dtype, device=args[0].device), *args[1:], **kwargs or {})
-        for rule in _rules.get(func.overloadpacket, ()):
-            if not kwargs and (result := rule(*args)) is not None:
-                result._recipe = func, args, {}
-                return result
-        args, kwargs = tree_map_only(Deferred, Deferred.concrete, (args, kwargs or {}))
+        if operator in (_aten.to, _aten.pad):
+            # Inference mode does not decompose these first, so even a `to` that changes nothing comes here.
+            return func.decompose(*args, **kwargs)
+        if operator in _READS_NO_VALUES:
+            return func(torch.empty(0, dtype=args[0].dtype, device=args[0].device), *args[1:], **kwargs)
+        if operator in LAZY_RULES and not kwargs and (result := LAZY_RULES[operator](*args)) is not None:
+            result.operation = func, args, {}
+            return result
+        args, kwargs = tree_map_only(LazyTensor, materialise, (args, kwargs))
         return func(*args, **kwargs)
 
+    # The methods below read memory without going through torch's dispatcher.
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return repr(self.concrete())
+        return repr(materialise(self))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.concrete().__reduce_ex__(protocol)
+        return materialise(self).__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: Any) -> torch.Tensor:
-        return self.concrete().clone()
+        return materialise(self).clone()
 
-    # These read memory without going through the dispatcher.
     def data_ptr(self) -> int:
-        return self.concrete().data_ptr()
+        return materialise(self).data_ptr()
 
     def numpy(self, *, force: bool = False) -> Any:
-        return self.concrete().numpy(force=force)
+        return materialise(self).numpy(force=force)
 
     def tolist(self) -> Any:
-        return self.concrete().tolist()
+        return materialise(self).tolist()
 
 
-def follows(*operators: Any) -> Callable[[Callable[..., Deferred | None]], Callable[..., Deferred | None]]:
-    """Registers a rule, which gets an operator's arguments and may give a stand-in for its result."""
-
-    def register(rule: Callable[..., Deferred | None]) -> Callable[..., Deferred | None]:
-        for operator in operators:
-            _rules.setdefault(operator, []).append(rule)
-        return rule
-
-    return register
-
-
-def concrete(tensor: Any) -> Any:
-    return tensor.concrete() if isinstance(tensor, Deferred) else tensor
+def materialise(tensor: torch.Tensor) -> torch.Tensor:
+    """The real tensor, which a lazy one computes once and keeps. Anything else is returned as it is."""
+    if not isinstance(tensor, LazyTensor):
+        return tensor
+    if tensor._real is None and tensor._slice_of is not None:
+        whole, dim, part = tensor._slice_of
+        tensor._real = materialise(whole).narrow(dim, part.start, len(part))
+    elif tensor._real is None:
+        tensor._real = tensor._compute()
+    return tensor._real
 
 
 def peek(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.peek() if isinstance(tensor, Deferred) else tensor
+    """The values, for attnmux to read but not to change. If they are a copy, the tensor stays untouched."""
+    return tensor._peek() if isinstance(tensor, LazyTensor) else tensor
+
+
+class KVSource:
+    """Something that can compute a layer's keys and values, and hands them out as a pair of `LazyKV`."""
+
+    computed: Sequence[torch.Tensor] | None = None
+
+    def compute(self) -> Sequence[torch.Tensor]:
+        """The keys and the values, each as [rows, heads, tokens, dim]."""
+        raise NotImplementedError
+
+    def keep(self) -> Sequence[torch.Tensor]:
+        """Compute them once and for all, after which they no longer count as untouched."""
+        self.computed = self.computed or self.compute()
+        return self.computed
+
+    peek = keep
+
+    def lazy(self, which: int, new: torch.Tensor, tokens: int) -> "LazyKV":
+        """The keys (0) or values (1), shaped like those of the `new` tokens but for their number."""
+        rows, heads, _, dim = new.shape
+        return LazyKV.create((rows, heads, tokens, dim), new.dtype, new.device, source=self, which=which)
+
+    @classmethod
+    def behind(cls, k: object, v: object) -> Self | None:
+        """The source of this class whose keys and values these are, if both are untouched."""
+        if type(k) is not LazyKV or type(v) is not LazyKV or (k.which, v.which) != (0, 1):
+            return None
+        source = k.source
+        return source if source is v.source and type(source) is cls and source.computed is None else None
+
+
+class LazyKV(LazyTensor):
+    """The keys (`which` is 0) or the values (1) of a source. Using either of them computes both."""
+
+    source: KVSource
+    which: int
+
+    def _compute(self) -> torch.Tensor:
+        return self.source.keep()[self.which]
+
+    def _peek(self) -> torch.Tensor:
+        return self.source.peek()[self.which]

@@ -1,11 +1,12 @@
-"""What attnmux keeps for a model and for each of its attention layers."""
+"""What attnmux keeps for an enabled model and for each of its layers, and how a fallback is reported."""
 
-import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch.utils.hooks import RemovableHandle
+from transformers import PreTrainedConfig
 
 from attnmux.attention import Attention, assemble
 from attnmux.errors import InputError, SelectionError, warn_fallback
@@ -14,117 +15,115 @@ from attnmux.options import one_of, strict_mode
 from attnmux.selection import Options, check_options, resolve
 from attnmux.specs import KV_DTYPES, Spec
 
-NAME = "attnmux"
+NAME = "attnmux"  # This is our `attn_implementation`.
+LAYER_ATTRIBUTE = "_attnmux_layer"
 
 
-class Unserved(Exception):
-    """Its text is the reason."""
+class Unsupported(Exception):
+    """attnmux cannot serve this, and the text says why.
+
+    It never reaches the user. Whoever catches it reports a fallback, and runs transformers' own code.
+    """
 
 
-class Routing:
-    """One model's options, and the attentions that its layers share."""
+class ModelState:
+    """One model's options, the attentions that its layers share, and what `disable` has to undo.
 
-    def __init__(
-        self,
-        backend: str | None = None,
-        layout: str | None = "auto",
-        page_size: int | str | None = "auto",
-        strict: bool | None = None,
-        kv_dtype: str = "auto",
-        validate: bool | None = None,
-    ) -> None:
+    Attributes:
+        hooks: The forward hooks that attnmux has put on the model.
+        switched: Each config that now names attnmux, with the implementation that it named before.
+    """
+
+    def __init__(self, options: Options, kv_dtype: str = "auto") -> None:
         self.kv_dtype = one_of("kv_dtype", kv_dtype, KV_DTYPES)
-        self.strict = strict_mode(strict)
-        self._options = Options(backend, layout, page_size, self.strict, validate)
-        self._attentions: dict[tuple[Any, ...], Attention[Any] | str] = {}
-        self._warned: set[str] = set()
         self.hooks: list[RemovableHandle] = []
-        self.switched: list[tuple[Any, str | None]] = []  # Each config, with its earlier implementation.
-        # Specs show only in the first call, but a misspelt option should not wait for that.
-        check_options(self._options, self.warn_once)
+        self.switched: list[tuple[PreTrainedConfig, str | None]] = []
+        self._options = options._replace(strict=strict_mode(options.strict))
+        self._attentions: dict[tuple[object, ...], Attention[Any] | str] = {}
+        self._warned: set[str] = set()
+        # No spec is known before the first call, but a misspelt option should not wait for that.
+        check_options(self._options, self._warn_once)
 
-    def attention(self, kind: type[Spec], device: torch.device, **fields: Any) -> Any:
-        """For the spec with these fields."""
-        key = (kind, device, *fields.items())
+    def attention(
+        self, spec_type: type[Spec], device: torch.device, fields: dict[str, Any], **overrides: Any
+    ) -> Any:
+        """The attention for `spec_type(**fields)`, which is built once for all layers.
+
+        Its class is the one that `build` gives for that spec, and callers declare it. `overrides` take the
+        place of the model's options. Raises `Unsupported` if the spec is invalid or no backend serves it.
+        """
+        key = (spec_type, device, *fields.items(), *overrides.items())
         if (attn := self._attentions.get(key)) is None:
-            attn = self._attentions[key] = self._build(kind, device, fields)
+            attn = self._attentions[key] = self._build(spec_type, device, fields, overrides)
         if isinstance(attn, str):
-            raise Unserved(attn)
+            raise Unsupported(attn)
         return attn
 
-    def _build(self, kind: type[Spec], device: torch.device, fields: dict[str, Any]) -> Attention[Any] | str:
+    def _build(
+        self, spec_type: type[Spec], device: torch.device, fields: dict[str, Any], overrides: dict[str, Any]
+    ) -> Attention[Any] | str:
+        """The attention, or else the reason why there is none."""
         try:
-            spec = kind(**fields)
+            spec = spec_type(**fields)
         except InputError as error:
             return f"a spec that attnmux refuses ({error})"
+        options = self._options._replace(**overrides)
         try:
-            return assemble(
-                spec, device, *resolve(spec, local_platform(device), self._options, self.warn_once)
-            )
+            return assemble(spec, device, *resolve(spec, local_platform(device), options, self._warn_once))
         except SelectionError as error:
-            if self.strict:
+            if options.strict:
                 raise
             return str(error)
 
-    def refuse(self, layer: str, reason: str, instead: str) -> None:
-        if self.strict:
-            raise SelectionError(f"attnmux cannot serve {layer}: {reason}")
-        self.warn_once(f"attnmux cannot serve {layer}: {reason}. Such layers run {instead}.", topic=reason)
+    def report_fallback(self, problem: str, remedy: str, topic: str | None = None) -> None:
+        """Raise `SelectionError` if strict. Otherwise warn, once for each topic or else for each text."""
+        if self._options.strict:
+            raise SelectionError(problem) from None
+        self._warn_once(f"{problem}. {remedy}.", topic)
 
-    def warn_once(self, message: str, topic: str | None = None) -> None:
+    def report_unsupported(self, name: str, reason: str, instead: str) -> None:
+        """Report that the named layer runs in another way, which `instead` describes."""
+        self.report_fallback(f"attnmux cannot serve {name}: {reason}", f"Such layers run {instead}", reason)
+
+    def _warn_once(self, message: str, topic: str | None = None) -> None:
         if (topic or message) not in self._warned:
             warn_fallback(message)
             self._warned.add(topic or message)
 
 
 @dataclass
-class Layer:
-    """One attention module: how it falls back, and what has run in it."""
+class LayerState:
+    """What attnmux knows of one attention module. It is kept in an attribute of that module.
 
-    routing: Routing
+    Attributes:
+        handler: The `serve` function in `families/` that gets each `Call` of this module.
+        fallback: The implementation that runs what attnmux cannot, "eager" or "sdpa".
+        notes: For `explain`, what did not run as asked and why. The dict is used as an ordered set.
+        served_by: For `explain`, the attentions that have run here, and whether each has used pages.
+        fast_decode: `DecodeStep.run` of the last call, if the next call may be able to repeat it.
+    """
+
+    model: ModelState
     name: str
-    stock: str  # The implementation that serves what attnmux cannot.
+    handler: Callable[..., torch.Tensor]
+    fallback: str
+    notes: dict[str, None] = field(default_factory=dict)
+    served_by: dict[Attention[Any], bool] = field(default_factory=dict)
     indexer_kv_dtype: str = "auto"
-    served_by: dict[Attention[Any], bool] = field(default_factory=dict)  # True once it has used pages.
-    notes: dict[str, None] = field(
-        default_factory=dict
-    )  # What ran otherwise and why, in order of appearance.
-    last_decode: Any = None  # A DecodeStep, if its last call can be repeated.
+    fast_decode: Callable[..., torch.Tensor | None] | None = None
 
     def record(self, attn: Attention[Any], paged: bool = False) -> None:
         self.served_by[attn] = paged or self.served_by.get(attn, False)
 
-    def refuse(self, reason: str, instead: str) -> None:
+    def report_unsupported(self, reason: str, instead: str) -> None:
         self.notes[f"transformers: {reason}"] = None
-        self.routing.refuse(self.name, reason, instead)
+        self.model.report_unsupported(self.name, reason, instead)
 
-    def refuse_kv_dtype(self, reason: str) -> None:
-        routing = self.routing
-        self.notes[f"not {routing.kv_dtype}: {reason}"] = None
-        message = f"kv_dtype {routing.kv_dtype} cannot apply to {self.name}: {reason}"
-        if routing.strict:
-            raise SelectionError(message)
-        routing.warn_once(f"{message}. Such layers stay unquantised; `explain` lists them.", topic="kv_dtype")
+    def report_unquantised(self, reason: str) -> None:
+        self.notes[f"not {self.model.kv_dtype}: {reason}"] = None
+        problem = f"kv_dtype {self.model.kv_dtype} cannot apply to {self.name}: {reason}"
+        self.model.report_fallback(problem, "Such layers stay unquantised; `explain` lists them", "kv_dtype")
 
 
-_LAYER = "_attnmux_layer"
-_by_config: "weakref.WeakValueDictionary[int, Routing]" = weakref.WeakValueDictionary()
-
-
-def layer_of(module: Any) -> Layer | None:
-    return getattr(module, "__dict__", {}).get(_LAYER)
-
-
-def attach(module: Any, layer: Layer | None) -> None:
-    if layer is None:
-        vars(module).pop(_LAYER, None)
-    else:
-        vars(module)[_LAYER] = layer
-
-
-def routing_for_config(config: object) -> Routing:
-    """For a model loaded with attn_implementation="attnmux", whose layers are known only by their calls."""
-    routing = _by_config.get(id(config))
-    if routing is None:
-        routing = _by_config[id(config)] = Routing()
-    return routing
+def layer_of(module: object) -> LayerState | None:
+    return getattr(module, "__dict__", {}).get(LAYER_ATTRIBUTE)

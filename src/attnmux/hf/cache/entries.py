@@ -1,7 +1,8 @@
-"""What a sparse model caches beside its keys: the indexer's keys, and compressed entries.
+"""Pages for what a sparse model caches beside its keys: the indexer's keys, and compressed entries.
 
-The stock cache layer goes on holding them, but as a stand-in that owns the pages. Whatever stock code does
-to that (beam search, `crop`, a copy) gives a plain tensor, which moves into new pages at the next step.
+Both are called entries here. transformers' cache layer goes on holding them, but as a lazy tensor that owns
+the pages. Whatever transformers does to that tensor, as in beam search, `crop` or a copy, gives a plain
+tensor, which moves into new pages at the next step.
 """
 
 from typing import Any
@@ -9,62 +10,58 @@ from typing import Any
 import numpy as np
 import torch
 
+from attnmux.attention import Indexer, SparseAttention
 from attnmux.batch import Integers
+from attnmux.cache import LatentCache
 from attnmux.hf.cache.pages import Pages
-from attnmux.hf.lazy import Deferred, concrete
+from attnmux.hf.compat import Mixin
+from attnmux.hf.lazy import LazyTensor, materialise
 
 
-class Entries(Deferred):
-    """Stands in for [rows, entries, dim]."""
+class LazyEntries(LazyTensor):
+    """[rows, entries, dim]. They are held as a plain tensor until an attention asks for pages."""
 
-    _held: torch.Tensor | Pages
+    held: torch.Tensor | Pages[LatentCache]
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> torch.Tensor:
+        """Wrap the tensor, unless it is one that pages could not hold."""
         if tensor.requires_grad or type(tensor) is not torch.Tensor or tensor.dim() != 3:
             return tensor
-        entries = cls._shell(tensor.shape, tensor.dtype, tensor.device)
-        entries._held = tensor
-        return entries
+        return cls.create(tensor.shape, tensor.dtype, tensor.device, held=tensor)
 
-    def pages_for(self, attn: Any) -> Pages:
-        if not isinstance(self._held, Pages) or not self._held.suit(attn):
-            self._held = paged(self._compute(), attn)
-        return self._held
+    def pages_for(self, attn: Indexer | SparseAttention) -> Pages[LatentCache]:
+        if not isinstance(self.held, Pages) or not self.held.readable_by(attn):
+            self.held = Pages.holding(attn, self._compute()[:, None])
+        return self.held
 
     def _compute(self) -> torch.Tensor:
-        return self._held.gathered()[0][:, 0] if isinstance(self._held, Pages) else self._held
+        return self.held.gathered()[0][:, 0] if isinstance(self.held, Pages) else self.held
 
-    def peek(self) -> torch.Tensor:
-        return self._compute() if self.untouched else self.concrete()
+    def _peek(self) -> torch.Tensor:
+        return self._compute() if self.untouched else materialise(self)
 
-    def can_take(self, new: torch.Tensor) -> bool:
-        if not isinstance(self._held, Pages) or not self.untouched or new.dim() != 3:
-            return False
-        head = new[:, None]
-        return self._held.can_take(head, head)
+    def written(self, new: torch.Tensor, starts: Integers, length: int) -> "LazyEntries":
+        """Grow to `length` entries, and write each row's new ones from its own start on."""
+        assert isinstance(self.held, Pages)
+        pages = self.held.written(new[:, None], starts, length)
+        return self.create((len(new), length, new.shape[2]), new.dtype, new.device, held=pages)
 
-    def written(self, new: torch.Tensor, starts: Integers, length: int) -> "Entries":
-        assert isinstance(self._held, Pages)
-        entries = self._shell((len(new), length, new.shape[2]), new.dtype, new.device)
-        entries._held = self._held.written(new[:, None], starts, length)
-        return entries
-
-    def appended(self, new: torch.Tensor) -> "Entries":
+    def appended(self, new: torch.Tensor) -> "LazyEntries":
         rows, length, _ = self.shape
         return self.written(new, np.full(rows, length), length + new.shape[1])
 
 
-def paged(entries: torch.Tensor, attn: Any) -> Pages:
-    return Pages.holding(attn, attn.new_cache(1), entries[:, None], None)
+def _fit_in_pages(old: object, new: torch.Tensor) -> bool:
+    """Whether the old entries are in pages that can take the new ones."""
+    if not isinstance(old, LazyEntries) or not isinstance(old.held, Pages) or new.dim() != 3:
+        return False
+    one_head = new[:, None]
+    return old.untouched and old.held.can_append(one_head, one_head)
 
 
-def _takes(held: object, new: torch.Tensor) -> bool:
-    return isinstance(held, Entries) and held.can_take(new)
-
-
-class CompressedStates:
-    """For transformers 5.27's layer, where each row holds its real tokens' entries from the start."""
+class CompressedStates(Mixin):
+    """For transformers 5.27's layer, in which each row holds its real tokens' entries from the start on."""
 
     compressed_states: dict[str, Any]
 
@@ -79,56 +76,55 @@ class CompressedStates:
         *args: Any,
         **kwargs: Any,
     ) -> torch.Tensor:
-        held = self.compressed_states.pop(name, None)
-        in_pages = attention_mask.dim() == 2 and _takes(held, states)
-        if held is not None and not in_pages:
-            self.compressed_states[name] = concrete(held)
-        stock: Any = super()
-        result: torch.Tensor = stock.update_compressed_states(
+        """The original method always runs for its bookkeeping, but does not see entries that are in pages."""
+        old = self.compressed_states.pop(name, None)
+        in_pages = attention_mask.dim() == 2 and _fit_in_pages(old, states)
+        if old is not None and not in_pages:
+            self.compressed_states[name] = materialise(old)
+        result: torch.Tensor = super().update_compressed_states(
             states, attention_mask, query_length, group_size, name, *args, **kwargs
         )
-        if in_pages:  # The mask counts each row's real tokens, starting from a zero.
+        if in_pages:  # This mask is a running count of each row's real tokens, and begins with a zero.
             earlier = attention_mask[:, -query_length - 1].numpy(force=True)
-            length = max(held.shape[1], -(-(attention_mask.shape[1] - 1) // group_size))
-            result = held.written(states, earlier // group_size, length)
-        self.compressed_states[name] = result = Entries.of(result)
+            length = max(old.shape[1], -(-(attention_mask.shape[1] - 1) // group_size))
+            result = old.written(states, earlier // group_size, length)
+        self.compressed_states[name] = result = LazyEntries.of(result)
         return result
 
 
-class IndexerKeys:
+class IndexerKeys(Mixin):
     """For transformers 5.19's layer of DeepSeek V3.2."""
 
     indexer_keys: Any
 
     @torch.compiler.disable
     def update_indexer(self, new: torch.Tensor) -> Any:
-        stock: Any = super()
-        if _takes(self.indexer_keys, new):
+        if _fit_in_pages(self.indexer_keys, new):
             self.indexer_keys = self.indexer_keys.appended(new)
         else:
-            self.indexer_keys = concrete(self.indexer_keys)
-            self.indexer_keys = Entries.of(stock.update_indexer(new))
+            self.indexer_keys = materialise(self.indexer_keys)
+            self.indexer_keys = LazyEntries.of(super().update_indexer(new))
         return self.indexer_keys
 
 
-class CompressorStates:
+class CompressorStates(Mixin):
     """For transformers 5.19's layers of DeepSeek V4."""
 
     compressed_kv: dict[str, Any]
 
     @torch.compiler.disable
     def update_compressor_states(self, name: str, new: torch.Tensor) -> Any:
-        held = self.compressed_kv[name]
-        in_pages = _takes(held, new)
-        self.compressed_kv[name] = None if in_pages else concrete(held)
-        stock: Any = super()
-        result = stock.update_compressor_states(name, new)
-        self.compressed_kv[name] = held.appended(new) if in_pages else Entries.of(result)
+        old = self.compressed_kv[name]
+        in_pages = _fit_in_pages(old, new)
+        self.compressed_kv[name] = None if in_pages else materialise(old)
+        result = super().update_compressor_states(name, new)
+        self.compressed_kv[name] = old.appended(new) if in_pages else LazyEntries.of(result)
         return self.compressed_kv[name]
 
 
-HOLDERS = {
+ENTRY_MIXINS = {
     "update_compressed_states": CompressedStates,
     "update_indexer": IndexerKeys,
     "update_compressor_states": CompressorStates,
 }
+"""The mixin for a cache layer that has this method. Its annotations name the attributes that it relies on."""

@@ -1,197 +1,225 @@
-"""Layers of a DynamicCache that keep their keys and values in pages.
+"""Layers of a `DynamicCache` that keep their keys and values in pages.
 
-A layer starts out as the stock one. It moves into pages once attnmux serves attention straight from its
-keys, and moves back whenever other code reads or sets `keys` or `values`.
+A hook on the model swaps each of transformers' layers for a `PagedLayer`, which at first works as the
+original does, on dense tensors. It moves into pages once attnmux attends straight to the keys that it has
+returned. From then on, `update` writes only the new tokens, and returns lazy tensors. The layer moves back
+to dense tensors whenever other code reads or sets `keys` or `values`.
 """
 
 import functools
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
 from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
-from transformers.cache_utils import (
-    DynamicCache,
-    DynamicLayer,
-    DynamicSlidingWindowLayer,
-    EncoderDecoderCache,
-)
+from transformers import DynamicCache, EncoderDecoderCache
 
+from attnmux.cache import LatentCache, PagedCache
 from attnmux.errors import AttnmuxError
-from attnmux.hf.cache import page_table
-from attnmux.hf.cache.entries import HOLDERS
-from attnmux.hf.cache.page_table import PageTable
-from attnmux.hf.cache.pages import Form, Pages, storage_of
-from attnmux.hf.lazy import Deferred
+from attnmux.hf.cache.entries import ENTRY_MIXINS
+from attnmux.hf.cache.pages import KVMeta, PagedAttention, Pages, PageTable, storage_key
+from attnmux.hf.compat import Mixin, cache_by_class, internal, require_members
+from attnmux.hf.lazy import KVSource, LazyKV, LazyTensor, materialise, peek
+from attnmux.hf.masks import KeyRanges
+from attnmux.hf.state import ModelState, Unsupported
+
+_dense_updates: Any = WeakIdKeyDictionary()
+"""For the dense keys that a layer has returned, their `CacheUpdate` and a weak reference to the values."""
 
 
 @dataclass(eq=False)
-class Snapshot:
-    """What one `update` of a layer returned: its last `count` tokens."""
+class CacheUpdate(KVSource):
+    """What one call of a layer's `update` returned, which is the layer's last `count` tokens.
+
+    Attributes:
+        number: How many updates the layer had had, with this one.
+        pages: The pages that hold these tokens, or None if the layer returned dense tensors.
+    """
 
     layer: "weakref.ref[PagedLayer]"
-    update: int
+    number: int
     count: int
     keys_are_values: bool
-    pages: Pages | None
-    gathered: list[torch.Tensor] | None = None
+    pages: Pages[Any] | None
 
     @property
-    def current(self) -> bool:
+    def is_latest(self) -> bool:
         layer = self.layer()
-        return layer is None or layer._updates == self.update
+        return layer is None or layer._updates == self.number
 
-    def check_current(self) -> None:
-        if not self.current:
+    def check_latest(self) -> None:
+        """A later update may have reused the pages, so older keys can no longer be read from them."""
+        if not self.is_latest:
             raise AttnmuxError(
                 "keys from a paged cache layer were first used after its next update; clone them before"
             )
 
+    def compute(self) -> Sequence[torch.Tensor]:
+        self.check_latest()
+        return self.peek()
 
-class PagedStates(Deferred):
-    """Stands in for all the keys (0) or values (1) that `update` would have returned."""
+    def peek(self) -> Sequence[torch.Tensor]:
+        assert self.pages is not None
+        return self.computed or self.pages.gathered(self.count)
 
-    snapshot: Snapshot
-    which: int
+    def pages_for(
+        self,
+        attn: PagedAttention,
+        keys: torch.Tensor,
+        values: torch.Tensor | None,
+        ranges: KeyRanges | None = None,
+    ) -> Pages[Any] | None:
+        """The pages from which `attn` reads these keys and values, or None if it is to read the tensors.
 
-    def peek(self) -> torch.Tensor:
-        snapshot = self.snapshot
-        assert snapshot.pages is not None
-        return (snapshot.gathered or snapshot.pages.gathered(snapshot.count))[self.which]
-
-    def _compute(self) -> torch.Tensor:
-        snapshot = self.snapshot
-        if snapshot.gathered is None:
-            snapshot.check_current()
-            assert snapshot.pages is not None
-            snapshot.gathered = snapshot.pages.gathered(snapshot.count)
-        return snapshot.gathered[self.which]
-
-
-# The keys that layers outside pages have returned, each with its snapshot and a reference to the values.
-_returned: Any = WeakIdKeyDictionary()
-
-
-def snapshot_behind(keys: torch.Tensor, values: torch.Tensor | None) -> Snapshot | None:
-    """If these are just what a layer's latest update returned. No values: the keys serve as both."""
-    if isinstance(keys, PagedStates):
-        snapshot = keys.snapshot
-        paired = isinstance(values, PagedStates) and values.snapshot is snapshot and values.which == 1
-        if keys.which != 0 or snapshot.gathered is not None:
+        A layer that is not yet in pages that `attn` can read moves into such pages here, for the next step.
+        Quantised pages serve this step too, so that it attends to what is stored. With `ranges`, they are
+        calibrated on the keys that are not padding.
+        """
+        if self.pages is not None and self.pages.readable_by(attn):
+            return self.pages
+        if (layer := self.layer()) is None:
             return None
-        snapshot.check_current()
+        meta = KVMeta.of(keys, values)
+        if attn.spec.kv_dtype == "auto":
+            layer.enter_pages(attn, meta)
+            return None
+        keys, values, calibration = peek(keys), None if values is None else peek(values), {}
+        if ranges is not None:
+            sample = keys.transpose(1, 2)[ranges.real_keys.to(keys.device)]
+            calibration = {"k_sample": sample} if len(sample) and bool(sample.isfinite().all()) else {}
+        template, holds_just_these = layer.template(attn, meta, **calibration), layer.keys is keys
+        layer.enter_pages(attn, meta)
+        # A sliding layer has already dropped the keys that only this step needs, so they get separate pages.
+        start = max(layer.get_seq_length() - self.count, 0)
+        self.pages = layer._pages if holds_just_these else Pages.holding(attn, keys, values, start, template)
+        return self.pages
+
+
+def update_behind(keys: torch.Tensor, values: torch.Tensor | None) -> CacheUpdate | None:
+    """The latest update of a paged layer, if these are just what it returned.
+
+    `values` is None for a model whose keys serve as values too.
+    """
+    if type(keys) is LazyKV:
+        update = keys.source
+        if type(update) is not CacheUpdate or keys.which != 0 or update.computed is not None:
+            return None
+        update.check_latest()
+        paired = type(values) is LazyKV and values.source is update and values.which == 1
     else:
-        snapshot, returned_values = _returned.get(keys, (None, None))
-        if snapshot is None or not snapshot.current:
+        update, returned_values = _dense_updates.get(keys, (None, None))
+        if type(update) is not CacheUpdate or not update.is_latest:
             return None
         paired = returned_values() is values
-    return snapshot if (snapshot.keys_are_values if values is None else paired) else None
+    return update if (update.keys_are_values if values is None else paired) else None
 
 
 @functools.lru_cache(maxsize=16)
-def _blank_of(attn: Any) -> Any:
+def _plain_template(attn: PagedAttention) -> PagedCache | LatentCache:
     return attn.new_cache(1)
 
 
-class PagedLayer(DynamicLayer):
-    _stock: ClassVar[Any] = DynamicLayer
-    _pages: Pages | None
-    _dense: list[Any]  # Keys and values while they are not in pages.
-    _updates: int
-    _blank: tuple[tuple[Any, ...], Any] | None  # A kind of storage, and a calibrated cache of that kind.
-    _entered: tuple[int, ...]  # The last updates after which the layer had to move into pages.
+class PagedLayer(Mixin):
+    """The methods that `paged_class` puts in front of transformers' `DynamicLayer`.
 
-    @staticmethod
-    def replacing(stock: DynamicLayer) -> "PagedLayer":
-        kind = _paged_class(stock)
-        assert kind is not None
-        layer = object.__new__(kind)
+    Attributes:
+        _original: The class of the layer that this one has replaced.
+        _dense: The keys and the values while they are not in pages.
+        _template: The last result of `template`, after the kind of storage that it is for.
+        _entered: The numbers of the last three updates after which the layer moved into pages.
+    """
+
+    _original: ClassVar[Any]
+    _pages: Pages[Any] | None
+    _dense: list[Any]
+    _updates: int
+    _template: tuple[object, PagedCache | LatentCache] | None
+    _entered: tuple[int, ...]
+
+    @classmethod
+    def replacing(cls, original: object) -> "PagedLayer":
+        layer = object.__new__(cls)
         state = layer.__dict__
-        state.update(vars(stock), _pages=None, _updates=0, _blank=None, _entered=())
+        state.update(vars(original), _pages=None, _updates=0, _template=None, _entered=())
         state["_dense"] = [state.pop("keys"), state.pop("values")]
         return layer
 
-    @property
-    def keys(self) -> Any:
-        return self.leave_pages()[0]
+    @torch.compiler.disable
+    def update(
+        self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Store the new tokens, and return all the keys and values that they can see."""
+        self._updates += 1
+        pages, same = self._pages, key_states is value_states
+        if pages is not None and key_states.numel() and pages.can_append(key_states, value_states):
+            count = pages.table.length - self._window_start(pages.table) + key_states.shape[2]
+            pages = pages.appended(key_states, value_states)
+            self._set_pages(pages)
+            update = CacheUpdate(weakref.ref(self), self._updates, count, same, pages)
+            return update.lazy(0, key_states, count), update.lazy(1, value_states, count)
+        self._leave_pages()
+        if not self.get_seq_length():
+            self._template, self._entered = None, ()
+        keys, values = self._original.update(self, key_states, value_states, *args, **kwargs)
+        update = CacheUpdate(weakref.ref(self), self._updates, keys.shape[-2], same, None)
+        _dense_updates[keys] = update, weakref.ref(values)
+        return keys, values
 
-    @keys.setter
-    def keys(self, tensor: Any) -> None:
-        self.leave_pages()[0] = tensor
+    def enter_pages(self, attn: PagedAttention, meta: KVMeta) -> None:
+        """Move into pages that `attn` can read, if the layer holds keys and values as `meta` describes."""
+        if self._pages is not None and self._pages.readable_by(attn):
+            return  # Another attention layer that shares these keys has come first.
+        keys, values = self._leave_pages()
+        values = None if meta.value_dim is None else values
+        length = self.get_seq_length()
+        if length and keys.shape[2] and KVMeta.of(keys, values) == meta:
+            self._pages = Pages.holding(attn, keys, values, length - keys.shape[2], self.template(attn, meta))
+            self._dense, self._entered = [None, None], (*self._entered[-2:], self._updates)
 
-    @property
-    def values(self) -> Any:
-        return self.leave_pages()[1]
+    def _leave_pages(self) -> list[Any]:
+        if self._pages is not None:
+            self._dense, self._pages = self._pages.gathered(), None
+        return self._dense
 
-    @values.setter
-    def values(self, tensor: Any) -> None:
-        self.leave_pages()[1] = tensor
+    def template(self, attn: PagedAttention, meta: KVMeta, **calibration: Any) -> PagedCache | LatentCache:
+        """A cache of one page, from which the layer's pools take their format and calibration.
+
+        The first calibration stays, so that keys which have left their pages are not rounded afresh.
+        """
+        kind = storage_key(attn), meta
+        if self._template is None or self._template[0] != kind:
+            self._template = kind, attn.new_cache(1, **calibration) if calibration else _plain_template(attn)
+        return self._template[1]
 
     @property
     def is_read_at_each_step(self) -> bool:
         now = self._updates
         return self._pages is None and self._entered == (now - 3, now - 2, now - 1)
 
-    def blank(self, attn: Any, form: Form, **calibration: Any) -> Any:
-        """The first calibration stays, so that keys which leave their pages are not rounded afresh."""
-        kind = storage_of(attn), form
-        if self._blank is None or self._blank[0] != kind:
-            self._blank = kind, attn.new_cache(1, **calibration) if calibration else _blank_of(attn)
-        return self._blank[1]
+    @property
+    def keys(self) -> Any:
+        return self._leave_pages()[0]
 
-    def enter_pages(self, attn: Any, form: Form) -> None:
-        """`form` is that of the keys and values which the attention was made for."""
-        if self._pages is not None and self._pages.suit(attn):  # Layers that share their keys each offer.
-            return
-        keys, values = self.leave_pages()
-        values = None if form.value_dim is None else values
-        count = self.get_seq_length() and keys.shape[2]
-        if count and Form.of(keys, values) == form:
-            self._pages = Pages.holding(
-                attn, self.blank(attn, form), keys, values, self.get_seq_length() - count
-            )
-            self._dense, self._entered = [None, None], (*self._entered[-2:], self._updates)
+    @keys.setter
+    def keys(self, tensor: torch.Tensor | None) -> None:
+        self._leave_pages()[0] = tensor
 
-    def leave_pages(self) -> list[Any]:
-        if self._pages is not None:
-            self._dense, self._pages = self._pages.gathered(), None
-        return self._dense
+    @property
+    def values(self) -> Any:
+        return self._leave_pages()[1]
 
-    @torch.compiler.disable
-    def update(
-        self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        self._updates += 1
-        pages, same = self._pages, key_states is value_states
-        if pages is None or not key_states.numel() or not pages.can_take(key_states, value_states):
-            self.leave_pages()
-            if not self.get_seq_length():
-                self._blank, self._entered = None, ()
-            keys, values = self._stock.update(self, key_states, value_states, *args, **kwargs)
-            snapshot = Snapshot(weakref.ref(self), self._updates, keys.shape[-2], same, None)
-            _returned[keys] = snapshot, weakref.ref(values)
-            return keys, values
-        count = pages.table.length - self._window_start(pages.table) + key_states.shape[2]
-        pages = pages.appended(key_states, value_states)
-        self._keep(pages, trim=not getattr(self, "record_past", False))
-        snapshot = Snapshot(weakref.ref(self), self._updates, count, same, pages)
-        return self._stand_in(snapshot, 0, key_states), self._stand_in(snapshot, 1, value_states)
-
-    @staticmethod
-    def _stand_in(snapshot: Snapshot, which: int, new: torch.Tensor) -> PagedStates:
-        rows, heads, _, dim = new.shape
-        states = PagedStates._shell((rows, heads, snapshot.count, dim), new.dtype, new.device)
-        states.snapshot, states.which = snapshot, which
-        return states
+    @values.setter
+    def values(self, tensor: torch.Tensor | None) -> None:
+        self._leave_pages()[1] = tensor
 
     def _window_start(self, table: PageTable) -> int:
         """The first position that the next token can see."""
         return table.start
 
-    def _keep(self, pages: Pages, trim: bool) -> None:
+    def _set_pages(self, pages: Pages[Any], cropped: bool = False) -> None:
         self._pages = pages
 
     def _can_crop_to(self, table: PageTable, length: int) -> bool:
@@ -201,19 +229,19 @@ class PagedLayer(DynamicLayer):
         return super().get_seq_length() if self._pages is None else self._pages.table.length
 
     def crop(self, tokens_to_remove: int) -> None:
-        if self._pages is not None:
-            table = self._pages.table
+        """Unusual counts go to transformers, because its versions differ in what a positive one means."""
+        if (pages := self._pages) is not None:
+            table = pages.table
             if self._can_crop_to(table, length := table.length + int(tokens_to_remove)):
-                self._keep(self._pages.with_table(page_table.trimmed(table, table.start, length)), trim=True)
+                self._set_pages(pages._replace(table=table.trimmed(table.start, length)), cropped=True)
                 return
-        # The stock layer knows what a positive count means in this version, and what is an error.
         super().crop(tokens_to_remove)
 
-    def reorder_cache(self, beam_idx: Any) -> None:
+    def reorder_cache(self, beam_idx: torch.Tensor) -> None:
         if not self._select(beam_idx):
             super().reorder_cache(beam_idx)
 
-    def batch_select_indices(self, indices: Any) -> None:
+    def batch_select_indices(self, indices: torch.Tensor) -> None:
         if not self._select(indices):
             super().batch_select_indices(indices)
 
@@ -223,38 +251,37 @@ class PagedLayer(DynamicLayer):
         else:
             self._select(torch.arange(len(self._pages.table.pages)).repeat_interleave(repeats))
 
-    def _select(self, rows: Any) -> bool:
+    def _select(self, rows: torch.Tensor) -> bool:
+        """Keep these rows by changing the table alone. Returns False where that is not possible."""
         if self._pages is None or not torch.is_tensor(rows) or rows.dim() != 1 or rows.dtype is torch.bool:
             return False
-        self._pages = self._pages.with_table(page_table.selected(self._pages.table, tuple(rows.tolist())))
+        self._pages = self._pages._replace(table=self._pages.table.selected(tuple(rows.tolist())))
         return True
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """Copies and pickles are stock layers: what a user saves does not depend on attnmux."""
+        """Copies and pickles are of the original class, so what a user saves does not depend on attnmux."""
         keys, values = self._dense if self._pages is None else self._pages.gathered()
         state = {name: value for name, value in vars(self).items() if name not in PagedLayer.__annotations__}
-        state = tree_map_only(Deferred, Deferred.concrete, state) | {"keys": keys, "values": values}
-        if self._stock is DynamicSlidingWindowLayer:
-            return self._stock, (self.sliding_window,), state
-        # A sparse model's layer may want the config, which is not at hand.
-        return (
-            (DynamicLayer, (), state)
-            if self._stock is DynamicLayer
-            else (object.__new__, (self._stock,), state)
-        )
+        state = tree_map_only(LazyTensor, materialise, state) | {"keys": keys, "values": values}
+        if isinstance(self, tuple(ENTRY_MIXINS.values())):  # Its constructor may need the model's config.
+            return object.__new__, (self._original,), state
+        return self._original, (self.sliding_window,) if self.is_sliding else (), state
 
 
-class PagedSlidingLayer(PagedLayer, DynamicSlidingWindowLayer):
-    _stock = DynamicSlidingWindowLayer
+class PagedSlidingLayer(PagedLayer):
+    """The same for `DynamicSlidingWindowLayer`. Pages behind the window are freed for reuse.
+
+    While `record_past` is set, as in speculative decoding, they are kept until the next `crop`.
+    """
 
     def _window_start(self, table: PageTable) -> int:
         return max(table.start, table.length - self.sliding_window + 1)
 
-    def _keep(self, pages: Pages, trim: bool) -> None:
-        table = pages.table
+    def _set_pages(self, pages: Pages[Any], cropped: bool = False) -> None:
+        attn, meta, pool, table = pages
         self.cumulative_length = table.length
-        if trim:
-            pages = pages.with_table(page_table.trimmed(table, self._window_start(table), table.length))
+        if cropped or not self.record_past:
+            pages = Pages(attn, meta, pool, table.trimmed(self._window_start(table), table.length))
         self._pages = pages
 
     def _can_crop_to(self, table: PageTable, length: int) -> bool:
@@ -262,53 +289,77 @@ class PagedSlidingLayer(PagedLayer, DynamicSlidingWindowLayer):
         return has_past and super()._can_crop_to(table, length)
 
 
-def _paged_class(layer: object) -> type[PagedLayer] | None:
-    stock: Any = type(layer)
-    return _class_replacing(stock)
+@cache_by_class
+def paged_class(original: Any) -> type[PagedLayer] | None:
+    """The class that replaces one of transformers' cache layers, or None if that layer stays as it is.
 
-
-@functools.cache
-def _class_replacing(stock: Any) -> type[PagedLayer] | None:
-    for paged in (PagedSlidingLayer, PagedLayer):
-        if stock is paged._stock:
-            return paged
-    holders = [holder for method, holder in HOLDERS.items() if hasattr(stock, method)]
-    if not holders or not issubclass(stock, DynamicLayer) or not stock.__module__.startswith("transformers."):
+    A sparse model's layer gets a mixin from `entries` in front of it, and the paged class behind it. So its
+    own code still looks after its entries, and leaves the keys to us through `super()`.
+    """
+    if not original.__module__.startswith("transformers.") or not issubclass(
+        original, internal("DynamicLayer")
+    ):
         return None
-    # The stock class of a sparse model looks after its entries, and leaves the keys to the paged class.
-    paged = PagedSlidingLayer if stock.is_sliding else PagedLayer
-    # A class with a `_layer_type` would take the stock one's place for every model in the process.
-    members = {"_stock": stock, "_layer_type": None, "update": PagedLayer.update, "__module__": __name__}
-    return type(stock)(f"Paged{stock.__name__}", (*holders, stock, paged), members)  # type: ignore[no-any-return]
+    base = internal("DynamicSlidingWindowLayer" if original.is_sliding else "DynamicLayer")
+    if original is base:
+        bases: tuple[Any, ...] = (PagedSlidingLayer if original.is_sliding else PagedLayer, base)
+    elif mixins := [mixin for method, mixin in ENTRY_MIXINS.items() if hasattr(original, method)]:
+        require_members(original, [name for mixin in mixins for name in mixin.__annotations__])
+        bases = (*mixins, original, paged_class(base))
+    else:
+        return None
+    # A class with a `_layer_type` would take the original's place for every model in the process.
+    members = {
+        "_original": original,
+        "_layer_type": None,
+        "update": PagedLayer.update,
+        "__module__": __name__,
+    }
+    return type(original)(f"Paged{original.__name__}", bases, members)  # type: ignore[no-any-return]
 
 
-def _dynamic_caches(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Any]:
-    """They are found by type, because their keyword differs between versions."""
+def install_hook(model: ModelState, module: torch.nn.Module, hook: Callable[..., None]) -> None:
+    """Run `replace_layers` or `replace_own_layer` before each call of the module, until `disable`."""
+    model.hooks.append(module.register_forward_pre_hook(functools.partial(hook, model), with_kwargs=True))
+
+
+@torch.compiler.disable
+def replace_layers(model: ModelState, module: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Replace all the layers of the cache that is passed to a model."""
+    for cache in _dynamic_caches(args, kwargs):
+        _replace(model, cache.layers, range(len(cache.layers)))
+
+
+@torch.compiler.disable
+def replace_own_layer(
+    model: ModelState, module: object, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> None:
+    """Replace one attention module's layer, also if the model has made that layer or the cache in this step.
+
+    Only a quantised cache needs this. For any other, it is soon enough to move into pages at the next step.
+    """
+    index = getattr(module, "layer_idx", None)
+    for cache in _dynamic_caches(args, kwargs):
+        if isinstance(index, int) and cache.layer_class_to_replicate and len(cache.layers) == index:
+            cache.layers.append(cache.layer_class_to_replicate())
+        indices = range(len(cache.layers))
+        _replace(model, cache.layers, indices[index : index + 1] if isinstance(index, int) else indices)
+
+
+def _dynamic_caches(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[DynamicCache]:
+    """Caches are found by their type, because their keyword differs between versions of transformers."""
     for value in (*args, *kwargs.values()):
         cache = value.self_attention_cache if isinstance(value, EncoderDecoderCache) else value
         if type(cache) is DynamicCache and not cache.offloading:
             yield cache
 
 
-def _replace(layers: list[Any], indices: Iterable[int]) -> None:
+def _replace(model: ModelState, layers: list[object], indices: Iterable[int]) -> None:
     for i in indices:
-        if _paged_class(layers[i]) is not None:
-            layers[i] = PagedLayer.replacing(layers[i])
-
-
-@torch.compiler.disable
-def replace_layers(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """A forward pre-hook of a model."""
-    for cache in _dynamic_caches(args, kwargs):
-        _replace(cache.layers, range(len(cache.layers)))
-
-
-@torch.compiler.disable
-def replace_own_layer(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """A forward pre-hook of an attention module, for a cache or a layer that this very step makes."""
-    index = getattr(module, "layer_idx", None)
-    for cache in _dynamic_caches(args, kwargs):
-        if isinstance(index, int) and cache.layer_class_to_replicate and len(cache.layers) == index:
-            cache.layers.append(cache.layer_class_to_replicate())
-        indices = range(len(cache.layers))
-        _replace(cache.layers, indices[index : index + 1] if isinstance(index, int) else indices)
+        try:
+            if (kind := paged_class(type(layers[i]))) is not None:
+                layers[i] = kind.replacing(layers[i])
+        except Unsupported as reason:
+            model.report_fallback(
+                f"attnmux cannot keep the cache in pages: {reason}", "Such layers stay dense"
+            )

@@ -1,107 +1,126 @@
-"""MLA. The model caches a latent and expands all of it at each step, so the expansion is put off."""
+"""The handler for multi-head latent attention (MLA), as in DeepSeek V2 and V3.
+
+The model caches a small latent for each token. At every step its `expand_kv` multiplies all of them by
+`kv_b_proj`, to get each head's keys and values. Our patch of that method returns lazy tensors instead, so
+attnmux attends to the latents themselves and applies the projection to the queries and the result.
+"""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.nn.modules import module as torch_modules
 
-from attnmux.hf.cache.placement import place
-from attnmux.hf.call import Call, over_parts
-from attnmux.hf.lazy import Deferred, concrete, peek
+from attnmux.attention import MLAAttention
+from attnmux.hf.cache.layers import update_behind
+from attnmux.hf.cache.pages import packed
+from attnmux.hf.call import Call
+from attnmux.hf.families import dense
+from attnmux.hf.lazy import KVSource, LazyKV, materialise, peek
+from attnmux.hf.patching import Function
 from attnmux.hf.state import layer_of
 from attnmux.specs import MLASpec
 
-_SIZES = ("qk_nope_head_dim", "v_head_dim")
-
 
 @dataclass(eq=False)
-class Expansion:
-    """Keys and values that are the latent times `up_proj`, with `rope` on the end of each key."""
+class Expansion(KVSource):
+    """Keys and values that are `latent` times `up_proj`, with `rope` on the end of each key.
+
+    `latent` and `rope` are [rows, 1, keys, dim], and are usually lazy tensors of the cache.
+    """
 
     module: Any
-    latent: torch.Tensor  # [rows, 1, keys, latent_dim]
+    latent: torch.Tensor
     rope: torch.Tensor
-    up_proj: torch.Tensor
-    computed: tuple[torch.Tensor, torch.Tensor] | None = None
+
+    @property
+    def up_proj(self) -> torch.Tensor:
+        return self.module.kv_b_proj.weight  # type: ignore[no-any-return]
+
+    def compute(self) -> Sequence[torch.Tensor]:
+        original: Function = type(self.module).expand_kv
+        return original(self.module, materialise(self.latent), materialise(self.rope))  # type: ignore[no-any-return]
 
     def per_head(self) -> tuple[torch.Tensor, ...]:
-        """`up_proj` as [heads, nope_dim, latent_dim] and [heads, value_dim, latent_dim]."""
-        sizes = [getattr(self.module, name) for name in _SIZES]
+        """`up_proj` split into [heads, nope_dim, latent_dim] and [heads, value_dim, latent_dim]."""
+        sizes = [self.module.qk_nope_head_dim, self.module.v_head_dim]
         return tuple(self.up_proj.unflatten(0, (-1, sum(sizes))).split(sizes, dim=1))
 
     def packed(self) -> torch.Tensor:
+        """The latent and its RoPE part side by side, as [rows * keys, latent_dim + rope_dim]."""
         return torch.cat([peek(self.latent), peek(self.rope)], -1).flatten(0, 2)
 
     def mean_value(self) -> torch.Tensor:
         return torch.einsum("hvl,bl->bhv", self.per_head()[1], peek(self.latent).mean((1, 2)))
 
 
-class Expanded(Deferred):
-    """Stands in for the keys (0) or values (1) of all heads."""
-
-    expansion: Expansion
-    which: int
-
-    def _compute(self) -> torch.Tensor:
-        expansion = self.expansion
-        if expansion.computed is None:
-            expansion.computed = _expand(expansion.module, expansion.latent, expansion.rope)
-        return expansion.computed[self.which]
-
-
-def has_latent(module: torch.nn.Module) -> bool:
-    return hasattr(type(module), "expand_kv") and all(
-        hasattr(module, name) for name in ("kv_b_proj", *_SIZES)
-    )
+def serve(call: Call) -> torch.Tensor:
+    if (expansion := expansion_behind(call)) is None or call.sinks is not None:
+        return dense.serve(call)
+    call.check_support()
+    ranges, update = call.key_ranges(), update_behind(expansion.latent, expansion.rope)
+    attn: MLAAttention = call.attention(MLASpec, spec_fields(call, expansion), update)
+    pages = update.pages_for(attn, expansion.latent, expansion.rope) if update else None
+    kv, pool = (None, pages.pool) if pages else (expansion.packed(), None)
+    attend = functools.partial(attn, packed(call.q), kv, cache=pool, up_proj=expansion.up_proj)
+    out = call.attend_parts(attend, ranges.batches(attn.spec, pages.table if pages else call.v.shape[2]))
+    return call.result(out, ranges.fully_masked, expansion.mean_value)
 
 
-def _expand(module: Any, latent: torch.Tensor, rope: torch.Tensor) -> Any:
-    return type(module).expand_kv(module, concrete(latent), concrete(rope))
+def expansion_behind(call: Call) -> Expansion | None:
+    """The expansion that gives the call's keys and values, if attnmux can do without computing it."""
+    expansion = Expansion.behind(call.k, call.v)
+    fits = expansion and call.k.shape[1] == call.q.shape[1] and call.keywords.get("softcap") is None
+    return expansion if fits else None
+
+
+def spec_fields(call: Call, expansion: Expansion) -> dict[str, Any]:
+    (_, heads, _, value_dim), rope_dim = call.v.shape, expansion.rope.shape[3]
+    return {
+        "heads": heads,
+        "latent_dim": expansion.latent.shape[3],
+        "rope_dim": rope_dim,
+        "nope_dim": call.q.shape[3] - rope_dim,
+        "value_dim": value_dim,
+        "scale": call.scale,
+        "dtype": call.q.dtype,
+    }
 
 
 @torch.compiler.disable
-def expand_kv(module: Any, latent: torch.Tensor, rope: torch.Tensor) -> Any:
-    layer, projection = layer_of(module), module.kv_b_proj
-    if layer is None or (torch.is_grad_enabled() and _needs_gradients(projection, latent, rope)):
-        return _expand(module, latent, rope)
-    if (obstacle := _obstacle(module, latent, rope)) is not None:
-        layer.notes[f"not absorbed: {obstacle}"] = None
-        return _expand(module, latent, rope)
-    expansion = Expansion(module, latent, rope, projection.weight)
+def expand_kv(module: Any, latent: torch.Tensor, rope: torch.Tensor) -> Sequence[torch.Tensor]:
+    """The patch of the module's method. It returns real tensors where the weight alone would not do."""
+    layer, expansion = layer_of(module), Expansion(module, latent, rope)
+    inputs = (latent, rope, *module.kv_b_proj.parameters()) if torch.is_grad_enabled() else ()
+    if layer is None or any(x.requires_grad for x in inputs):
+        return expansion.compute()
+    if (reason := _reason_to_expand(module, latent, rope)) is not None:
+        layer.notes[f"not absorbed: {reason}"] = None
+        return expansion.compute()
     (rows, _, keys, rope_dim), nope_dim, value_dim = rope.shape, module.qk_nope_head_dim, module.v_head_dim
-    heads = projection.out_features // (nope_dim + value_dim)
-    pair = []
-    for which, dim in enumerate((nope_dim + rope_dim, value_dim)):
-        states = Expanded._shell((rows, heads, keys, dim), latent.dtype, latent.device)
-        states.expansion, states.which = expansion, which
-        pair.append(states)
-    return tuple(pair)
+    heads = module.kv_b_proj.out_features // (nope_dim + value_dim)
+    return tuple(
+        LazyKV.create((rows, heads, keys, dim), latent.dtype, latent.device, source=expansion, which=which)
+        for which, dim in enumerate((nope_dim + rope_dim, value_dim))
+    )
 
 
-def _needs_gradients(projection: torch.nn.Module, *tensors: torch.Tensor) -> bool:
-    return any(x.requires_grad for x in (*tensors, *projection.parameters()))
-
-
-def _obstacle(module: Any, latent: torch.Tensor, rope: torch.Tensor) -> str | None:
-    """Why reading the projection's weight could give something else than calling it."""
+def _reason_to_expand(module: Any, latent: torch.Tensor, rope: torch.Tensor) -> str | None:
+    """Why using the projection's weight could give another result than calling the projection."""
     projection = module.kv_b_proj
     if type(projection) is not torch.nn.Linear or type(projection.weight) is not torch.nn.Parameter:
         return "kv_b_proj is not a plain Linear"
     if projection.bias is not None:
         return "kv_b_proj has a bias"
-    if (
-        projection._forward_hooks
-        or projection._forward_pre_hooks
-        or "forward" in vars(projection)
-        or torch_modules._global_forward_hooks
-        or torch_modules._global_forward_pre_hooks
-    ):
+    has_own_hooks = (
+        projection._forward_hooks or projection._forward_pre_hooks or "forward" in vars(projection)
+    )
+    if has_own_hooks or torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks:
         return "kv_b_proj has hooks"
-    if not latent.dtype is rope.dtype is projection.weight.dtype or torch.is_autocast_enabled(
-        latent.device.type
-    ):
+    is_autocast = torch.is_autocast_enabled(latent.device.type)
+    if is_autocast or not latent.dtype is rope.dtype is projection.weight.dtype:
         return "kv_b_proj works in another dtype than the cache's"
     if latent.dim() != 4 or latent.shape[1] != 1 or rope.shape[:-1] != latent.shape[:-1]:
         return "a latent that is not [batch, 1, length, dim]"
@@ -111,8 +130,8 @@ def _obstacle(module: Any, latent: torch.Tensor, rope: torch.Tensor) -> str | No
 
 
 @functools.cache
-def _expands_as_usual(function: Any) -> bool:
-    """Tries it on a module of two heads, with whole numbers so that nothing is rounded."""
+def _expands_as_usual(function: Function) -> bool:
+    """Try a class's `expand_kv` on a module of two heads, with whole numbers so that nothing is rounded."""
     module = torch.nn.Module()
     vars(module).update(qk_nope_head_dim=2, v_head_dim=3, qk_rope_head_dim=1, kv_lora_rank=4, num_heads=2)
     weight, latent, rope = (
@@ -126,40 +145,3 @@ def _expands_as_usual(function: Any) -> bool:
         return all(map(torch.equal, found, (torch.cat([nope, rope.expand(1, 2, 2, 1)], -1), values)))
     except (AttributeError, RuntimeError, TypeError):
         return False
-
-
-def expansion_behind(call: Call) -> Expansion | None:
-    k, v = call.k, call.v
-    if not isinstance(k, Expanded) or not isinstance(v, Expanded) or (k.which, v.which) != (0, 1):
-        return None
-    intact = k.expansion is v.expansion and k.expansion.computed is None
-    fits = k.shape[1] == call.q.shape[1] and call.keywords.get("softcap") is None
-    return k.expansion if intact and fits else None
-
-
-def fields_of(call: Call, expansion: Expansion) -> dict[str, Any]:
-    _, heads, _, value_dim = call.v.shape
-    rope_dim = expansion.rope.shape[3]
-    return {
-        "heads": heads,
-        "latent_dim": expansion.latent.shape[3],
-        "rope_dim": rope_dim,
-        "nope_dim": call.q.shape[3] - rope_dim,
-        "value_dim": value_dim,
-        "scale": call.scale,
-        "dtype": call.q.dtype,
-    }
-
-
-def serve(call: Call, expansion: Expansion) -> torch.Tensor:
-    visibility, keys = call.visibility(), call.v.shape[2]
-    attn, pages = place(call, expansion.latent, expansion.rope, MLASpec, fields_of(call, expansion))
-    q, kv, pool = call.packed_q, None, None
-    if pages is None:
-        kv, batches = expansion.packed(), visibility.packed_batches(attn.spec, keys)
-    else:
-        pool, batches = pages.pool, visibility.paged_batches(attn.spec, pages.table)
-    out = over_parts(
-        batches, lambda batch, _, lse: attn(q, kv, batch, pool, up_proj=expansion.up_proj, return_lse=lse)
-    )
-    return call.unpacked(out, visibility.blind, expansion.mean_value)

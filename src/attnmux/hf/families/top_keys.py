@@ -1,90 +1,103 @@
-"""The call of attnmux's indexer, from what `indexer` has noted."""
+"""The call of attnmux's indexer, on the inputs that `indexer.py` has recorded from the model's own code."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from attnmux.attention import Indexer
 from attnmux.batch import Batch, with_key_ranges
 from attnmux.errors import SelectionError
-from attnmux.hf.cache.entries import Entries
-from attnmux.hf.cache.page_table import PageTable
+from attnmux.hf.cache.entries import LazyEntries
+from attnmux.hf.cache.pages import PageTable
 from attnmux.hf.lazy import peek
-from attnmux.hf.masks.key_ranges import Flags, Ranges, as_ranges
-from attnmux.hf.state import Layer, Unserved
+from attnmux.hf.masks import Flags, Ranges, as_ranges
+from attnmux.hf.state import LayerState, Unsupported
 from attnmux.specs import IndexerSpec
 
 
-class Scoring(NamedTuple):
-    keys: torch.Tensor  # [rows, keys, dim]
-    q: Any = None  # [rows, queries, heads, dim]
-    weights: Any = None  # [rows, queries, heads]
-    shown: torch.Tensor | None = None  # Broadcasts to [rows, queries, keys].
+class ScoreInputs(NamedTuple):
+    """What an indexer's scores are computed from. The fields are filled in as the model reaches them.
+
+    Attributes:
+        keys: [rows, keys, dim].
+        q: [rows, queries, heads, dim].
+        weights: [rows, queries, heads].
+        visible: A boolean mask that broadcasts to [rows, queries, keys], or None if all keys are visible.
+        hidden_are_infinite: Whether the model gives hidden keys a score of -inf, and not a finite one.
+    """
+
+    keys: torch.Tensor
+    q: torch.Tensor = torch.empty(0)
+    weights: torch.Tensor = torch.empty(0)
+    visible: torch.Tensor | None = None
     hidden_are_infinite: bool = True
 
 
-def top_keys(layer: Layer, module: Any, scoring: Scoring, k: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """[rows, queries, k] indices, and which of them name a hidden key because too few are shown."""
-    q, keys = scoring.q, scoring.keys
+def top_keys(
+    layer: LayerState, module: torch.nn.Module, inputs: ScoreInputs, k: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The [rows, queries, k] indices of the best keys, and which of them are only there to fill up the k.
+
+    As in `torch.topk`, a query that sees fewer than k keys gets hidden ones for the rest.
+    """
+    keys, q, weights, mask, _ = inputs
     (rows, queries, heads, head_dim), count = q.shape, keys.shape[1]
     if not k or not q.numel():
-        return q.new_zeros((rows, queries, k), dtype=torch.long), q.new_zeros(
-            (rows, queries, k), dtype=torch.bool
-        )
-    shown = np.broadcast_to(
-        True if scoring.shown is None else scoring.shown.numpy(force=True), (rows, queries, count)
-    )
-    order, (lo, hi) = _in_one_run(shown)
+        indices = q.new_zeros((rows, queries, k), dtype=torch.long)
+        return indices, indices.bool()
+    visible = np.broadcast_to(True if mask is None else mask.numpy(force=True), (rows, queries, count))
+    order, (lo, hi) = _in_one_run(visible)
     ratio = getattr(module, "compress_rate", 1)
-    # While the context is short, k follows it. Asking for more than there is gives the same keys.
+    # While the context is short, k grows with it. Asking for the final k gives the same keys and one spec.
     topk = max(k, getattr(module, "index_topk", k)) if k == count else k
-    fields = {"heads": heads, "head_dim": head_dim, "topk": topk, "ratio": ratio}
+    fields = {"heads": heads, "head_dim": head_dim, "topk": topk, "ratio": ratio, "dtype": q.dtype}
 
-    # Models score in float32, from queries that were in the cache's dtype.
-    narrow, pages = q.to(keys.dtype), None
-    if isinstance(keys, Entries) and keys.untouched and (narrow is q or torch.equal(narrow.float(), q)):
-        attn = layer.routing.attention(
-            IndexerSpec, q.device, **fields, dtype=keys.dtype, kv_dtype=layer.indexer_kv_dtype
-        )
-        pages, q = keys.pages_for(attn), narrow
-    else:
-        attn = layer.routing.attention(IndexerSpec, q.device, **fields, dtype=q.dtype)
-    packed, pool, table = None, None, None
+    # Models score in float32. We can read the cache's pages if its dtype holds the queries exactly.
+    narrow, paged = q.to(keys.dtype), None
+    if isinstance(keys, LazyEntries) and keys.untouched and (narrow is q or torch.equal(narrow.float(), q)):
+        q, paged = narrow, keys
+        fields |= {"dtype": keys.dtype, "kv_dtype": layer.indexer_kv_dtype}
+    attn: Indexer = layer.model.attention(IndexerSpec, q.device, fields)
+    pages = None if paged is None else paged.pages_for(attn)
     if pages is not None and order is None:
-        pool, table = pages.pool, pages.table
+        packed, pool, table = None, pages.pool, pages.table
     else:
-        packed = peek(keys).to(q.dtype)
-        packed = (packed if order is None else packed[torch.arange(rows)[:, None], order]).flatten(0, 1)
+        dense, pool, table = peek(keys).to(q.dtype), None, None
+        packed = (dense if order is None else dense[torch.arange(rows)[:, None], order]).flatten(0, 1)
 
     batch = _batch(table, lo.tobytes(), hi.tobytes(), rows, count, ratio)
     try:
-        chosen = attn(q.flatten(0, 1), packed, scoring.weights.flatten(0, 1), batch, pool)
+        chosen = attn(q.flatten(0, 1), packed, weights.flatten(0, 1), batch, pool)
     except SelectionError as error:
-        raise Unserved(f"padding or an irregular mask ({error})") from None
+        raise Unsupported(f"padding or an irregular mask ({error})") from None
     layer.record(attn, paged=pages is not None)
     indices = chosen[:, :k].long().unflatten(0, (rows, queries))
-    missing = indices < 0
+    is_filler = indices < 0
     if order is not None:
         indices = order.to(q.device).gather(1, indices.clamp(min=0).flatten(1)).view_as(indices)
-    if missing.any():
-        indices = torch.where(missing, torch.from_numpy(shown.argmin(2)).to(q.device)[..., None], indices)
-    return indices, missing
+    if is_filler.any():
+        indices = torch.where(is_filler, torch.from_numpy(visible.argmin(2)).to(q.device)[..., None], indices)
+    return indices, is_filler
 
 
-def _in_one_run(shown: Flags) -> tuple[torch.Tensor | None, Ranges]:
-    """Each query's range of keys. With padding inside a row, in a new order of the keys that puts it last."""
-    if (ranges := as_ranges(shown)) is not None:
+def _in_one_run(visible: Flags) -> tuple[torch.Tensor | None, Ranges]:
+    """A new order of the keys if padding inside a row has to move to its end, and each query's range."""
+    if (ranges := as_ranges(visible)) is not None:
         return None, ranges
-    order = np.argsort(~shown.any(1), axis=1, kind="stable")
-    if (ranges := as_ranges(np.take_along_axis(shown, order[:, None], 2))) is None:
-        raise Unserved("an indexer's mask that is not one range of keys for each query")
+    order = np.argsort(~visible.any(1), axis=1, kind="stable")
+    if (ranges := as_ranges(np.take_along_axis(visible, order[:, None], 2))) is None:
+        raise Unsupported("an indexer's mask that is not one range of keys for each query")
     return torch.from_numpy(order), ranges
 
 
 @functools.lru_cache(maxsize=8)
 def _batch(table: PageTable | None, starts: bytes, ends: bytes, rows: int, count: int, ratio: int) -> Batch:
-    """Every layer finds its ranges anew, so it is by their values that they share a batch."""
+    """A batch without key ranges if some number of tokens gives these ranges by the spec's own rule.
+
+    The ranges come as bytes, so that layers with equal ranges share the batch and its plan.
+    """
     lo, hi = (np.frombuffer(bounds, np.int64).reshape(rows, -1) for bounds in (starts, ends))
     queries, pages = hi.shape[1], None if table is None else table.pages
     for tokens in range(count * ratio, (count + 1) * ratio):

@@ -18,7 +18,7 @@ NEW_TOKENS = 6
 _tokens = torch.randint(3, 96, (60,), generator=torch.Generator().manual_seed(1)).tolist()
 # The first and the last share four pages. The windows hold 6 tokens.
 PROMPTS = [_tokens[:21], _tokens[21:22], _tokens[22:26], _tokens[26:35], _tokens[:17] + _tokens[40:43]]
-# In 5.19 the attention function does, which is too late for MLA.
+# In transformers 5.19 the attention function updates the cache, which is too late for MLA.
 MODELS_UPDATE_THE_CACHE = hasattr(cache_allocators, "MLACacheAllocator")
 
 
@@ -30,20 +30,20 @@ def no_collection(monkeypatch):
 
 @pytest.fixture
 def computed(monkeypatch):
-    """Each dense mask that is built and each layer's keys that are gathered, with the most new tokens."""
+    """Records each mask that is built and each gathering of keys, with the step's longest query."""
     found = []
 
-    def note(kind, what, group):
-        compute = kind._compute
+    def watch(kind, method, what):
+        compute = getattr(kind, method)
 
-        def noting(self):
-            found.append((what, max(group(self).query_lens)))
+        def watched(self):
+            found.append((what, max(self.group.query_lens)))
             return compute(self)
 
-        monkeypatch.setattr(kind, "_compute", noting)
+        monkeypatch.setattr(kind, method, watched)
 
-    note(step.StepMask, "mask", lambda mask: mask.group)
-    note(step.Stored, "keys", lambda stored: stored.update.group)
+    watch(step.StepMask, "_compute", "mask")
+    watch(step.StepUpdate, "compute", "keys")
     return found
 
 
@@ -63,7 +63,7 @@ def batched(model, prompts=PROMPTS, persistent=False, **changes):
 
 
 def assert_right(results, eager, greedy=True):
-    """Against one forward pass over each whole text, with the model's own eager attention and no cache."""
+    """Compare with one forward pass over each whole text, on eager attention and without a cache."""
     for result in results:
         text = torch.tensor([result.prompt_ids + result.generated_tokens])
         scores = eager(text[:, :-1], use_cache=False).logits[0, -NEW_TOKENS:].float().log_softmax(-1)
@@ -80,7 +80,7 @@ def enabled(name, **options):
     return model, eager
 
 
-def test_the_tokens_are_stocks_with_no_mask_and_no_gathering(computed, monkeypatch):
+def test_the_tokens_are_transformers_own_with_no_mask_and_no_gathering(computed, monkeypatch):
     model = make("llama", "sdpa")
     other = transformers.AutoModelForCausalLM.from_config(model.config).eval()
     other.load_state_dict(model.state_dict())
@@ -89,16 +89,16 @@ def test_the_tokens_are_stocks_with_no_mask_and_no_gathering(computed, monkeypat
     monkeypatch.setattr(step, "Batch", lambda *rows: batches.append(rows) or am.Batch(*rows))
 
     ours, steps = batched(model), len(batches)
-    stock = batched(other)
-    assert [result.generated_tokens for result in ours] == [result.generated_tokens for result in stock]
-    assert [result.logprobs for result in ours] != [result.logprobs for result in stock], "the same bits"
+    theirs = batched(other)
+    assert [result.generated_tokens for result in ours] == [result.generated_tokens for result in theirs]
+    assert [result.logprobs for result in ours] != [result.logprobs for result in theirs], "the same bits"
     assert computed == [] and "paged cache" in hf.explain(model)
     first_pages = [[row[0] for row in table] for _, _, table in batches]
     assert any(len(set(pages)) < len(pages) for pages in first_pages), "no prefix was shared"
     assert sum(sum(lens) for lens, _, _ in batches) < sum(len(prompt) + NEW_TOKENS for prompt in PROMPTS)
 
     hf.disable(model)
-    assert [result.logprobs for result in batched(model)] == [result.logprobs for result in stock]
+    assert [result.logprobs for result in batched(model)] == [result.logprobs for result in theirs]
     assert len(batches) == steps and "init_continuous_batching" not in vars(model)
 
 
@@ -139,9 +139,8 @@ def test_forks_and_a_cache_too_small_for_all():
 def test_keys_that_the_model_changes_are_gathered_but_need_no_mask(computed, monkeypatch):
     monkeypatch.setitem(DECODERS, "diffllama", DECODERS["llama"])
     model, eager = enabled("diffllama")
-    if (
-        not MODELS_UPDATE_THE_CACHE
-    ):  # Each of a layer's two attention calls would overwrite the other's values.
+    if not MODELS_UPDATE_THE_CACHE:
+        # Each of a layer's two attention calls would overwrite the other's values.
         with pytest.raises(am.SelectionError, match="twice"):
             batched(model)
         return

@@ -1,4 +1,4 @@
-"""The paged layers of a DynamicCache behave as the stock ones, and use memory as promised."""
+"""The paged layers of a DynamicCache behave as transformers' own, and use memory as promised."""
 
 import copy
 import operator
@@ -15,9 +15,10 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 import attnmux as am
 from attnmux import hf
+from attnmux.attention.planner import Planner
 from attnmux.cache import PagedCache
-from attnmux.hf.cache.layers import PagedLayer
-from attnmux.hf.cache.pages import Form
+from attnmux.hf.cache.layers import paged_class
+from attnmux.hf.cache.pages import KVMeta
 
 
 def enabled(name):
@@ -53,21 +54,21 @@ def test_beams_share_their_prompts_pages():
 
 
 def test_all_layers_share_one_plan(monkeypatch):
-    plans, plan = [], am.DenseAttention._plan
-    monkeypatch.setattr(am.DenseAttention, "_plan", lambda *args: plans.append(1) or plan(*args))
+    plans, plan = [], Planner._plan
+    monkeypatch.setattr(Planner, "_plan", lambda *args: plans.append(1) or plan(*args))
     generate(enabled("llama"), prompts(), steps=7)
     assert len(plans) == 7
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma2", "deepseek_v32", "deepseek_v4", "qwen3_next"])
 @pytest.mark.parametrize(
-    "then", ["the same model", "stock attention", "another layout", "a copy", "a pickle"]
+    "then", ["the same model", "eager attention", "another layout", "a copy", "a pickle"]
 )
 def test_a_filled_cache_can_be_continued(name, then):
     model, inputs = enabled(name), prompts("none")
     first = generate(model, inputs, steps=4)
     cache = cache_of(first)
-    if then == "stock attention":
+    if then == "eager attention":
         hf.disable(model)
     elif then == "another layout":
         hf.enable(model, layout="NHD", page_size=7, strict=True)
@@ -109,18 +110,18 @@ def test_a_cache_made_without_a_config():
     assert pages_in_use(cache.layers[1]) > 0
 
 
-def paged_twin(stock):
-    layer = PagedLayer.replacing(copy.deepcopy(stock))
+def paged_twin(original):
+    layer = paged_class(type(original)).replacing(copy.deepcopy(original))
     layer.enter_pages(
-        am.build(am.DenseSpec(heads=2, head_dim=4), page_size=3), Form.of(stock.keys, stock.values)
+        am.build(am.DenseSpec(heads=2, head_dim=4), page_size=3), KVMeta.of(original.keys, original.values)
     )
     return layer
 
 
 def test_keys_that_are_first_used_too_late_are_an_error_not_garbage():
-    stock, new = DynamicLayer(), torch.randn(1, 2, 1, 4)
-    stock.update(new, new)
-    layer = paged_twin(stock)
+    original, new = DynamicLayer(), torch.randn(1, 2, 1, 4)
+    original.update(new, new)
+    layer = paged_twin(original)
     keys, _ = layer.update(new, new)
     layer.update(new, new)
     with pytest.raises(am.AttnmuxError, match="after its next update"):
@@ -136,32 +137,32 @@ def outcome(action, layer):
 
 @settings(max_examples=150)
 @given(st.none() | st.integers(2, 9), st.booleans(), st.data())
-def test_any_sequence_of_operations_matches_the_stock_layer(window, record, data):
-    stock = DynamicLayer() if window is None else DynamicSlidingWindowLayer(window)
+def test_any_sequence_of_operations_matches_the_original_layer(window, record, data):
+    original = DynamicLayer() if window is None else DynamicSlidingWindowLayer(window)
     if window and record:
-        stock.activate_past_recording()
-    stock.update(*torch.randn(2, 2, 2, data.draw(st.integers(1, 12)), 4))
-    paged = paged_twin(stock)
+        original.activate_past_recording()
+    original.update(*torch.randn(2, 2, 2, data.draw(st.integers(1, 12)), 4))
+    paged = paged_twin(original)
     for _ in range(data.draw(st.integers(1, 12))):
-        rows, held = stock.keys.shape[0], stock.keys.shape[2]
+        rows, held = original.keys.shape[0], original.keys.shape[2]
         name = data.draw(
             st.sampled_from(["update"] * 3 + ["crop", "reorder_cache", "batch_repeat_interleave"])
         )
         if name == "update":
             new = torch.randn(2, rows, 2, data.draw(st.integers(1, 7)), 4)
-            expected = stock.update(*new)
+            expected = original.update(*new)
             assert all(map(torch.equal, paged.update(*new), expected))
             continue
         argument = {
             # transformers 5.19 takes a positive length; later versions refuse it.
-            "crop": st.integers(-max(held - (window or 1), 0), 0) | st.just(stock.get_seq_length()),
+            "crop": st.integers(-max(held - (window or 1), 0), 0) | st.just(original.get_seq_length()),
             "reorder_cache": st.lists(st.integers(0, rows - 1), min_size=1, max_size=4).map(torch.tensor),
             "batch_repeat_interleave": st.integers(1, 2 if rows < 4 else 1),
         }[name]
         action = operator.methodcaller(name, data.draw(argument))
-        assert outcome(action, paged) == outcome(action, stock)
+        assert outcome(action, paged) == outcome(action, original)
         assert (paged.get_seq_length(), paged.get_mask_sizes(2)) == (
-            stock.get_seq_length(),
-            stock.get_mask_sizes(2),
+            original.get_seq_length(),
+            original.get_mask_sizes(2),
         )
-    assert torch.equal(paged.keys, stock.keys) and torch.equal(paged.values, stock.values)
+    assert torch.equal(paged.keys, original.keys) and torch.equal(paged.values, original.values)

@@ -21,7 +21,7 @@ from small_models import (
 import attnmux as am
 from attnmux import hf
 
-# Of the logits. They lie between what rounding in float32 and what a wrong key would give.
+# These bound the logits' relative error: more than rounding in float32 gives, and less than a wrong key.
 ERRORS = {"int8": (1e-3, 0.05), "fp8": (1e-2, 0.25), "int4": (3e-2, 0.6)}
 V32_ROWS = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "index_head_dim": 128, "index_topk": 32}
 V4_ROWS = {"head_dim": 512, "partial_rotary_factor": 0.125, "index_head_dim": 128, "index_topk": 32}
@@ -50,7 +50,7 @@ def test_the_prompt_and_the_steps_attend_to_what_is_stored(name, changes, kv_dty
     model, inputs = quantised(name, kv_dtype, **changes), prompts()
     actual, expected = forced(model, inputs), forced(make(name, **changes), inputs)
     least, most = ERRORS[kv_dtype]
-    for part in (slice(-21, -9), slice(-9, None)):  # The last row's prompt, and its steps.
+    for part in (slice(-21, -9), slice(-9, None)):  # These are the last row's prompt and its steps.
         assert least < error(actual[part], expected[part]) < most
     explained = hf.explain(model)
     assert f"paged {kv_dtype} cache" in explained and "paged cache" not in explained
@@ -60,14 +60,14 @@ def test_the_prompt_and_the_steps_attend_to_what_is_stored(name, changes, kv_dty
     ("name", "kv_dtype"), [("llama", "int4"), ("gemma2", "int8"), ("deepseek_v3", "fp8")]
 )
 def test_a_step_gives_what_eager_attention_gives_on_the_stored_keys(name, kv_dtype):
-    model, stock, ids = quantised(name, kv_dtype), make(name), prompts("none")["input_ids"]
+    model, eager, ids = quantised(name, kv_dtype), make(name), prompts("none")["input_ids"]
     cache = cache_of(model(ids[:, :-1], use_cache=True))
     earlier = copy.deepcopy(cache)
     actual = model(ids[:, -1:], **with_cache(cache)).logits
     for layer, stored in zip(earlier.layers, cache.layers):
         new = stored.keys[:, :, -1:], stored.values[:, :, -1:]
         layer.update = lambda *args, update=layer.update, new=new, **kwargs: update(*new)
-    assert_same(actual, stock(ids[:, -1:], **with_cache(earlier)).logits)
+    assert_same(actual, eager(ids[:, -1:], **with_cache(earlier)).logits)
 
 
 def test_the_cache_is_smaller_and_a_sliding_layer_keeps_no_room_for_the_prompt():

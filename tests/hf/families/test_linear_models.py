@@ -52,7 +52,7 @@ def test_assisted_decoding():
     check(make("qwen3_next"), lambda model: logits(model, inputs, assistant_model=assistant), HYBRID)
 
 
-def test_the_states_are_the_stock_caches():
+def test_the_states_stay_in_transformers_cache():
     def states(model):
         layer = cache_of(generate(model, prompts(), steps=4)).layers[0]
         return torch.cat([layer.conv_states[0].flatten(), layer.recurrent_states[0].flatten()])
@@ -93,7 +93,7 @@ def test_a_forward_that_other_code_replaced_stays():
     model = make("qwen3_next")
     layer = model.model.layers[0].linear_attn
     layer.forward = functools.partial(
-        lambda stock, *args, **kwargs: 2 * stock(*args, **kwargs), layer.forward
+        lambda original, *args, **kwargs: 2 * original(*args, **kwargs), layer.forward
     )
     check_fallback(model, lambda model: logits(model, prompts(), steps=3), "replaced its forward", close)
 

@@ -20,7 +20,7 @@ from small_models import (
 from attnmux import hf
 from attnmux.attention.dispatch import Dispatch
 from attnmux.cache import LatentCache
-from attnmux.hf.families.indexer import Noted
+from attnmux.hf.families.indexer import LazyScores
 
 INDEXED, PLAIN = {"indexer", "sparse"}, {"sparse"}
 FAMILIES = {
@@ -94,7 +94,7 @@ def test_no_step_gathers_a_cache_or_computes_the_models_scores(name, monkeypatch
     model = make(name)
     hf.enable(model, strict=True, backend="cpu", page_size=4)
     monkeypatch.setattr(LatentCache, "_gather", lambda *_: pytest.fail("a cache was gathered"))
-    monkeypatch.setattr(Noted, "_compute", lambda *_: pytest.fail("the scores were computed"))
+    monkeypatch.setattr(LazyScores, "_compute", lambda *_: pytest.fail("the scores were computed"))
     assert cache_of(generate(model, prompts("none"), steps=12)).get_seq_length() == 32
 
 
@@ -107,7 +107,7 @@ def test_all_layers_share_their_plans(monkeypatch):
     assert len(plans) == 2 * 6
 
 
-def test_other_models_keep_the_stock_cache_layers():
+def test_other_models_keep_transformers_own_cache_layers():
     model = make("deepseek_v4")
     before = list(map(type, transformers.DynamicCache(config=model.config).layers))
     hf.enable(model, strict=True)

@@ -1,0 +1,237 @@
+"""transformers' attention masks, as ranges of keys.
+
+transformers asks `make_mask` for a mask once for each forward pass and kind of layer. It gets a `LazyMask`,
+which keeps only the arguments. The first layer turns those into `KeyRanges` and then into attnmux's batches,
+and the other layers reuse both. No tensor of queries by keys is built for the common masks.
+"""
+
+import functools
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from attnmux.batch import Batch, Integers, with_key_ranges
+from attnmux.hf.cache.pages import PageTable
+from attnmux.hf.compat import build_mask, recognise_mask
+from attnmux.hf.lazy import LazyTensor
+from attnmux.hf.state import Unsupported
+from attnmux.plan import Queries
+from attnmux.plan.masks import clipped, visible_range
+from attnmux.specs import Spec
+
+ARBITRARY_MASK = "an arbitrary mask (a tensor that the caller or the model built)"
+_MAX_RUNS = 64  # Each run of real tokens costs a call, so a mask with more is as bad as an arbitrary one.
+_MASK_ELEMENTS_AT_ONCE = 1 << 22
+
+Ranges = tuple[Integers, Integers]
+Flags = NDArray[np.bool_]
+
+
+@torch.compiler.disable
+def make_mask(
+    batch_size: int, q_length: int, kv_length: int, q_offset: Any = 0, kv_offset: Any = 0, **arguments: Any
+) -> torch.Tensor:
+    """The function that is registered with transformers' `AttentionMaskInterface`."""
+    sizes = {"batch_size": batch_size, "q_length": q_length, "kv_length": kv_length}
+    # A static cache passes its own counter as an offset, and later advances it in place.
+    offsets = {"q_offset": int(q_offset), "kv_offset": int(kv_offset)}
+    return LazyMask.of({"dtype": torch.float32, "device": "cpu"} | arguments | sizes | offsets)
+
+
+class LazyMask(LazyTensor):
+    """To other code this is eager attention's float mask, the one kind that every model accepts.
+
+    Attributes:
+        arguments: What transformers passed to `make_mask`.
+        is_whole: False for a slice of a mask, for which sdpa's `is_causal` is no substitute.
+    """
+
+    arguments: dict[str, Any]
+    is_whole: bool
+
+    @classmethod
+    def of(cls, arguments: dict[str, Any], is_whole: bool = True) -> "LazyMask":
+        shape = (arguments["batch_size"], 1, arguments["q_length"], arguments["kv_length"])
+        device = torch.device(arguments["device"])
+        return cls.create(shape, arguments["dtype"], device, arguments=arguments, is_whole=is_whole)
+
+    @functools.cached_property
+    def key_ranges(self) -> "KeyRanges | str":
+        """The mask as ranges, or else the reason why attnmux cannot serve it."""
+        try:
+            return _with_padding(_from_rule(self.arguments) or _evaluate(self.arguments), self.arguments)
+        except Unsupported as reason:
+            return str(reason)
+
+    def built_for(self, implementation: str) -> torch.Tensor | None:
+        """The mask that "eager" or "sdpa" would have been given. It is built once for all layers."""
+        built: dict[str, torch.Tensor | None] = vars(self).setdefault("_built", {})
+        if implementation not in built:
+            built[implementation] = build_mask(implementation, self.arguments, may_skip=self.is_whole)
+        return built[implementation]
+
+    def _compute(self) -> torch.Tensor:
+        return build_mask("eager", self.arguments)  # type: ignore[no-any-return]
+
+    def _sliced(self, dim: int, part: range) -> "LazyMask | None":
+        if len(part) == self.shape[dim]:
+            return LazyMask.of(self.arguments, self.is_whole)
+        if dim < 2:
+            return None
+        offset, length = ("q_offset", "q_length") if dim == 2 else ("kv_offset", "kv_length")
+        changes = {offset: self.arguments[offset] + part.start, length: len(part)}
+        return LazyMask.of(self.arguments | changes, is_whole=False)
+
+
+@dataclass(frozen=True, eq=False)
+class KeyRanges:
+    """Which keys each query sees. Padding stays in the cache, and the ranges leave it out.
+
+    Attributes:
+        causal: Whether the mask is causal, or None for a mask of an unknown kind. It goes into the spec.
+        window: The sliding window, which goes into the spec too.
+        parts: Pairs (lo, hi) of [rows, queries] arrays. Query [b, i] sees the keys [lo[b, i], hi[b, i]) of
+            each part. There is one part unless padding lies inside a row.
+        spans: For each row, the [start, end) of each run of tokens that see each other, such as an image.
+    """
+
+    causal: bool | None
+    window: int | None
+    parts: list[Ranges]
+    kv_length: int
+    spans: list[Integers] | None = None
+    _batches: dict[object, list[Batch]] = field(default_factory=dict)
+
+    @functools.cached_property
+    def fully_masked(self) -> torch.Tensor | None:
+        """[rows, queries]: true for a query that sees no key. It is None if there is no such query."""
+        sees_nothing = np.all([hi == 0 for _, hi in self.parts], axis=0)
+        return torch.from_numpy(sees_nothing) if sees_nothing.any() else None
+
+    @functools.cached_property
+    def real_keys(self) -> torch.Tensor:
+        """[rows, keys]: false for padding."""
+        keys = np.arange(self.kv_length)
+        firsts = [np.where(hi, lo, self.kv_length).min(1, keepdims=True) for lo, hi in self.parts]
+        ends = [hi.max(1, keepdims=True) for _, hi in self.parts]
+        return torch.from_numpy(np.any([(a <= keys) & (keys < b) for a, b in zip(firsts, ends)], axis=0))
+
+    def batches(self, spec: Spec, where: PageTable | int) -> list[Batch]:
+        """A batch for each part. If the spec's own mask says the same, the one batch carries no ranges.
+
+        `where` is the page table in which the keys are the last `kv_length` of each row. For keys without
+        pages it is a number, the pitch, such that row b starts at key b * pitch.
+        """
+        causal, window = getattr(spec, "causal", True), getattr(spec, "window", None)
+        key = where, causal, window, (reads_spans := spec.family == "neo")
+        if key in self._batches:
+            return self._batches[key]
+        rows, queries = self.parts[0][0].shape
+        if isinstance(where, PageTable):
+            kv_lens, pages, first = np.full(rows, where.length), where.pages, where.length - self.kv_length
+        else:
+            kv_lens, pages, first = np.full(rows, where), None, 0
+            kv_lens[-1] = self.kv_length
+        spans = [row + first for row in self.spans] if self.spans and reads_spans else None
+        batch = Batch(np.full(rows, queries), kv_lens, pages, spans=spans)
+        parts = [clipped(lo + first, hi + first, 0, kv_lens[:, None]) for lo, hi in self.parts]
+        flat = [(lo.ravel(), hi.ravel()) for lo, hi in parts]
+        by_spec = Queries(batch).keys_seen(causal, window, spans=reads_spans) if len(flat) == 1 else None
+        agrees = by_spec is not None and all(map(np.array_equal, flat[0], by_spec))
+        self._batches[key] = [batch] if agrees else [with_key_ranges(batch, lo, hi) for lo, hi in flat]
+        return self._batches[key]
+
+
+@functools.lru_cache(maxsize=8)
+def without_mask(rows: int, queries: int, keys: int, causal: bool) -> KeyRanges:
+    positions = np.broadcast_to(np.arange(keys - queries, keys), (rows, queries))
+    return KeyRanges(causal, None, [visible_range(positions, keys, causal, None, None)], keys)
+
+
+def _from_rule(arguments: dict[str, Any]) -> KeyRanges | None:
+    """The ranges before padding, by arithmetic alone, if the mask function is a common one."""
+    if (rule := recognise_mask(arguments.get("mask_function"))) is None:
+        return None
+    rows, queries, keys = arguments["batch_size"], arguments["q_length"], arguments["kv_length"]
+    first_key = arguments["kv_offset"]
+    first_query = arguments["q_offset"] - first_key
+    positions = np.broadcast_to(np.arange(queries) + first_query, (rows, queries))
+    lo, hi = visible_range(positions, keys, rule.causal, rule.window, None)
+    if rule.blocks is None:
+        return KeyRanges(rule.causal, rule.window, [(lo, hi)], keys)
+
+    blocks = rule.blocks.numpy(force=True)[:rows, first_key : first_key + keys]
+    if blocks.shape != (rows, keys) or not 0 <= first_query <= keys - queries:
+        return None
+    spans = []
+    for row, numbers in enumerate(blocks):
+        edges = np.flatnonzero(np.diff(numbers, prepend=-1, append=-1))
+        pairs = np.stack([edges[:-1], edges[1:]], axis=1)[numbers[edges[:-1]] >= 0]
+        if len(np.unique(numbers[pairs[:, 0]])) < len(pairs):
+            return None  # A block that lies in several pieces is no span.
+        spans.append(pairs)
+        for start, end in pairs[pairs[:, 1] > first_query].tolist():
+            inside = slice(max(start - first_query, 0), end - first_query)
+            hi[row, inside] = end
+            if not rule.window_cuts_blocks:
+                lo[row, inside] = np.minimum(lo[row, inside], start)
+    return KeyRanges(True, rule.window, [(lo, hi)], keys, spans)
+
+
+def _evaluate(arguments: dict[str, Any]) -> KeyRanges:
+    """The ranges before padding for any other mask function, such as that of chunks or of packed sequences.
+
+    transformers builds the boolean mask for some queries at a time, which bounds the memory.
+    """
+    queries, keys = arguments["q_length"], arguments["kv_length"]
+    step = max(_MASK_ELEMENTS_AT_ONCE // (arguments["batch_size"] * keys), 1)
+    tiles = []
+    for first in range(0, queries, step):
+        tile = {"q_offset": arguments["q_offset"] + first, "q_length": min(step, queries - first)}
+        mask = build_mask("sdpa", arguments | tile | {"attention_mask": None})
+        if mask is None or (ranges := as_ranges(mask[:, 0].numpy(force=True))) is None:
+            raise Unsupported("a mask that is not one range of keys for each query")
+        tiles.append(ranges)
+    lo, hi = np.concatenate(tiles, axis=-1)
+    return KeyRanges(None, None, [(lo, hi)], keys)
+
+
+def _with_padding(whole: KeyRanges, arguments: dict[str, Any]) -> KeyRanges:
+    """Cut the ranges into parts: the first part is each row's first run of real tokens, and so on."""
+    if (padding := arguments.get("attention_mask")) is None:
+        return whole
+    if padding.dim() != 2 or len(padding) not in (1, arguments["batch_size"]):
+        raise Unsupported(f"a padding mask of shape {list(padding.shape)}")
+    first_key = arguments["kv_offset"]
+    real = padding[:, first_key : first_key + whole.kv_length].numpy(force=True)
+    framed = np.zeros((len(real), real.shape[1] + 2), bool)
+    framed[:, 1:-1] = real
+    edges = [np.flatnonzero(row) for row in framed[:, 1:] != framed[:, :-1]]
+    if (count := max(2, *map(len, edges))) > 2 * _MAX_RUNS:
+        raise Unsupported(f"a padding mask with more than {_MAX_RUNS} separate runs of tokens in a row")
+    bounds = np.zeros((len(real), count), np.int64)
+    for row, found in zip(bounds, edges):
+        row[: len(found)] = found
+    parts = [clipped(*whole.parts[0], bounds[:, i, None], bounds[:, i + 1, None]) for i in range(0, count, 2)]
+    return KeyRanges(whole.causal, whole.window, parts, whole.kv_length, whole.spans)
+
+
+def as_ranges(visible: Flags) -> Ranges | None:
+    """The bounds of the true values along the last axis, or None unless they are one run everywhere."""
+    lo, count = visible.argmax(-1), np.count_nonzero(visible, axis=-1)
+    if ((count > 0) & (lo + count != visible.shape[-1] - visible[..., ::-1].argmax(-1))).any():
+        return None
+    return lo, lo + count
+
+
+def as_boolean(mask: torch.Tensor) -> torch.Tensor | None:
+    """True where a real mask tensor lets a key through. The result is None if the mask also holds a bias."""
+    if mask.dtype is torch.bool:
+        return mask
+    if not mask.is_floating_point() or mask.requires_grad:
+        return None
+    visible = mask == 0
+    return visible if bool((visible | (mask <= torch.finfo(mask.dtype).min)).all()) else None

@@ -1,1 +1,0 @@
-"""transformers' masks, as ranges of keys."""
