@@ -1,6 +1,6 @@
-"""What test_ranks.py runs on each rank. A process costs seconds, so one launch makes all the checks.
+"""What test_ranks.py runs on each rank. Starting a process takes seconds, so one launch runs every `check_*`.
 
-Every rank seeds alike, and so draws the same cases.
+Every rank has the same seeds, and so draws the same random cases.
 """
 
 import contextlib
@@ -26,6 +26,7 @@ import attnmux as am
 from attnmux.backends import registry
 from attnmux.distributed import RankError, Ranks, merging
 from attnmux.handoff import schema
+from attnmux.specs import SCORE_MODIFIERS
 
 ROOT = Path(__file__).parents[2]
 PLAIN = am.DenseSpec(heads=8, kv_heads=2, head_dim=16)
@@ -36,7 +37,7 @@ def plain(**fields):
     return dataclasses.replace(PLAIN, **fields)
 
 
-def everyones(tensor):
+def all_gather(tensor):
     gathered = [torch.empty_like(tensor) for _ in range(dist.get_world_size())]
     dist.all_gather(gathered, tensor.contiguous())
     return gathered
@@ -63,12 +64,12 @@ def check_tensor_parallel(ranks):
             batch = am.Batch([new], [length], [[0]], slots=[0], spans=[[(2, 6)]])
             out = ours(**shard.take(**inputs), batch=batch, **caches[0])
             oracle.assert_close(
-                torch.cat(everyones(out), 1), whole(**inputs, batch=batch, **caches[1]).double()
+                torch.cat(all_gather(out), 1), whole(**inputs, batch=batch, **caches[1]).double()
             )
 
 
 def compare_spread(ranks, spec, backend, page_size, steps):
-    """Three sequences grow by each row of `steps`. The reference computes in float64."""
+    """Compare with the float64 reference in one process. Each step gives the new tokens of 3 sequences."""
     spread = ranks.spread(spec, backend=backend, page_size=page_size, strict=True)
     alone, calibration = am.build(spec, backend="reference", page_size=page_size), random_calibration(spec)
     table, pages, _ = oracle.shuffled_pages([sum(column) for column in zip(*steps)], page_size)
@@ -98,7 +99,7 @@ def compare_spread(ranks, spec, backend, page_size, steps):
         torch.empty_like(out),
     )
     assert spread(**reading, batch=batch, cache=share, out=again) is again and again.equal(out)
-    assert all(theirs.equal(out) for theirs in everyones(out))
+    assert all(theirs.equal(out) for theirs in all_gather(out))
 
 
 def check_context_parallel(ranks):
@@ -119,7 +120,7 @@ def check_context_parallel(ranks):
         fields |= {name: random.randint(1, 20) for name in ("window", "chunk") if name in fields}
         spec = plain(**fields, causal="alibi" in fields or random.random() < 0.7)
         backend, page_size = random.choice(["cpu", "sdpa", "reference"]), random.choice([1, 3]) * ranks.size
-        with mock.patch.object(merging, "_MOST_BYTES_AT_ONCE", random.choice([0, 1 << 20])):
+        with mock.patch.object(merging, "_MAX_BYTES_SENT_WHOLE", random.choice([0, 1 << 20])):
             steps = [random.choices([0, 1, 1, 2, 5, 19], k=3) for _ in range(3)]
             compare_spread(
                 ranks, spec if random.random() < 0.8 else MLA, backend, page_size, [*steps, (1, 2, 1)]
@@ -164,7 +165,7 @@ def check_memory_and_traffic(ranks):
     for new, length in [(5, 5), *((1, n) for n in range(6, 12)), (1000, 1011), (1, 1012), (1, 1013)]:
         with sent_bytes() as sizes:
             attn(**random_tokens(PLAIN, new), batch=am.Batch([new], [length], [range(17)]), cache=cache)
-        held = torch.stack(everyones(cache.k.count_nonzero())) // (PLAIN.kv_heads * PLAIN.head_dim)
+        held = torch.stack(all_gather(cache.k.count_nonzero())) // (PLAIN.kv_heads * PLAIN.head_dim)
         assert held.sum() == length and held.max() - held.min() <= 1
         if new == 1:
             traffic.add(sum(sizes))
@@ -195,22 +196,22 @@ def check_handing_over(ranks):
         ranks.receive(ranks.rank - 1)
 
 
-def check_agreement(ranks):
-    odd, rest = ranks.rank == 1, "rank 0" if ranks.size == 2 else "ranks 0, 2, 3"
+def check_consistency(ranks):
+    differs, rest = ranks.rank == 1, "rank 0" if ranks.size == 2 else "ranks 0, 2, 3"
     for call, difference, message in [
         (ranks.build, {"spec": plain(window=4)}, f"window is None on {rest} but 4 on rank 1"),
         (ranks.build, {"backend": "decode=sdpa"}, f"the decode backend is cpu on {rest} but sdpa on rank 1"),
         (ranks.build, {"layout": "NHD"}, "the layout is HND on .* but NHD on rank 1"),
         (ranks.spread, {"page_size": 8}, r"the page size is \d+ on .* but 8 on rank 1"),
         (ranks.shard, {"spec": plain(kv_heads=1)}, "kv_heads is 2 on .* but 1 on rank 1"),
-        (ranks.spread if odd else ranks.build, {}, "the call is build on .* but spread on rank 1"),
+        (ranks.spread if differs else ranks.build, {}, "the call is build on .* but spread on rank 1"),
     ]:
         with pytest.raises(RankError, match=message):
-            call(**{"spec": PLAIN} | (difference if odd else {}))
+            call(**{"spec": PLAIN} | (difference if differs else {}))
     with pytest.raises(
-        am.SelectionError if odd else RankError, match="absent" if odd else "rank 1: .*absent"
+        am.SelectionError if differs else RankError, match="absent" if differs else "rank 1: .*absent"
     ):
-        ranks.build(PLAIN, backend="absent" if odd else "cpu", strict=True)
+        ranks.build(PLAIN, backend="absent" if differs else "cpu", strict=True)
 
     attn, tokens = ranks.spread(PLAIN), random_tokens(PLAIN, 4)
     cache, batch = attn.new_cache(1), am.Batch([4], [4], [[0]])
@@ -221,8 +222,8 @@ def check_agreement(ranks):
         ({"v": tokens["q"]}, am.InputError, "v must have shape"),
         ({"cache": am.build(PLAIN, page_size=attn.page_size).new_cache(1)}, am.InputError, "page_size"),
     ]:
-        with pytest.raises(error if odd else RankError, match=message):
-            attn(**tokens | {"batch": batch, "cache": cache} | (difference if odd else {}))
+        with pytest.raises(error if differs else RankError, match=message):
+            attn(**tokens | {"batch": batch, "cache": cache} | (difference if differs else {}))
     assert not cache.k.any() and attn(**tokens, batch=batch, cache=cache).any()
     assert not len(attn(**random_tokens(PLAIN, 0), batch=am.Batch([0], [4], [[0]]), cache=cache))
     with mock.patch.object(torch.Tensor, "is_cpu", False):  # Messages go in one batch, as for NCCL.
@@ -247,6 +248,31 @@ def check_refusals(ranks):
     ]:
         with pytest.raises(am.InputError, match=message):
             mistake()
+
+
+def check_that_no_modifier_is_dropped(ranks):
+    attn, tokens = ranks.spread(PLAIN), random_tokens(PLAIN, 1)
+    arguments = tokens | {"batch": am.Batch([1], [1], [[0]]), "cache": attn.new_cache(1)}
+    with pytest.raises(TypeError, match="unexpected keyword argument 'gains'"):
+        attn(**arguments, gains=torch.ones(8))
+    later = plain()
+    vars(later)["gain"] = True
+    with mock.patch.dict(SCORE_MODIFIERS, gains="gain"):
+        with pytest.raises(am.InputError, match="context parallel does not serve gain"):
+            ranks.spread(later)
+        with pytest.raises(am.InputError, match="gains must not be passed"):
+            attn(**arguments, gains=torch.ones(8))
+    assert not arguments["cache"].k.any()
+
+
+def check_that_bad_inputs_write_nothing(ranks):
+    for spec, mistakes in [(PLAIN, ["q", "k", "out"]), (MLA, ["q", "kv", "up_proj", "out"])]:
+        attn, inputs = ranks.spread(spec), random_tokens(spec, 4) | random_weights(spec)
+        cache = attn.new_cache(1)
+        for name in mistakes:
+            with pytest.raises(am.InputError, match=f"^{name} must have shape"):
+                attn(**inputs | {name: torch.ones(3)}, batch=am.Batch([4], [4], [[0]]), cache=cache)
+        assert not (cache.kv if spec is MLA else cache.k).any()
 
 
 def check_groups(ranks):
@@ -279,18 +305,18 @@ def check_a_stalled_rank(ranks):
         timed_out = "no answer in 0.5 seconds" in str(caught.value)  # The first to give up hangs up on all.
         with pytest.raises(RankError, match="out of step since an earlier error"):
             impatient.receive(last)
-    assert any(everyones(torch.tensor([timed_out])))
+    assert any(all_gather(torch.tensor([timed_out])))
     if ranks.rank == last:
         with pytest.raises(RankError, match="the connection is lost"):
             Ranks(group).build(PLAIN)
 
 
 def check_a_dead_rank(ranks):
-    """It dies between agreeing and sending its part, with status 0, or torchrun would end the others."""
+    """Rank 0 dies just before it sends its result. Its status is 0, or torchrun would end the others."""
     attn = ranks.spread(PLAIN)
     if ranks.rank == 0:
         print("every check passed", flush=True)
-        merging._as_rows = lambda *_: os._exit(0)
+        merging._pack = lambda *_: os._exit(0)
     with pytest.raises(RankError, match=r"cannot reach rank \d: the connection is lost"):
         attn(**random_tokens(PLAIN, 1), batch=am.Batch([1], [1], [[0]]), cache=attn.new_cache(1))
     with pytest.raises(RankError, match="cannot reach rank 0: the connection is lost"):

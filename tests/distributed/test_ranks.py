@@ -1,4 +1,4 @@
-"""Shards in one process, and everything in real ones: torchrun starts on_ranks.py, on loopback only."""
+"""`Shard` is tested in this process, and the rest on real ranks: torchrun starts on_ranks.py on loopback."""
 
 import os
 import signal

@@ -24,7 +24,7 @@ SPECS = {
 
 
 def wave(*shape):
-    """What each cache of the sample was given."""
+    """The values that were written to each cache of the sample file."""
     return torch.arange(math.prod(shape), dtype=torch.float64).mul(0.7).sin().view(shape)
 
 
@@ -34,7 +34,7 @@ def opened(path):
 
 
 def decoded(tensors, name, spec):
-    """By the words of docs/export.md alone."""
+    """Decode a tensor of the file by the description in docs/export.md, with no code of the library."""
     x, kv_dtype = tensors[name], spec.get("kv_dtype", "auto")
     offset = tensors.get(f"{name}.offset", 0)
 
@@ -65,12 +65,12 @@ def decoded(tensors, name, spec):
 
 
 def in_cache(layer, name, keys):
-    """The values that attention reads."""
+    """The values that attention would read from the layer's cache."""
     if name == "state":
         return layer.cache.state[layer.slot]
     size = layer.attn.page_size
-    places = torch.tensor([layer.pages[j // size] * size + j % size for j in keys])
-    found = (layer.entries if name == "entries" else layer.cache)._gather(places)
+    locations = torch.tensor([layer.pages[j // size] * size + j % size for j in keys])
+    found = (layer.entries if name == "entries" else layer.cache)._gather(locations)
     return found["kv".index(name)] if isinstance(found, tuple) else found
 
 
@@ -129,7 +129,7 @@ def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
 
 
 def rewritten(last_layer=None, spec=None, tensors=None, **changes):
-    """The sample with changes, and a checksum that fits them."""
+    """The bytes of the sample file with these changes, and with a checksum that fits them."""
     metadata, stored = opened(VERSION_1)
     layers = json.loads(metadata["layers"])
     layers[-1] |= last_layer or {}

@@ -29,7 +29,7 @@ EVERY_KIND = [
 
 
 def _shapes(spec):
-    """Of one token's inputs."""
+    """The shape of one token in each input of the spec's call."""
     if isinstance(spec, am.DenseSpec | am.VisionSpec):
         kv = spec.kv_heads
         return {"q": (spec.heads, spec.head_dim), "k": (kv, spec.head_dim), "v": (kv, spec.value_dim)}
@@ -67,7 +67,7 @@ def random_weights(spec):
 
 
 def random_calibration(spec):
-    """Keywords for new_cache."""
+    """Random scales and key offsets, as keywords for `new_cache`, where the spec's cache takes any."""
     if isinstance(spec, am.MLASpec) and spec.kv_dtype == "fp8":
         return {"k_scale": 0.3}
     if not isinstance(spec, am.DenseSpec) or spec.kv_dtype == "auto":
@@ -83,7 +83,10 @@ def bits(tensor):
 
 
 class Layer:
-    """One sequence of up to `capacity` tokens, on shuffled pages. Its storage starts as noise."""
+    """An attention and its cache, for one sequence of up to `capacity` tokens.
+
+    The pages are shuffled and start as noise, so that a read of the wrong place shows.
+    """
 
     def __init__(self, spec, capacity, calibration=None, **options):
         self.spec, self.attn = spec, am.build(spec, **options)
@@ -99,7 +102,7 @@ class Layer:
         return [getattr(cache, name) for cache in caches for name in names if hasattr(cache, name)]
 
     def at(self, kv_len, query_len=0):
-        """(attn, cache, batch, compressed), with the pages behind a window or a chunk freed."""
+        """The layer at this length, as `export` takes it. Pages behind a window or a chunk are -1."""
         position, size = kv_len - query_len, self.attn.page_size
         window, chunk = getattr(self.spec, "window", None), getattr(self.spec, "chunk", None)
         first = max(position - window + 1 if window else 0, position // chunk * chunk if chunk else 0)
@@ -115,7 +118,7 @@ class Layer:
         )
 
     def run(self, tokens, weights, start, end):
-        """The step that adds tokens [start, end). Each token that completes an entry stands for it."""
+        """Run the step that adds the tokens [start, end). An entry is made from its last token alone."""
         attn, cache, batch, *compressed = self.at(end, end - start)
         inputs, ratio = {name: x[start:end] for name, x in tokens.items()}, getattr(self.spec, "ratio", None)
         if isinstance(self.spec, am.IndexerSpec):
@@ -129,7 +132,7 @@ class Layer:
 
 
 class Model:
-    """Layers, and the inputs of one sequence."""
+    """A layer for each spec, with random inputs for one sequence of `length` tokens."""
 
     def __init__(self, specs, length, **options):
         self.specs, self.length = specs, length
@@ -143,7 +146,7 @@ class Model:
         return [layer.run(*inputs, start, end) for layer, inputs in zip(self.layers, self.inputs)]
 
     def start_again(self, exported, **options):
-        """With new caches that fit the export."""
+        """Replace the layers with new ones, whose caches have the export's scales and offsets."""
         self.layers = [
             Layer(spec, self.length, exported.calibration(i), **options) for i, spec in enumerate(self.specs)
         ]

@@ -1,47 +1,51 @@
-"""Making sure that all ranks are about to do the same thing."""
+"""The check that all ranks are about to do the same thing, so that a call succeeds on all or raises on all.
+
+Each rank notes the settings of its call, such as the spec and the lengths. The ranks exchange a digest of
+them, of 16 bytes. Only if the digests differ do they exchange the settings themselves, to say how.
+"""
 
 import contextlib
 import hashlib
 import json
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
-from attnmux.distributed.transport import Peers, RankError, Tag, checked_size, decoded, encoded, named
+from attnmux.distributed.transport import RankError, Tag, Transport, name_ranks
 from attnmux.errors import describe
 from attnmux.specs import Spec
 
-_PROTOCOL = 1  # Of all that ranks send each other, and of how a cache is spread.
-Facts = dict[str, Any]
+_PROTOCOL = 1  # Raise this with any change to what ranks send, or to which rank stores which token.
+Settings = dict[str, object]  # The values are JSON, and the names appear in errors as they are.
 
 
 @contextlib.contextmanager
-def agreement(peers: Peers, call: str) -> Iterator[Facts]:
-    """All ranks leave the block, or all raise: if one's block does, or if the facts that they note differ.
+def consistency_check(transport: Transport, call: str) -> Iterator[Settings]:
+    """Run a block that checks this rank's arguments, and adds to the settings that it is given.
 
-    The ranks stay in step either way. While they agree, each sends 16 bytes.
+    All ranks raise if the block raises on any of them, or if their settings differ. No message is left under
+    way then, so the ranks can go on to another call.
     """
-    facts: Facts = {"attnmux's protocol": _PROTOCOL, "the call": call}
+    settings: Settings = {"attnmux's protocol": _PROTOCOL, "the call": call}
     try:
-        yield facts
+        yield settings
     except Exception as error:
-        with contextlib.suppress(RankError):  # Its own error says more.
-            _everyones(peers, {"error": describe(error)})
+        with contextlib.suppress(RankError):  # This rank's own error says more.
+            _gather_if_different(transport, {"error": describe(error)})
         raise
     except BaseException:
-        with peers.in_step():  # An interrupt must not wait for the others.
+        with transport.fatal_on_error():  # An interrupt must not wait for the other ranks.
             raise
-    if everyones := _everyones(peers, facts):
-        raise RankError(_difference(everyones, call))
+    if by_rank := _gather_if_different(transport, settings):
+        raise RankError(_describe_difference(by_rank, call))
 
 
-def facts_of(spec: Spec) -> Facts:
+def spec_settings(spec: Spec) -> Settings:
     return {"the spec": type(spec).__name__, **vars(spec)}
 
 
 def abridged(values: object) -> str:
-    """Of bounded length, and different for different values."""
+    """The values as text of a bounded length. A digest tells apart those that differ only past the cut."""
     text = str(values)
     return text if len(text) <= 200 else f"{text[:200]}... ({_digest(text.encode()):x})"
 
@@ -50,32 +54,32 @@ def _digest(text: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(text, digest_size=7).digest())
 
 
-def _everyones(peers: Peers, facts: Facts) -> list[Facts] | None:
-    """None if they are all the same."""
-    text = json.dumps(facts).encode()
-    with peers.in_step():
-        summaries = peers.gather(Tag.DIGEST, torch.tensor([len(text), _digest(text)], device="cpu")).tolist()
-        if all(summary == summaries[0] for summary in summaries):
+def _gather_if_different(transport: Transport, settings: Settings) -> list[Settings] | None:
+    """The settings of each rank, or None if they are all the same."""
+    text = json.dumps(settings).encode()
+    with transport.fatal_on_error():
+        ours = torch.tensor([len(text), _digest(text)], device="cpu")
+        digests = transport.all_gather(Tag.DIGEST, ours).tolist()
+        if all(digest == digests[0] for digest in digests):
             return None
-        longest = max(checked_size(size, peer) for peer, (size, _) in enumerate(summaries))
-        texts = peers.gather(Tag.FACTS, encoded(text.ljust(longest)))
-        return [decoded(padded, peer) for peer, padded in enumerate(texts)]
+        return transport.all_gather_json(text, [size for size, _ in digests])
 
 
-def _ranks_by_value(everyones: list[Facts], name: str) -> dict[str, list[int]]:
+def _ranks_by_value(by_rank: list[Settings], name: str) -> dict[str, str]:
+    """Each value that a setting has, with the ranks that have it, as in {"HND": "ranks 0, 2"}."""
     found: dict[str, list[int]] = {}
-    for rank, facts in enumerate(everyones):
-        if name in facts:
-            found.setdefault(str(facts[name]), []).append(rank)
-    return found
+    for rank, settings in enumerate(by_rank):
+        if name in settings:
+            found.setdefault(str(settings[name]), []).append(rank)
+    return {value: name_ranks(ranks) for value, ranks in found.items()}
 
 
-def _difference(everyones: list[Facts], call: str) -> str:
-    if errors := _ranks_by_value(everyones, "error"):
-        return "; ".join(f"{call} failed on {named(ranks)}: {error}" for error, ranks in errors.items())
+def _describe_difference(by_rank: list[Settings], call: str) -> str:
+    if errors := _ranks_by_value(by_rank, "error"):
+        return "; ".join(f"{call} failed on {ranks}: {error}" for error, ranks in errors.items())
     differences = [
-        f"{name} is " + " but ".join(f"{value} on {named(ranks)}" for value, ranks in values.items())
-        for name in dict.fromkeys(name for facts in everyones for name in facts)
-        if len(values := _ranks_by_value(everyones, name)) > 1
+        f"{name} is " + " but ".join(f"{value} on {ranks}" for value, ranks in values.items())
+        for name in dict.fromkeys(name for settings in by_rank for name in settings)
+        if len(values := _ranks_by_value(by_rank, name)) > 1
     ]
     return f"the ranks disagree: {'; '.join(differences)}"

@@ -1,85 +1,114 @@
-"""What the ranks of a group do together."""
+"""`Ranks`: all that the ranks of a group do together."""
 
-from typing import Any, TypeVar, Unpack, overload
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar, Unpack, cast, overload
 
+import torch
 import torch.distributed as dist
 
-from attnmux import attention
-from attnmux.attention import _Device, _Options
-from attnmux.distributed import sending
-from attnmux.distributed.calls import SpreadDense, SpreadMLA
-from attnmux.distributed.consistency import Facts, agreement, facts_of
-from attnmux.distributed.context import local_spec
+from attnmux.attention import Attention, _Device, _Options, build
+from attnmux.distributed.consistency import Settings, consistency_check, spec_settings
+from attnmux.distributed.context import SpreadDense, SpreadMLA, local_spec
 from attnmux.distributed.shard import Shard
-from attnmux.distributed.transport import Peers
-from attnmux.errors import InputError
-from attnmux.handoff import Export
+from attnmux.distributed.transport import RankError, Tag, Transport
+from attnmux.errors import InputError, describe
+from attnmux.handoff import Export, schema
+from attnmux.handoff.layers import checked_index
 from attnmux.options import positive_int
-from attnmux.specs import ConvSpec, DenseSpec, IndexerSpec, LinearSpec, MLASpec, SparseSpec, Spec, VisionSpec
+from attnmux.specs import DenseSpec, MLASpec, Spec
 
 SpecT = TypeVar("SpecT", bound=Spec)
+FunctionT = TypeVar("FunctionT")
+BoundT = TypeVar("BoundT", covariant=True)
+
+
+class _Method(Protocol[BoundT]):
+    """The type of a method which, looked up on an instance, is a function of the type BoundT."""
+
+    def __get__(self, instance: object, owner: type | None = None) -> BoundT: ...
+
+
+def _typed_as(function: FunctionT) -> Callable[[object], _Method[FunctionT]]:
+    """A decorator that leaves a method as it is, and gives type checkers the function's overloads for it."""
+    return lambda method: cast("_Method[FunctionT]", method)
 
 
 class Ranks:
-    """A process group, by default the world, for one thread at a time. Ranks are counted within the group.
+    """The processes of a torch.distributed group, which compute attention together.
 
-    All ranks call `build`, `shard` and `spread` in the same order, and all succeed or all raise. No rank
-    waits for another's message longer than `timeout` seconds.
+    All ranks call `build`, `shard` and `spread` in the same order, and each such call succeeds on all of them
+    or raises on all. `send` and `receive` involve only two ranks. Use it from one thread at a time.
+
+    Args:
+        group: A process group that this process belongs to. The default is the group of all processes. Ranks
+            are always numbered within the group.
+        timeout: How many seconds a rank waits for another's message before it raises `RankError`, at most
+            86400. It must allow for the time that the other takes to build and probe its backends.
+
+    Raises:
+        InputError: If `torch.distributed.init_process_group` has not been called, or an argument is invalid.
+
+    Example:
+        In a script that torchrun starts, after `init_process_group`::
+
+            ranks = Ranks(timeout=60)
+            spec = attnmux.DenseSpec(heads=32, kv_heads=8, head_dim=128)
+            by_heads = ranks.build(ranks.shard(spec).spec)  # Tensor parallel.
+            by_tokens = ranks.spread(spec)  # Context parallel.
     """
 
     def __init__(self, group: "dist.ProcessGroup | None" = None, *, timeout: float = 300) -> None:
-        self._peers = Peers(group, timeout)
+        self._transport = Transport(group, timeout)
 
     @property
     def rank(self) -> int:
-        return self._peers.rank
+        """This process's number within the group, from 0."""
+        return self._transport.rank
 
     @property
     def size(self) -> int:
-        return self._peers.size
+        """The number of ranks in the group."""
+        return self._transport.size
 
-    @overload
-    def build(
-        self, spec: DenseSpec, device: _Device = ..., **options: Unpack[_Options]
-    ) -> attention.DenseAttention: ...
-    @overload
-    def build(
-        self, spec: VisionSpec, device: _Device = ..., **options: Unpack[_Options]
-    ) -> attention.VisionAttention: ...
-    @overload
-    def build(
-        self, spec: MLASpec, device: _Device = ..., **options: Unpack[_Options]
-    ) -> attention.MLAAttention: ...
-    @overload
-    def build(
-        self, spec: SparseSpec, device: _Device = ..., **options: Unpack[_Options]
-    ) -> attention.SparseAttention: ...
-    @overload
-    def build(
-        self, spec: IndexerSpec, device: _Device = ..., **options: Unpack[_Options]
-    ) -> attention.Indexer: ...
-    @overload
-    def build(
-        self, spec: LinearSpec, device: _Device = ..., **options: Unpack[_Options]
-    ) -> attention.LinearAttention: ...
-    @overload
-    def build(
-        self, spec: ConvSpec, device: _Device = ..., **options: Unpack[_Options]
-    ) -> attention.Convolution: ...
-    def build(
-        self, spec: Any, device: _Device = "cpu", **options: Unpack[_Options]
-    ) -> attention.Attention[Any]:
-        """`attnmux.build`, with the same spec, backends, layout and page size on every rank."""
-        with agreement(self._peers, "build") as facts:
-            attn: attention.Attention[Any] = attention.build(spec, device, **options)
-            facts |= facts_of(spec) | _choices(attn, attn.page_size)
+    @_typed_as(build)
+    def build(self, spec: Any, device: _Device = "cpu", **options: Unpack[_Options]) -> Attention[Any]:
+        """Call `attnmux.build` on every rank, and check that all of them have built the same.
+
+        Args:
+            spec: What to compute. It must be the same on every rank.
+            device: This rank's device. Its type must be the same on every rank.
+            **options: `backend`, `layout`, `page_size`, `strict` and `validate`, as for `attnmux.build`.
+
+        Returns:
+            An ordinary attention, whose calls involve no other rank.
+
+        Raises:
+            InputError: If this rank's spec, device or options are invalid.
+            SelectionError: If no backend can serve on this rank, or `strict` forbids the fallback.
+            RankError: If the spec, device type, backends, layout or page size differ between ranks, or if
+                another rank has failed or cannot be reached.
+        """
+        with consistency_check(self._transport, "build") as settings:
+            attn: Attention[Any] = build(spec, device, **options)
+            settings |= spec_settings(spec) | _selection_settings(attn, attn.page_size)
         return attn
 
     def shard(self, spec: SpecT) -> Shard[SpecT]:
-        """Tensor parallel: this rank's heads of a spec that is the same on every rank."""
-        with agreement(self._peers, "shard") as facts:
+        """Tensor parallel: divide a spec's heads between the ranks.
+
+        Args:
+            spec: The whole layer's spec. It must be the same on every rank.
+
+        Returns:
+            This rank's `Shard`, as `Shard(spec, self.rank, self.size)` gives it.
+
+        Raises:
+            InputError: If the spec's heads cannot be divided between this many ranks.
+            RankError: If the spec differs between ranks, or another rank has failed or cannot be reached.
+        """
+        with consistency_check(self._transport, "shard") as settings:
             shard = Shard(spec, self.rank, self.size)
-            facts |= facts_of(spec)
+            settings |= spec_settings(spec)
         return shard
 
     @overload
@@ -89,39 +118,109 @@ class Ranks:
     def spread(
         self, spec: DenseSpec | MLASpec, device: _Device = "cpu", **options: Unpack[_Options]
     ) -> SpreadDense | SpreadMLA:
-        """Context parallel: an attention whose caches hold only this rank's share of each page."""
-        with agreement(self._peers, "spread") as facts:
+        """Context parallel: build an attention whose cache is spread over the ranks, token by token.
+
+        Of n ranks, each stores every nth token of a sequence. In a call, each attends to its own keys, and
+        then the ranks exchange and merge their results.
+
+        Args:
+            spec: A DenseSpec, NeoSpec or MLASpec. It must be the same on every rank.
+            device: This rank's device. Its type must be the same on every rank.
+            **options: As for `attnmux.build`, except that `page_size` counts a page's tokens on all ranks
+                together. It must be a multiple of n, and its default is n times the backend's.
+
+        Returns:
+            An attention that every rank calls like an ordinary one, always with a cache from its
+            `new_cache`. `help(attn)` gives its shapes.
+
+        Raises:
+            InputError: If the spec is of another family, or has ALiBi where a query may see a later key, or
+                if an option is invalid.
+            SelectionError: If no backend can serve, or if the spec has a window, a chunk or spans and the
+                backend lacks the feature "key_ranges".
+            RankError: As for `build`.
+        """
+        transport = self._transport
+        with consistency_check(transport, "spread") as settings:
             if not isinstance(page_size := options.get("page_size"), str | None):
                 if positive_int("page_size", page_size) % self.size:
                     raise InputError(f"page_size ({page_size}) must be a multiple of the {self.size} ranks")
                 options["page_size"] = page_size // self.size
-            local: Any = attention.build(local_spec(spec), device, **options)
-            peers = self._peers
+            local: Any = build(local_spec(spec), device, **options)
             attn = (
-                SpreadMLA(spec, local, peers)
+                SpreadMLA(spec, local, transport)
                 if isinstance(spec, MLASpec)
-                else SpreadDense(spec, local, peers)
+                else SpreadDense(spec, local, transport)
             )
-            facts |= facts_of(spec) | _choices(local, attn.page_size)
+            settings |= spec_settings(spec) | _selection_settings(local, attn.page_size)
         return attn
 
     def send(self, exported: Export, rank: int) -> None:
-        """To a rank that calls `receive`; the others take no part. It returns once all has arrived."""
-        sending.send(self._peers, exported, rank)
+        """Send an export to a rank that calls `receive`, and return once all of it has arrived.
+
+        The receiver first gets the description of the layers, and the tensors only if it accepts that.
+
+        Args:
+            exported: What `attnmux.export`, `Export.load` or `receive` returned.
+            rank: The receiver.
+
+        Raises:
+            InputError: If `exported` is not an Export, or `rank` is not another rank of the group.
+            RankError: If the receiver refuses the export or cannot be reached.
+        """
+        transport, rank = self._transport, self._other(rank)
+        if not isinstance(exported, Export):
+            raise InputError(f"only an attnmux.Export can be sent; got {type(exported).__name__}")
+        device = transport.staging_device()
+        tensors = [exported._tensors[name].to(device) for name in schema.tensor_types(exported._records)]
+        transport.send_json(rank, schema.to_metadata(exported._records))
+        if error := transport.receive_json(rank).get("error"):
+            raise RankError(f"rank {rank} refuses the export: {error}")
+        transport.transfer(Tag.PAYLOAD, {rank: tensors}, {})
+        transport.receive_json(rank)  # This is the receiver's word that all has arrived.
 
     def receive(self, rank: int) -> Export:
-        return sending.receive(self._peers, rank)
+        """Wait for the export that another rank sends with `send`.
+
+        Args:
+            rank: The sender.
+
+        Returns:
+            The export, whose `import_into` writes it into this rank's caches.
+
+        Raises:
+            InputError: If `rank` is not another rank of the group, or the export is damaged or of a newer
+                format.
+            RankError: If the sender cannot be reached, or sends nothing within the timeout.
+        """
+        transport, rank = self._transport, self._other(rank)
+        metadata, device = transport.receive_json(rank), transport.staging_device()
+        try:
+            records = schema.from_metadata(metadata, f"what rank {rank} sends")
+            types = schema.tensor_types(records)
+            tensors = {name: torch.empty(x.shape, dtype=x.dtype, device=device) for name, x in types.items()}
+        except Exception as error:
+            transport.send_json(rank, {"error": describe(error)})
+            raise
+        transport.send_json(rank, {})
+        transport.transfer(Tag.PAYLOAD, {}, {rank: list(tensors.values())})
+        transport.send_json(rank, {})
+        return Export(records, tensors)
+
+    def _other(self, rank: int) -> int:
+        if (rank := checked_index("rank", rank, self.size)) == self.rank:
+            raise InputError(f"rank {rank} is this one")
+        return rank
 
     def __repr__(self) -> str:
         return f"<Ranks: rank {self.rank} of {self.size}>"
 
 
-def _choices(attn: attention.Attention[Any], page_size: int) -> Facts:
-    spec, selection = attn.spec, attn.selection
+def _selection_settings(attn: Attention[Any], page_size: int) -> Settings:
     return {
         "the device": attn._device.type,
-        "the prefill backend": selection.prefill.backend,
-        "the decode backend": selection.decode.backend,
-        **({"the layout": attn.layout} if spec._has_layout else {}),
-        **({"the page size": page_size} if spec._has_pages else {}),
+        "the prefill backend": attn.selection.prefill.backend,
+        "the decode backend": attn.selection.decode.backend,
+        **({"the layout": attn.layout} if attn.spec._has_layout else {}),
+        **({"the page size": page_size} if attn.spec._has_pages else {}),
     }

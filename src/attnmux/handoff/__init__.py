@@ -1,4 +1,8 @@
-"""A sequence's cache, apart from any pages: to send to another rank, or to keep in a file."""
+"""Copying one sequence out of a model's caches and into others, by way of another rank or a file.
+
+`exported` is the public API. `layers` finds the sequence in each layer's cache, as `regions` that read and
+write it. `schema` defines the format, and `files` saves and loads it.
+"""
 
 from attnmux.handoff.exported import Export, export
 

@@ -11,26 +11,50 @@ import torch
 from attnmux.batch import Integers
 from attnmux.errors import InputError
 from attnmux.handoff import files
-from attnmux.handoff.layers import Layer, Located, in_layer, index_of, locate
+from attnmux.handoff.layers import Layer, Located, checked_index, in_layer, locate
 from attnmux.handoff.regions import Tensors
 from attnmux.handoff.schema import Record
 
 
 def export(layers: Sequence[Layer], sequence: int = 0) -> "Export":
-    """A copy of all that later tokens of one of the batch's sequences can see, in every layer.
+    """Copy one sequence out of the caches of a model's layers, so that it can continue elsewhere.
 
-    A layer is (attn, cache, batch), as in a call, and `compressed` after them where it has entries.
+    The copy holds what the sequence's later tokens can see. Pages behind a window or a chunk are not read.
+
+    Args:
+        layers: An `(attn, cache, batch)` for each layer, as in its call. A sparse layer whose spec has a
+            ratio adds its `compressed` as a fourth item. An indexer and a convolution are layers of their
+            own. List a cache that several layers share only once.
+        sequence: The sequence's index in each batch, which gives its `kv_len` and its pages or slot. If it
+            has snapshots, the last of them is copied.
+
+    Returns:
+        An `Export`, whose tensors are on the caches' devices and share no memory with them.
+
+    Raises:
+        InputError: If a cache does not fit its attention, the sequence or one of its pages is missing, or a
+            layer is of the vision family, which has no cache. The message names the layer.
+
+    Example:
+        >>> attn = attnmux.build(attnmux.DenseSpec(heads=8, kv_heads=2, head_dim=64), page_size=16)
+        >>> exported = attnmux.export([(attn, attn.new_cache(2), attnmux.Batch([0], [20], [[0, 1]]))])
+        >>> exported.import_into([(attn, attn.new_cache(8), attnmux.Batch([0], [20], [[5, 2]]))])
+        >>> exported.kv_lens
+        (20,)
     """
     located = locate(layers, sequence)
     with torch.no_grad():
-        parts = [region.read() for layer in located for region in layer.regions]
-    return Export(
-        [layer.record for layer in located], {name: x for part in parts for name, x in part.items()}
-    )
+        tensors = {name: x for layer in located for part in layer.regions for name, x in part.read().items()}
+    return Export([layer.record for layer in located], tensors)
 
 
 class Export:
-    """One sequence's cache, in no layout and no pages. Made by `export`, `load` or `Ranks.receive`."""
+    """One sequence's keys, values and states in all layers of a model, independent of layout and pages.
+
+    `attnmux.export`, `Export.load` and `Ranks.receive` return one; it is not meant to be constructed. It
+    imports into any layout, page size and device, bit for bit. It records the layers' specs but nothing of
+    the weights, so it cannot tell two models of the same shape apart.
+    """
 
     def __init__(self, records: list[Record], tensors: Tensors) -> None:
         self._records, self._tensors = records, tensors
@@ -42,11 +66,24 @@ class Export:
 
     @property
     def nbytes(self) -> int:
+        """The size of its tensors, in bytes."""
         return sum(tensor.nbytes for tensor in self._tensors.values())
 
     def calibration(self, layer: int, device: str | torch.device = "cpu") -> dict[str, torch.Tensor]:
-        """The keywords that give `new_cache` this layer's scales and key offsets, if it has any."""
-        layer = index_of("layer", layer, len(self._records))
+        """Get the fp8 scales and the key offsets that a quantised cache needs to take a layer's import.
+
+        Args:
+            layer: The layer's index in the export.
+            device: The device of the new cache.
+
+        Returns:
+            The keywords for `attn.new_cache(pages, **keywords)`: those of `k_scale`, `v_scale` and `k_sample`
+            that the layer has. For a cache that is not quantised there are none.
+
+        Raises:
+            InputError: If there is no such layer.
+        """
+        layer = checked_index("layer", layer, len(self._records))
         names = {"k.scale": "k_scale", "kv.scale": "k_scale", "v.scale": "v_scale", "k.offset": "k_sample"}
         found = {
             keyword: tensor.to(device, copy=True)
@@ -58,28 +95,58 @@ class Export:
         return found
 
     def import_into(self, layers: Sequence[Layer], sequence: int = 0) -> None:
-        """Write the sequence into these layers' pages and slots: all of it exactly, or nothing."""
+        """Write the sequence into the pages and slots that the batches name.
+
+        Args:
+            layers: An `(attn, cache, batch)` for each layer, in the form and order that `export` was given.
+                The layouts, page sizes and devices may differ from those of the export.
+            sequence: The index in each batch of the row that has the sequence's `kv_len`, and its new pages
+                or slot. Pages behind a window or a chunk are not written, and may be -1.
+
+        Raises:
+            InputError: If a spec, a length, a scale or a key offset is not the export's, or if a page or a
+                slot is missing or named twice. Nothing has been written then, in any layer.
+        """
         located = locate(layers, sequence)
         if len(located) != len(self._records):
             raise InputError(f"the export has {len(self._records)} layers; got {len(located)}")
         for number, (ours, theirs) in enumerate(zip(located, self._records)):
             with in_layer(number):
-                _check_alike(ours.record, theirs)
+                _check_same_layer(ours.record, theirs)
                 for region in ours.regions:
                     region.check(self._tensors)
         _refuse_overlaps(located)
-        with torch.inference_mode():  # In which any tensor can be written.
+        with torch.inference_mode():  # Only in this mode can every kind of tensor be written.
             for layer in located:
                 for region in layer.regions:
                     region.write(self._tensors)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a safetensors file. If that fails, what was at `path` stays."""
+        """Write the export to a safetensors file, which every later release of attnmux can load.
+
+        Args:
+            path: The file to create or replace. Its folder must exist.
+
+        Raises:
+            InputError: If `path` is neither a string nor a path.
+            OSError: If the file cannot be written. Whatever was at `path` then stays as it was.
+        """
         files.save(_path(path), self._records, self._tensors)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
-        """Read and check a whole file, into the CPU's memory."""
+        """Read and check a whole file that `save` has written. Nothing is unpickled.
+
+        Args:
+            path: The file.
+
+        Returns:
+            The export, in the CPU's memory and independent of the file.
+
+        Raises:
+            InputError: If the file is truncated, damaged, not an export, or from a newer attnmux.
+            OSError: If the file is missing or cannot be read.
+        """
         return cls(*files.load(_path(path)))
 
     def __repr__(self) -> str:
@@ -92,7 +159,7 @@ def _path(path: str | os.PathLike[str]) -> Path:
     return Path(path)
 
 
-def _check_alike(ours: Record, theirs: Record) -> None:
+def _check_same_layer(ours: Record, theirs: Record) -> None:
     if ours.kind != theirs.kind:
         raise InputError(f"it is {ours.kind} here and {theirs.kind} in the export")
     here, there = ({**record.fields(), "kv_len": record.kv_len} for record in (ours, theirs))
@@ -103,16 +170,16 @@ def _check_alike(ours: Record, theirs: Record) -> None:
 
 
 def _refuse_overlaps(located: list[Located]) -> None:
+    """Refuse an import that would write a location or a slot twice, within a layer or in a shared cache."""
     written: dict[tuple[torch.device, int], Integers] = {}
     for number, layer in enumerate(located):
         for region in layer.regions:
             if not region.memory.numel():
                 continue
             key = region.memory.device, region.memory.data_ptr()
-            places = written[key] = np.sort(
-                np.concatenate([written.get(key, region.places[:0]), region.places])
-            )
-            if (places[1:] == places[:-1]).any():
+            earlier = written.get(key, region.indices[:0])
+            indices = written[key] = np.sort(np.concatenate([earlier, region.indices]))
+            if (indices[1:] == indices[:-1]).any():
                 raise InputError(
                     f"layer {number}: a page or a slot would be written twice; a page table repeats it, "
                     "or a cache is listed twice"

@@ -1,4 +1,4 @@
-"""An export as a safetensors file."""
+"""Saving an export as a safetensors file, and loading one that may be damaged or foreign."""
 
 import os
 import stat
@@ -19,7 +19,7 @@ _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """A view of a contiguous tensor."""
+    """View a contiguous tensor as a flat one of bytes."""
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
@@ -32,23 +32,23 @@ def _checksum(layers: str, tensors: Tensors) -> str:
 
 
 def save(path: Path, records: list[schema.Record], tensors: Tensors) -> None:
-    """All of it, or nothing and an OSError."""
+    """Write to a temporary file and then rename it, so that a failure leaves `path` as it was."""
     tensors = {name: tensor.cpu() for name, tensor in tensors.items()}
     metadata = schema.to_metadata(records)
     metadata["crc32"] = _checksum(metadata["layers"], tensors)
-    part = path.parent / f".{uuid.uuid4().hex}.part"
+    temporary = path.parent / f".{uuid.uuid4().hex}.part"
     try:
-        part.touch()
-        mode = part.stat().st_mode  # By the umask, which some versions of safetensors ignore.
-        safetensors.torch.save_file(tensors, str(part), metadata)
-        part.chmod(mode)
-        with part.open("r+b") as file:
+        temporary.touch()
+        mode = temporary.stat().st_mode  # It follows the umask, which some versions of safetensors ignore.
+        safetensors.torch.save_file(tensors, str(temporary), metadata)
+        temporary.chmod(mode)
+        with temporary.open("r+b") as file:
             os.fsync(file.fileno())
-        part.replace(path)
+        temporary.replace(path)
     except safetensors.SafetensorError as error:
         raise OSError(f"cannot write {path}: {error}") from error
     finally:
-        part.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def load(path: Path) -> tuple[list[schema.Record], Tensors]:
@@ -67,7 +67,7 @@ def load(path: Path) -> tuple[list[schema.Record], Tensors]:
                         f"{path} is damaged: {name} is {stored.get_dtype()} {stored.get_shape()[:8]}, "
                         f"but its layer has {expected}"
                     )
-            # Copies, since these are views of a file that may change.
+            # These must be copied, since they are views of a file that may change.
             tensors = {name: file.get_tensor(name).clone() for name in types}
     except safetensors.SafetensorError as error:
         raise InputError(f"{path} is truncated or damaged ({describe(error)})") from error
@@ -77,8 +77,8 @@ def load(path: Path) -> tuple[list[schema.Record], Tensors]:
 
 
 def _check_start(path: Path) -> None:
-    status = path.stat()
-    if not stat.S_ISREG(status.st_mode):
+    """Refuse what cannot be an export by its first bytes, before safetensors reads a header of any size."""
+    if not stat.S_ISREG(path.stat().st_mode):
         raise InputError(f"{path} is not a regular file")
     with path.open("rb") as file:
         start = file.read(9)

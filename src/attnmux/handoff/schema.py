@@ -1,5 +1,7 @@
-"""Format 1 of an export, as docs/export.md states it. Every later release must read it, so nothing here
-follows from the specs' classes or the caches' packing.
+"""Format 1 of an export, as docs/export.md states it: each layer's record, and the tensors that it implies.
+
+Every later release must read this format. So the fields and sizes are written out here on purpose, and not
+derived from the specs' classes or the caches' formats, which may change.
 """
 
 import json
@@ -14,11 +16,11 @@ from attnmux.specs import ConvSpec, DenseSpec, IndexerSpec, LinearSpec, MLASpec,
 
 FORMAT, VERSION = "attnmux-export", 1
 MAX_LAYERS = 4096
-GROUP = 32  # Channels that share a step and a base.
+GROUP = 32  # In int8 and int4, this many channels share a step and a base.
 
 _DENSE = "heads head_dim kv_heads value_dim scale causal window chunk softcap alibi sinks dtype kv_dtype"
 _KINDS: dict[str, tuple[type[Spec], str]] = {
-    "neo": (NeoSpec, _DENSE),  # Before the class that it derives from.
+    "neo": (NeoSpec, _DENSE),  # It comes first, because a NeoSpec is a DenseSpec too.
     "dense": (DenseSpec, _DENSE),
     "mla": (MLASpec, "heads latent_dim rope_dim nope_dim value_dim scale dtype kv_dtype"),
     "sparse": (SparseSpec, "heads head_dim value_dim scale topk window ratio sinks dtype kv_dtype"),
@@ -38,7 +40,7 @@ class TensorType(NamedTuple):
 
 @dataclass(frozen=True)
 class Record:
-    """One layer. Its layout and page size only say where the tensors came from."""
+    """The description of one layer. Its layout and page size say only where the tensors came from."""
 
     kind: str
     spec: Spec
@@ -47,21 +49,23 @@ class Record:
     page_size: int | None
 
     def fields(self) -> dict[str, Any]:
+        """The fields of the spec that the format stores."""
         return {name: getattr(self.spec, name) for name in _KINDS[self.kind][1].split()}
 
 
 def kind_of(spec: Spec) -> str:
+    """The format's name for a spec. A spec that its stored fields would not restore is refused."""
     for kind, (spec_type, names) in _KINDS.items():
         if isinstance(spec, spec_type):
-            plain = vars(spec_type(**{name: getattr(spec, name) for name in names.split()}))
-            if lost := [name for name, value in vars(spec).items() if plain.get(name) != value]:
+            restored = vars(spec_type(**{name: getattr(spec, name) for name in names.split()}))
+            if lost := [name for name, value in vars(spec).items() if restored.get(name) != value]:
                 raise InputError(f"format {VERSION} of an export has no place for the spec's {lost[0]}")
             return kind
     raise InputError(f"the {spec.family} family has no cache")
 
 
-def held(spec: Spec, kv_len: int) -> range:
-    """The keys that a query at position `kv_len`, or after it, can see."""
+def exported_keys(spec: Spec, kv_len: int) -> range:
+    """The positions of the keys that a query at `kv_len` or later can see, and so that an export holds."""
     if isinstance(spec, IndexerSpec):
         return range(kv_len // spec.ratio)
     if isinstance(spec, SparseSpec) and spec.ratio and not spec.window:
@@ -72,25 +76,22 @@ def held(spec: Spec, kv_len: int) -> range:
 
 
 def tensor_types(records: list[Record]) -> dict[str, TensorType]:
+    """The name, dtype and shape of each tensor that an export of these layers has, in the order sent."""
     return {
         f"{number}.{name}": tensor_type
         for number, record in enumerate(records)
-        for name, tensor_type in _of_layer(record.spec, record.kv_len).items()
+        for name, tensor_type in _layer_types(record.spec, record.kv_len).items()
     }
 
 
-def state_type(spec: LinearSpec | ConvSpec) -> TensorType:
+def _layer_types(spec: Spec, kv_len: int) -> dict[str, TensorType]:
     if isinstance(spec, LinearSpec):
-        return TensorType(torch.float32, (spec.value_heads, spec.key_dim, spec.value_dim))
-    return TensorType(getattr(torch, spec.dtype), (spec.channels, spec.width - 1))
-
-
-def _of_layer(spec: Spec, kv_len: int) -> dict[str, TensorType]:
-    if isinstance(spec, LinearSpec | ConvSpec):
-        return {"state": state_type(spec)}
-    tokens = len(held(spec, kv_len))
+        return {"state": TensorType(torch.float32, (spec.value_heads, spec.key_dim, spec.value_dim))}
+    if isinstance(spec, ConvSpec):
+        return {"state": TensorType(getattr(torch, spec.dtype), (spec.channels, spec.width - 1))}
+    tokens = len(exported_keys(spec, kv_len))
     if isinstance(spec, DenseSpec):
-        types = _of_heads("k", spec, tokens, spec.head_dim) | _of_heads("v", spec, tokens, spec.value_dim)
+        types = _kv_types("k", spec, tokens, spec.head_dim) | _kv_types("v", spec, tokens, spec.value_dim)
         if spec.kv_dtype != "auto":
             types["k.offset"] = TensorType(torch.float32, (spec.kv_heads, spec.head_dim))
         return types
@@ -104,7 +105,7 @@ def _of_layer(spec: Spec, kv_len: int) -> dict[str, TensorType]:
     return types
 
 
-def _of_heads(name: str, spec: DenseSpec, tokens: int, dim: int) -> dict[str, TensorType]:
+def _kv_types(name: str, spec: DenseSpec, tokens: int, dim: int) -> dict[str, TensorType]:
     rows = (tokens, spec.kv_heads)
     if spec.kv_dtype == "auto":
         return {name: TensorType(getattr(torch, spec.dtype), (*rows, dim))}
@@ -122,7 +123,7 @@ def _row_width(spec: MLASpec | SparseSpec | IndexerSpec) -> int:
         return spec.head_dim
     if isinstance(spec, IndexerSpec):
         return spec.head_dim + 4 * -(-spec.head_dim // 128)
-    return {576: 656, 512: 584}[spec.head_dim]
+    return {576: 656, 512: 584}[spec.head_dim]  # These are the bytes of DeepSeek's rows for V3.2 and V4.
 
 
 def to_metadata(records: list[Record]) -> dict[str, str]:
@@ -130,24 +131,24 @@ def to_metadata(records: list[Record]) -> dict[str, str]:
     return {"format": FORMAT, "version": str(VERSION), "layers": json.dumps(layers, separators=(",", ":"))}
 
 
-def from_metadata(metadata: object, what: str) -> list[Record]:
-    """`what` names the source, for errors."""
+def from_metadata(metadata: object, source: str) -> list[Record]:
+    """Check and parse metadata from a file or another rank, which `source` names in errors."""
     if not isinstance(metadata, dict) or metadata.get("format") != FORMAT:
-        raise InputError(f"{what} is not an attnmux export: its metadata has no format {FORMAT!r}")
+        raise InputError(f"{source} is not an attnmux export: its metadata has no format {FORMAT!r}")
     version = str(metadata.get("version"))[:20]
     if version != str(VERSION):
         if version.isdecimal() and int(version) > VERSION:
             raise InputError(
-                f"{what} is of format version {version}, from a newer attnmux; this one reads {VERSION}"
+                f"{source} is of format version {version}, from a newer attnmux; this one reads {VERSION}"
             )
-        raise InputError(f"{what} is damaged: its format version is {version!r}")
+        raise InputError(f"{source} is damaged: its format version is {version!r}")
     try:
         layers = json.loads(metadata["layers"])
         if not isinstance(layers, list) or not 0 < len(layers) <= MAX_LAYERS:
             raise InputError(f"there must be from 1 to {MAX_LAYERS} layers")
         return [_record(**layer) for layer in layers]
     except (KeyError, TypeError, ValueError, RecursionError) as error:
-        raise InputError(f"{what} is damaged: its list of layers is invalid ({describe(error)})") from error
+        raise InputError(f"{source} is damaged: its list of layers is invalid ({describe(error)})") from error
 
 
 def _record(
