@@ -28,7 +28,7 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 @contextlib.contextmanager
 def engine(model, on_attnmux=True, **options):
-    """In this process, which loads the plugins again as a new one would."""
+    """Start vLLM in this process, after making it load its plugins again as a new process would."""
     for backend in AttentionBackendEnum:
         backend.clear_override()
     selector._cached_get_attn_backend.cache_clear()
@@ -63,7 +63,7 @@ def assert_same_answers(results, expected):
 
 @contextlib.contextmanager
 def kernel_calls():
-    """The spec and the cache of calls of the cpu backend's kernel. A step's later layers may not show."""
+    """Record the spec and the cache of each call of the cpu backend. Fused calls are not recorded."""
     from attnmux.backends.cpu.softmax import CpuSoftmax
 
     calls, attend = [], CpuSoftmax.attend

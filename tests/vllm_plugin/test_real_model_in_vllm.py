@@ -1,4 +1,4 @@
-"""SmolLM2 in the real engine, offline and as a server."""
+"""SmolLM2 in the real vLLM, offline and as a server."""
 
 import os
 import socket

@@ -27,7 +27,7 @@ def saved(folder, name, **changes):
 
 
 def error_of(results, model):
-    """Of the log-probabilities, against one forward pass over each whole text."""
+    """The errors of the log-probabilities, against one forward pass of transformers over each whole text."""
     errors = []
     for result in results:
         text = torch.tensor([*result.prompt_token_ids, *result.outputs[0].token_ids])
@@ -67,7 +67,7 @@ def test_dense_attention_with_chunked_prefill_and_prefix_caching(name, changes, 
 
 
 def test_mla(tmp_path):
-    """Against stock vLLM, whose DeepSeek differs from transformers'. Its kernel has only these widths."""
+    """This compares with stock vLLM, whose DeepSeek differs from transformers' and needs these widths."""
     widths = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 32, "v_head_dim": 16}
     saved(tmp_path, "deepseek_v3", **WIDE | widths | {"initializer_range": 0.1})
     with engine(tmp_path, on_attnmux=False, **SMALL_STEPS) as llm:
@@ -103,17 +103,17 @@ def test_what_is_not_served_stops_the_start(tmp_path):
 
 
 def test_a_compiled_model_with_speculative_decoding(tmp_path, monkeypatch):
-    """Last, because vLLM cannot start another engine in a process whose guesses have loaded numba."""
+    """This comes last, because vLLM cannot start another engine once its n-gram drafts have loaded numba."""
     monkeypatch.setenv("VLLM_CPU_CI_ENV", "1")  # Traces the model, and leaves out inductor's minutes.
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
     model = saved(tmp_path, "llama")
-    guessing = {
+    drafting = {
         "method": "ngram",
         "num_speculative_tokens": 3,
         "prompt_lookup_min": 1,
         "prompt_lookup_max": 2,
     }
-    options = SMALL_STEPS | {"enforce_eager": False, "speculative_config": guessing}
+    options = SMALL_STEPS | {"enforce_eager": False, "speculative_config": drafting}
     with engine(tmp_path, **options) as llm, kernel_calls() as calls:
         results = answers(llm)
     assert calls and error_of(results, model).max() < 1e-3

@@ -1,4 +1,4 @@
-"""The vLLM plugin's switch, which needs no vLLM. tests/vllm_engine has the rest."""
+"""The vLLM plugin's switch, which needs no vLLM. The other tests in this folder need it."""
 
 import importlib
 import subprocess

@@ -1,13 +1,16 @@
-"""The vLLM plugin. vLLM calls `register` in each of its processes, and ATTNMUX_VLLM=1 switches it on."""
+"""The vLLM plugin. vLLM calls `register` in each of its processes, and ATTNMUX_VLLM=1 switches it on.
+
+This module imports neither vLLM nor torch until then. `dense` and `latent` are the attention backends that
+vLLM loads, and `common` is what they share. They use only attnmux's public API, as any engine would.
+"""
 
 from attnmux.errors import SelectionError, warn_fallback
-from attnmux.options import _SWITCHES, one_of, strict_mode, variable
+from attnmux.options import strict_mode, switched_on
 
 __all__: list[str] = []
 
-# The interface of an attention backend changes with every minor release.
-_SUPPORTED = "0.32"
-# The CPU platform takes no backend by a name of its own, so these take the places of vLLM's.
+_SUPPORTED = "0.32"  # vLLM's interface for attention backends changes with every minor release.
+# vLLM's CPU platform cannot be given a backend under a new name, so ours replace its own.
 _BACKENDS = {
     "CPU_ATTN": "attnmux.vllm.dense.DenseBackend",
     "CPU_MLA": "attnmux.vllm.latent.LatentBackend",
@@ -16,12 +19,16 @@ _BACKENDS = {
 
 
 def register() -> None:
-    if not one_of("ATTNMUX_VLLM", variable("ATTNMUX_VLLM") or "0", _SWITCHES):
+    """If ATTNMUX_VLLM is on, put attnmux in the place of vLLM's attention backends for the CPU.
+
+    Where it cannot serve, this gives a FallbackWarning, or with ATTNMUX_STRICT raises SelectionError.
+    """
+    if not switched_on("ATTNMUX_VLLM"):
         return
-    if (obstacle := _obstacle()) is not None:
+    if (reason := _unsupported_reason()) is not None:
         if strict_mode(None):
-            raise SelectionError(f"ATTNMUX_VLLM is set, but {obstacle}")
-        warn_fallback(f"ATTNMUX_VLLM is set, but {obstacle}. vLLM runs on its own attention.")
+            raise SelectionError(f"ATTNMUX_VLLM is set, but {reason}")
+        warn_fallback(f"ATTNMUX_VLLM is set, but {reason}. vLLM runs on its own attention.")
         return
 
     from vllm.logger import init_logger
@@ -35,7 +42,7 @@ def register() -> None:
     )
 
 
-def _obstacle() -> str | None:
+def _unsupported_reason() -> str | None:
     import vllm
 
     if vllm.__version__.split(".")[:2] != _SUPPORTED.split("."):

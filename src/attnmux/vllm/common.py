@@ -1,67 +1,100 @@
-"""What the dense and the latent backend share: a step's batch, the attentions, and the refusals."""
+"""What the dense and the MLA backend share: a step's metadata, and the refusal of what they cannot serve."""
 
-import functools
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import torch
-from vllm.config import get_current_vllm_config
+from vllm.config import VllmConfig, get_current_vllm_config
 from vllm.logger import init_logger
-from vllm.v1.attention.backend import AttentionMetadataBuilder
+from vllm.v1.attention.backend import AttentionMetadataBuilder, CommonAttentionMetadata, MultipleOf
+from vllm.v1.kv_cache_interface import KVCacheSpec
 
-from attnmux.attention import build
-from attnmux.batch import Batch
-from attnmux.errors import SelectionError
-from attnmux.specs import Spec
+from attnmux import Batch, SelectionError
+from attnmux.attention import Attention
 
+AttentionT = TypeVar("AttentionT", bound=Attention[Any])
+_Ranges = list[tuple[int, int]]
 _KV_DTYPES = {"auto": "auto", "fp8": "fp8", "fp8_e4m3": "fp8"}
 
 
 @dataclass
 class Metadata:
-    """One step of the layers that share a block table. vLLM's own code reads or sets all but `batch`."""
+    """One step of the layers that share a block table. vLLM's own code reads or sets all but `batch`.
+
+    Attributes:
+        batch: The step's lengths and block table.
+        causal: Whether a query sees no later key.
+        num_actual_tokens: The number of real tokens. Any rows after them are padding.
+        slot_mapping: Where each new token is stored, which attnmux calls its location.
+        mm_prefix_range: None unless the tokens of an image all see each other. Gemma 4 sets it to None for
+            the layers in which they do not.
+        num_decodes: This and the other two counts stay 0. vLLM's MLA layer would absorb the projection for
+            whatever it is told are decodes, and attnmux makes that choice itself for each sequence.
+    """
 
     batch: Batch
     causal: bool
-    num_actual_tokens: int  # Any rows after these are padding.
+    num_actual_tokens: int
     slot_mapping: torch.Tensor
-    mm_prefix_range: object | None  # None unless images see themselves. Gemma 4 clears it for some layers.
-    # An MLA layer absorbs what it is told are decodes. attnmux makes that choice for each sequence itself.
+    mm_prefix_range: list[_Ranges] | None
     num_decodes: int = 0
     num_decode_tokens: int = 0
     num_prefills: int = 0
 
 
-class Builder(AttentionMetadataBuilder):
+class MetadataBuilder(AttentionMetadataBuilder):
+    """Turns vLLM's description of a step into `Metadata`. The base class's `__init__` is abstract."""
+
     def __init__(
-        self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device
+        self,
+        kv_cache_spec: KVCacheSpec,
+        layer_names: list[str],
+        vllm_config: VllmConfig,
+        device: torch.device,
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
 
-    def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Metadata:
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
+    ) -> Metadata:
         step = common_attn_metadata
         if isinstance(step.causal, torch.Tensor):
             refuse("causal and bidirectional requests in one step")
         spans = _spans(step.mm_req_doc_ranges or {}, step.seq_lens)
         batch = Batch(step.query_start_loc.diff(), step.seq_lens, step.block_table_tensor, spans=spans)
-        return Metadata(batch, step.causal, batch._tokens, step.slot_mapping, spans)
+        return Metadata(batch, step.causal, sum(batch.query_lens), step.slot_mapping, spans)
 
 
-def _spans(ranges: dict[int, list[tuple[int, int]]], kv_lens: torch.Tensor) -> list[list[Any]] | None:
-    """vLLM's ranges include their last token, and list the images of later chunks too."""
-    if not any(ranges.values()):
+def _spans(images: dict[int, _Ranges], kv_lens: torch.Tensor) -> list[_Ranges] | None:
+    """Each sequence's spans. vLLM's ranges include their last token, and list later chunks' images too."""
+    if not any(images.values()):
         return None
     return [
-        [(first, min(last + 1, kv_len)) for first, last in ranges.get(i, ()) if first < kv_len]
+        [(first, min(last + 1, kv_len)) for first, last in images.get(i, ()) if first < kv_len]
         for i, kv_len in enumerate(kv_lens.tolist())
     ]
 
 
-@functools.cache
-def attention(spec: Spec, page_size: int, layout: str | None = None) -> Any:
-    """Layers with one spec share an attention, and so a step's plan."""
-    attn = build(spec, layout=layout, page_size=page_size)  # type: ignore[call-overload]
-    init_logger("vllm.attnmux").info("attnmux: %s", attn.selection._summary())
+class BackendMixin:
+    """What both backends tell vLLM in place of the backends that they derive from."""
+
+    @staticmethod
+    def get_supported_kernel_block_sizes(kv_cache_spec: KVCacheSpec | None = None) -> list[MultipleOf]:
+        return [MultipleOf(16)]
+
+    @classmethod
+    def get_supported_head_sizes(cls) -> list[int]:
+        return []  # To vLLM, this means any size.
+
+    @staticmethod
+    def get_builder_cls() -> type[MetadataBuilder]:
+        return MetadataBuilder
+
+
+def logged(attn: AttentionT) -> AttentionT:
+    """Say in vLLM's log which backends serve a new attention. A selection's repr has that in one line."""
+    summary = repr(attn.selection).removeprefix("<Selection ").removesuffix(">")
+    init_logger("vllm.attnmux").info("attnmux: %s", summary)
     return attn
 
 
@@ -71,22 +104,24 @@ def refuse(what: str) -> NoReturn:
     )
 
 
-def check_engine() -> None:
+def check_supported(kind: str, other_options: dict[str, object]) -> None:
+    """Refuse the engine's settings that attnmux cannot serve, and any option of a layer that it ignores."""
     config = get_current_vllm_config()
     parallel, transfer = config.parallel_config, config.kv_transfer_config
     if transfer is not None and transfer.is_kv_transfer_instance:
-        # vLLM's CPU kernels order a block's bytes in another way, and a peer or a store may hold either.
+        # vLLM's CPU kernels order a block's bytes in another way, and the other end may use either order.
         refuse("a KV connector")
     if parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1:
         refuse("context parallelism")
     if config.model_config.rswa_window is not None:
         refuse("reference sliding window attention")
+    if unknown := [name for name, value in other_options.items() if value is not None]:
+        refuse(f"{kind} with {' and '.join(unknown)}")
 
 
 def kv_dtype_of(cache_dtype: str) -> str:
-    """Called while a layer is made, when torch's default dtype is the model's."""
-    if f"torch.{cache_dtype}" == str(torch.get_default_dtype()):
+    """A spec's `kv_dtype` for vLLM's name. While a layer is made, torch's default dtype is the model's."""
+    dtype = torch.get_default_dtype()
+    if f"torch.{cache_dtype}" == str(dtype):
         return "auto"
-    return _KV_DTYPES.get(cache_dtype) or refuse(
-        f"a cache of {cache_dtype} for a model of {torch.get_default_dtype()}"
-    )
+    return _KV_DTYPES.get(cache_dtype) or refuse(f"a cache of {cache_dtype} for a model of {dtype}")

@@ -1,42 +1,39 @@
-"""vLLM's dense attention: decoders, encoders and cross-attention."""
+"""attnmux as vLLM's backend for dense attention, in decoders, encoders and cross-attention."""
 
+import functools
 from typing import Any
 
 import torch
-from vllm.v1.attention.backend import AttentionImpl, AttentionType, MultipleOf
+from vllm.v1.attention.backend import AttentionImpl, AttentionLayer, AttentionType
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 
-from attnmux.cache import PagedCache
-from attnmux.specs import DenseSpec, NeoSpec
-from attnmux.vllm.common import Builder, Metadata, attention, check_engine, kv_dtype_of, refuse
+from attnmux import DenseAttention, DenseSpec, NeoSpec, PagedCache, build
+from attnmux.vllm.common import BackendMixin, Metadata, check_supported, kv_dtype_of, logged, refuse
 
-_ANY_PAGE_SIZE = 16  # For encoders, which have no cache.
+_ANY_PAGE_SIZE = 16  # An encoder has no cache, so its page size does not matter.
 
 
-class DenseBackend(CPUAttentionBackend):
-    """It keeps vLLM's separate call for the cache update.
+@functools.cache
+def _shared_attention(spec: DenseSpec, page_size: int) -> DenseAttention:
+    """Layers with the same spec share one attention, so that a step is planned once for all of them."""
+    return logged(build(spec, layout="HND", page_size=page_size))
 
-    vLLM reuses a compiled model whichever backend it was compiled with, so both must give one graph.
+
+class DenseBackend(BackendMixin, CPUAttentionBackend):
+    """The replacement of vLLM's CPU_ATTN.
+
+    Like that one, it updates the cache in a call of its own, before `forward`. vLLM reuses a compiled model
+    whichever backend it was compiled with, so both backends must give the same graph.
     """
-
-    @staticmethod
-    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[Any]:
-        return [MultipleOf(16)]
-
-    @classmethod
-    def get_supported_head_sizes(cls) -> list[int]:
-        return []  # Any.
 
     @staticmethod
     def get_impl_cls() -> type["DenseImpl"]:
         return DenseImpl
 
-    @staticmethod
-    def get_builder_cls() -> type[Builder]:
-        return Builder
-
 
 class DenseImpl(AttentionImpl):
+    """One layer's attention. vLLM dictates the signatures, and reads the public attributes."""
+
     def __init__(
         self,
         num_heads: int,
@@ -50,16 +47,14 @@ class DenseImpl(AttentionImpl):
         attn_type: str = AttentionType.DECODER,
         kv_sharing_target_layer_name: str | None = None,
         sinks: torch.Tensor | None = None,
-        **options: Any,
+        **options: object,
     ) -> None:
-        check_engine()
-        if unknown := [name for name, value in options.items() if value is not None]:
-            refuse(f"attention with {' and '.join(unknown)}")
+        check_supported("attention", options)
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
         self.scale, self.kv_cache_dtype, self.sinks = float(scale), kv_cache_dtype, sinks
         self._slopes = None if alibi_slopes is None else torch.tensor(alibi_slopes, dtype=torch.float32)
         self._has_cache = attn_type not in (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
-        self._fields: dict[str, Any] = {
+        self._spec_fields: dict[str, Any] = {
             "heads": num_heads,
             "kv_heads": num_kv_heads,
             "head_dim": head_size,
@@ -71,12 +66,12 @@ class DenseImpl(AttentionImpl):
             "dtype": torch.get_default_dtype(),
             "kv_dtype": kv_dtype_of(kv_cache_dtype) if self._has_cache else "auto",
         }
-        self._attentions: dict[tuple[Any, ...], Any] = {}
+        self._attentions: dict[tuple[int, bool, bool], DenseAttention] = {}
         self._wrapped: tuple[torch.Tensor, tuple[float, float], PagedCache] | None = None
 
     def do_kv_cache_update(
         self,
-        layer: Any,
+        layer: AttentionLayer,
         key: torch.Tensor,
         value: torch.Tensor,
         kv_cache: torch.Tensor,
@@ -84,11 +79,11 @@ class DenseImpl(AttentionImpl):
     ) -> None:
         if self._has_cache and kv_cache.numel():
             tokens = min(len(key), len(slot_mapping))  # Either may be padded.
-            self._pages(layer, kv_cache).write(key[:tokens], value[:tokens], slot_mapping[:tokens])
+            self._cache(layer, kv_cache).write(key[:tokens], value[:tokens], slot_mapping[:tokens])
 
     def forward(
         self,
-        layer: Any,
+        layer: AttentionLayer,
         query: torch.Tensor,
         key: torch.Tensor,
         value: torch.Tensor,
@@ -100,46 +95,41 @@ class DenseImpl(AttentionImpl):
     ) -> torch.Tensor:
         if output_scale is not None or output_block_scale is not None:
             refuse("a quantised output")
-        if attn_metadata is None:  # A warm-up.
+        if attn_metadata is None:  # vLLM is only warming up.
             return output.zero_()
         tokens, batch = attn_metadata.num_actual_tokens, attn_metadata.batch
-        pages = self._pages(layer, kv_cache) if self._has_cache else None
-        k, v = (key[:tokens], value[:tokens]) if pages is None else (None, None)
-        page_size = _ANY_PAGE_SIZE if pages is None else kv_cache.shape[2]
-        attn = self._attention(
-            layer, page_size, attn_metadata.causal, attn_metadata.mm_prefix_range is not None
-        )
-        attn(
-            query[:tokens],
-            k,
-            v,
-            batch,
-            pages,
-            sinks=self.sinks,
-            alibi_slopes=self._slopes,
-            out=output[:tokens],
-        )
+        q, out, has_spans = query[:tokens], output[:tokens], attn_metadata.mm_prefix_range is not None
+        if self._has_cache:  # The new tokens are already in the cache.
+            k, v, cache, page_size = None, None, self._cache(layer, kv_cache), kv_cache.shape[2]
+        else:
+            k, v, cache, page_size = key[:tokens], value[:tokens], None, _ANY_PAGE_SIZE
+        attn = self._attention(layer, page_size, attn_metadata.causal, has_spans)
+        attn(q, k, v, batch, cache, sinks=self.sinks, alibi_slopes=self._slopes, out=out)
         if tokens < len(output):
             output[tokens:] = 0
         return output
 
-    def _attention(self, layer: Any, page_size: int, causal: bool = True, has_images: bool = False) -> Any:
-        """vLLM tells these only once the layer has been made."""
-        if (attn := self._attentions.get(key := (page_size, causal, has_images))) is None:
-            fields = self._fields | {"value_dim": layer.head_size_v}
-            spec = NeoSpec(**fields) if causal and has_images else DenseSpec(**fields, causal=causal)
-            attn = self._attentions[key] = attention(spec, page_size, "HND")
+    def _attention(
+        self, layer: AttentionLayer, page_size: int, causal: bool, has_spans: bool
+    ) -> DenseAttention:
+        """The attention is built at first use, since vLLM gives the constructor none of these arguments."""
+        if (attn := self._attentions.get(key := (page_size, causal, has_spans))) is None:
+            fields = self._spec_fields | {"value_dim": layer.head_size_v}
+            spec = NeoSpec(**fields) if causal and has_spans else DenseSpec(**fields, causal=causal)
+            attn = self._attentions[key] = _shared_attention(spec, page_size)
         return attn
 
-    def _pages(self, layer: Any, kv_cache: torch.Tensor) -> PagedCache:
-        """A head's part of a block holds its keys and then its values, so that each is read in order."""
+    def _cache(self, layer: AttentionLayer, kv_cache: torch.Tensor) -> PagedCache:
+        """Wrap vLLM's tensor, and do so again only if the tensor or its scales change.
+
+        Within a block, each head holds all its keys and then all its values, so that both are read in order.
+        """
         scales = layer._k_scale_float, layer._v_scale_float
         if self._wrapped is None or self._wrapped[0] is not kv_cache or self._wrapped[1] != scales:
             blocks, heads, page_size, _ = kv_cache.shape
             halves = kv_cache.view(blocks, heads, -1).tensor_split([page_size * self.head_size], 2)
             k, v = (half.unflatten(2, (page_size, -1)) for half in halves)
-            k_scale, v_scale = scales if self._fields["kv_dtype"] == "fp8" else (None, None)
-            pages = PagedCache(k, v, "HND", k_scale=k_scale, v_scale=v_scale)
-            pages._store = self._attention(layer, page_size)._decode.write
-            self._wrapped = kv_cache, scales, pages
+            k_scale, v_scale = scales if self._spec_fields["kv_dtype"] == "fp8" else (None, None)
+            attn = self._attention(layer, page_size, causal=True, has_spans=False)
+            self._wrapped = kv_cache, scales, attn.wrap_cache(k, v, k_scale=k_scale, v_scale=v_scale)
         return self._wrapped[2]

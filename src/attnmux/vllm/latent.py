@@ -1,25 +1,26 @@
-"""vLLM's MLA."""
+"""attnmux as vLLM's backend for MLA."""
 
-from typing import Any, NoReturn
+import functools
+from typing import NoReturn
 
 import torch
 from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
-from vllm.v1.attention.backend import MLAAttentionImpl, MultipleOf
+from vllm.v1.attention.backend import MLAAttentionImpl
 from vllm.v1.attention.backends.mla.cpu_mla import CPUMLABackend
 
-from attnmux.cache import LatentCache
-from attnmux.specs import MLASpec
-from attnmux.vllm.common import Builder, Metadata, attention, check_engine, kv_dtype_of, refuse
+from attnmux import LatentCache, MLASpec, build
+from attnmux.attention import MLAAttention
+from attnmux.vllm.common import BackendMixin, Metadata, check_supported, kv_dtype_of, logged, refuse
 
 
-class LatentBackend(CPUMLABackend):
-    @staticmethod
-    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[Any]:
-        return [MultipleOf(16)]
+@functools.cache
+def _shared_attention(spec: MLASpec, page_size: int) -> MLAAttention:
+    """Layers with the same spec share one attention, so that a step is planned once for all of them."""
+    return logged(build(spec, page_size=page_size))
 
-    @classmethod
-    def get_supported_head_sizes(cls) -> list[int]:
-        return []  # Any.
+
+class LatentBackend(BackendMixin, CPUMLABackend):
+    """The replacement of vLLM's CPU_MLA and AMX_MLA."""
 
     @classmethod
     def supports_block_size(cls, block_size: int | None) -> bool:
@@ -29,12 +30,10 @@ class LatentBackend(CPUMLABackend):
     def get_impl_cls() -> type["LatentImpl"]:
         return LatentImpl
 
-    @staticmethod
-    def get_builder_cls() -> type[Builder]:
-        return Builder
-
 
 class LatentImpl(MLAAttentionImpl):
+    """One layer's attention. vLLM dictates the signatures, and reads the public attributes."""
+
     def __init__(
         self,
         num_heads: int,
@@ -50,11 +49,9 @@ class LatentImpl(MLAAttentionImpl):
         qk_head_dim: int,
         v_head_dim: int,
         kv_b_proj: torch.nn.Module,
-        **options: Any,
+        **options: object,
     ) -> None:
-        check_engine()
-        if unknown := [name for name, value in options.items() if value is not None]:
-            refuse(f"MLA with {' and '.join(unknown)}")
+        check_supported("MLA", options)
         if kv_dtype_of(kv_cache_dtype) != "auto":
             refuse(f"MLA with a cache of {kv_cache_dtype}")
         if getattr(kv_b_proj, "bias", None) is not None:
@@ -70,7 +67,7 @@ class LatentImpl(MLAAttentionImpl):
             scale=self.scale,
             dtype=torch.get_default_dtype(),
         )
-        self._wrapped: tuple[torch.Tensor, Any, LatentCache] | None = None
+        self._wrapped: tuple[torch.Tensor, MLAAttention, LatentCache] | None = None
 
     def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
         self._up_proj = get_and_maybe_dequant_weights(self._projection, out_dtype=act_dtype).detach()
@@ -87,7 +84,7 @@ class LatentImpl(MLAAttentionImpl):
         if kv_cache.numel():
             tokens = min(len(k_pe), slot_mapping.numel())  # Either may be padded.
             rows = torch.cat([kv_c_normed[:tokens], k_pe[:tokens].flatten(1)], 1)
-            self._served(kv_cache)[1].write(rows, slot_mapping.flatten()[:tokens])
+            self._attention_and_cache(kv_cache)[1].write(rows, slot_mapping.flatten()[:tokens])
 
     def forward_mha(
         self,
@@ -100,19 +97,19 @@ class LatentImpl(MLAAttentionImpl):
         output: torch.Tensor,
         output_scale: torch.Tensor | None = None,
     ) -> None:
-        """Gets the decodes too, since the metadata counts none."""
+        """Attend for the whole step. vLLM means this for prefills, but `Metadata` reports no decodes."""
         if not attn_metadata.causal or attn_metadata.mm_prefix_range is not None:
             refuse("bidirectional MLA")
-        attn, pages = self._served(kv_c_and_k_pe_cache)
+        attn, cache = self._attention_and_cache(kv_c_and_k_pe_cache)
         out = output.unflatten(1, (self.num_heads, -1))
-        attn(q, None, attn_metadata.batch, pages, up_proj=self._up_proj, out=out)
+        attn(q, None, attn_metadata.batch, cache, up_proj=self._up_proj, out=out)
 
-    def forward_mqa(self, *arguments: Any, **keywords: Any) -> NoReturn:
+    def forward_mqa(self, *arguments: object, **keywords: object) -> NoReturn:
         refuse("a model that absorbs MLA's projection itself")
 
-    def _served(self, kv_cache: torch.Tensor) -> tuple[Any, LatentCache]:
+    def _attention_and_cache(self, kv_cache: torch.Tensor) -> tuple[MLAAttention, LatentCache]:
+        """Wrap vLLM's tensor, and do so again only if it changes. Only the tensor tells the page size."""
         if self._wrapped is None or self._wrapped[0] is not kv_cache:
-            attn, pages = attention(self._spec, kv_cache.shape[1]), LatentCache(kv_cache)
-            pages._store = attn._decode.write_rows
-            self._wrapped = kv_cache, attn, pages
+            attn = _shared_attention(self._spec, kv_cache.shape[1])
+            self._wrapped = kv_cache, attn, attn.wrap_cache(kv_cache)
         return self._wrapped[1:]
