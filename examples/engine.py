@@ -2,7 +2,9 @@
 
     python examples/engine.py "The capital of France is" "One, two, three,"
 
-transformers supplies the weights and the tokenizer. The pages, the schedule and the attention are ours.
+transformers supplies the weights and the tokenizer, and attnmux the attention. The engine does the rest: it
+hands out the cache's pages, and chooses which tokens of which requests go into each step. Start reading at
+`Engine.step`. Only `Engine.__init__` and `Engine._forward` call attnmux.
 """
 
 import argparse
@@ -23,14 +25,17 @@ class Request:
     max_new_tokens: int
     answer: list[int] = field(default_factory=list)
     pages: list[int] = field(default_factory=list)
-    cached: int = 0  # How many of its tokens the pages hold.
+    cached: int = 0  # The number of its tokens whose keys and values are in its pages.
 
     @property
     def waiting_tokens(self) -> list[int]:
+        """The tokens that the model has yet to see: the rest of the prompt, or the newest of the answer."""
         return (self.prompt + self.answer)[self.cached :]
 
 
 class Engine:
+    """Decodes greedily, with a cache of `pages` pages and at most `step_tokens` tokens in each step."""
+
     def __init__(self, model: Any, pages: int = 64, step_tokens: int = 256, **build_options: Any) -> None:
         config = model.config
         if config.model_type != "llama":
@@ -41,29 +46,29 @@ class Engine:
             head_dim=config.head_dim,
             dtype=model.dtype,
         )
-        # One attention for all layers, and a cache for each. A page number means the same in all of them.
+        # All layers share one attention. Each has its own cache, and a request has the same pages in all.
         self.attn = am.build(spec, model.device, **build_options)
         self.caches = [self.attn.new_cache(pages) for _ in model.model.layers]
         self.model, self.step_tokens, self.capacity = model, step_tokens, pages * self.attn.page_size
         self.free_pages = list(range(pages))
-        self.requests: deque[Request] = deque()  # Oldest first.
+        self.requests: deque[Request] = deque()  # The oldest comes first.
         ends = model.generation_config.eos_token_id
         self.end_tokens = ends if isinstance(ends, list) else [ends]
 
     def add(self, prompt: list[int], max_new_tokens: int) -> Request:
-        """At any time, also between steps."""
+        """Queue a request. It may join others that are already running."""
         if not prompt or max_new_tokens < 1 or len(prompt) + max_new_tokens > self.capacity:
             raise ValueError(f"a request needs a prompt, an answer, and at most {self.capacity} tokens")
         self.requests.append(Request(prompt, max_new_tokens))
         return self.requests[-1]
 
     def run(self) -> Iterator[Request]:
-        """Each request, as it finishes."""
+        """Take steps until no request is left, and yield each as it finishes."""
         while self.requests:
             yield from self.step()
 
     def step(self) -> list[Request]:
-        """Advances prompts and answers together, and returns the requests that have finished."""
+        """Advance prompts and answers in one forward pass, and return the requests that have finished."""
         work = self._schedule()
         if not work:
             return []
@@ -80,7 +85,11 @@ class Engine:
         return finished
 
     def _schedule(self) -> dict[Request, list[int]]:
-        """The tokens of this step. Where pages run out, younger requests give theirs up and start again."""
+        """Choose this step's tokens, oldest request first, and give the requests pages for them.
+
+        If pages run out, the youngest requests are preempted: they lose their pages, and are prefilled again
+        later.
+        """
         work, budget = {}, self.step_tokens
         younger = deque(self.requests)
         while younger and budget:
@@ -97,15 +106,15 @@ class Engine:
         return work
 
     def _release(self, request: Request) -> None:
-        """Pages need no clearing: what no query can see never reaches an output."""
+        """Take back a request's pages. They need no clearing, since no query sees past its `kv_len`."""
         self.free_pages += request.pages
         request.pages, request.cached = [], 0
 
     @torch.inference_mode()
     def _forward(self, work: dict[Request, list[int]]) -> torch.Tensor:
-        """The logits after each request's last token. All tokens are packed in a row, without padding."""
+        """The logits after each request's last token. The tokens follow one another, without padding."""
         body, device = self.model.model, self.model.device
-        # One batch for the step. It is planned at the first layer, and the others reuse that.
+        # One batch describes the step. attnmux plans it at the first layer, and the others reuse the plan.
         batch = am.Batch(
             query_lens=[len(tokens) for tokens in work.values()],
             kv_lens=[request.cached + len(tokens) for request, tokens in work.items()],
@@ -115,17 +124,19 @@ class Engine:
         x = body.embed_tokens(torch.tensor([t for tokens in work.values() for t in tokens], device=device))
         cos, sin = (y[0, :, None] for y in body.rotary_emb(x, torch.tensor([positions], device=device)))
 
-        def rotated(y: torch.Tensor) -> Any:
+        def rotated(y: torch.Tensor) -> torch.Tensor:
+            """Apply RoPE, which is the model's job and not attnmux's."""
             first, second = y.chunk(2, -1)
             return y * cos + torch.cat([-second, first], -1) * sin
 
         for layer, cache in zip(body.layers, self.caches):
-            own, normed = layer.self_attn, layer.input_layernorm(x)
+            module, normed = layer.self_attn, layer.input_layernorm(x)
             q, k, v = (
-                project(normed).view(len(x), -1, own.head_dim)
-                for project in (own.q_proj, own.k_proj, own.v_proj)
+                project(normed).view(len(x), -1, module.head_dim)
+                for project in (module.q_proj, module.k_proj, module.v_proj)
             )
-            x = x + own.o_proj(self.attn(rotated(q), rotated(k), v, batch, cache).flatten(1))
+            # This call stores the new keys and values in the layer's cache, and then attends.
+            x = x + module.o_proj(self.attn(rotated(q), rotated(k), v, batch, cache).flatten(1))
             x = x + layer.mlp(layer.post_attention_layernorm(x))
         logits: torch.Tensor = self.model.lm_head(body.norm(x[torch.tensor(batch.query_lens).cumsum(0) - 1]))
         return logits
