@@ -5,6 +5,7 @@ import builtins
 import functools
 import gc
 import importlib
+import inspect
 import subprocess
 import sys
 import types
@@ -14,7 +15,17 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from small_models import assert_same, check, check_fallback, close, logits, make, multimodal, prompts
+from small_models import (
+    assert_same,
+    check,
+    check_fallback,
+    close,
+    logits,
+    make,
+    multimodal,
+    prompts,
+    windowed_tower,
+)
 
 import attnmux as am
 from attnmux import hf
@@ -157,6 +168,40 @@ def test_a_sparse_cache_layer_must_have_the_attribute_that_holds_its_entries(met
     members = {method: lambda self: None, "__module__": "transformers.cache_utils"}
     (attribute,) = ENTRY_MIXINS[method].__annotations__
     with pytest.raises(Unsupported, match=f"has no Layer.{attribute}"):
+        paged_class(type("Layer", (transformers.DynamicLayer,), members))
+
+
+def rename_in_methods(monkeypatch, kind, name):
+    """Make the class's own code use `name` + "_v2" in place of the name, and rename such a method."""
+    for method in [x for x in map(inspect.unwrap, vars(kind).values()) if inspect.isfunction(x)]:
+        names = tuple(f"{x}_v2" if x == name else x for x in method.__code__.co_names)
+        monkeypatch.setattr(method, "__code__", method.__code__.replace(co_names=names))
+    owner = kind if name in vars(kind) else sys.modules[kind.__module__]
+    monkeypatch.setattr(owner, f"{name}_v2", getattr(owner, name), raising=False)
+    if owner is kind:
+        monkeypatch.delattr(kind, name)
+
+
+def test_without_the_method_that_expands_a_latent(monkeypatch):
+    model = make("deepseek_v3")
+    rename_in_methods(monkeypatch, type(model.model.layers[0].self_attn), "expand_kv")
+    check_fallback(model, generated, "has no expand_kv")
+
+
+def test_without_the_function_that_ends_a_towers_loop_over_windows(monkeypatch):
+    tower, run = windowed_tower()
+    rename_in_methods(monkeypatch, type(tower.blocks[0].attn), compat.ASKS_FOR_FLASH)
+    check_fallback(tower, run, f"has no {compat.ASKS_FOR_FLASH}")
+
+
+@pytest.mark.parametrize("method", ENTRY_MIXINS)
+def test_a_sparse_cache_layer_must_have_the_method_that_updates_its_entries(method):
+    (attribute,) = ENTRY_MIXINS[method].__annotations__
+    members = {
+        f"{method}_v2": eval(f"lambda self: self.{attribute}"),
+        "__module__": "transformers.cache_utils",
+    }
+    with pytest.raises(Unsupported, match=f"has no Layer.{method}"):
         paged_class(type("Layer", (transformers.DynamicLayer,), members))
 
 

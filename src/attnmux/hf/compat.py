@@ -91,9 +91,12 @@ def require_members(kind: Any, members: Iterable[str]) -> None:
     An attribute that only instances have counts as present if one of the class's methods names it.
     """
     for member in members:
-        named = (member in names_in(method) for method in _methods(kind))
-        if not hasattr(kind, member.removesuffix("()")) and not any(named):
+        if not hasattr(kind, member.removesuffix("()")) and not uses_attribute(kind, member):
             raise Unsupported(_lacks(f"{kind.__name__}.{member}"))
+
+
+def uses_attribute(kind: type, name: str) -> bool:
+    return any(name in names_in(method) for method in _methods(kind))
 
 
 def _lacks(name: str) -> str:
@@ -229,6 +232,11 @@ def code_of(kind: type) -> ModuleCode:
     names = names_in(forward)
     if is_gated_delta := DELTA_RULES[0] in names:
         missing += [name for name in DELTA_RULES + CONVOLUTIONS if name not in forward.__globals__]
+    has_windows = bool(callers) and "split" in names and "cu_seqlens" in forward.__code__.co_varnames
+    if has_windows and ASKS_FOR_FLASH not in names:
+        missing.append(ASKS_FOR_FLASH)
+    if callers and uses_attribute(kind, "kv_b_proj") and not hasattr(kind, "expand_kv"):
+        missing.append("expand_kv")
     is_transformers_own = kind.__module__.startswith("transformers.")
     return ModuleCode(
         calls_interface=bool(callers),
@@ -236,8 +244,7 @@ def code_of(kind: type) -> ModuleCode:
         eager_keywords=frozenset(inspect.signature(eager).parameters if eager else ()),
         takes_output_attentions=any("output_attentions" in x.__code__.co_varnames for x in callers),
         is_gated_delta=is_gated_delta,
-        loops_over_windows={ASKS_FOR_FLASH, "split"} <= names
-        and "cu_seqlens" in forward.__code__.co_varnames,
+        loops_over_windows=has_windows and ASKS_FOR_FLASH in names,
         unsupported=_lacks(f"{missing[0]} for {kind.__name__}") if missing and is_transformers_own else None,
     )
 

@@ -14,7 +14,7 @@ from attnmux.attention import Indexer, SparseAttention
 from attnmux.batch import Integers
 from attnmux.cache import LatentCache
 from attnmux.hf.cache.pages import Pages
-from attnmux.hf.compat import Mixin
+from attnmux.hf.compat import Mixin, require_members, uses_attribute
 from attnmux.hf.lazy import LazyTensor, materialise
 
 
@@ -128,3 +128,13 @@ ENTRY_MIXINS = {
     "update_compressor_states": CompressorStates,
 }
 """The mixin for a cache layer that has this method. Its annotations name the attributes that it relies on."""
+
+
+def mixins_for(kind: type) -> list[type]:
+    """The mixins for a class of cache layers. Raises `Unsupported` if it has only part of what one needs."""
+    found: list[type] = []
+    for method, mixin in ENTRY_MIXINS.items():
+        if hasattr(kind, method) or any(uses_attribute(kind, name) for name in mixin.__annotations__):
+            require_members(kind, [f"{method}()", *mixin.__annotations__])
+            found.append(mixin)
+    return found

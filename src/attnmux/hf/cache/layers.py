@@ -19,9 +19,9 @@ from transformers import DynamicCache, EncoderDecoderCache
 
 from attnmux.cache import LatentCache, PagedCache
 from attnmux.errors import AttnmuxError
-from attnmux.hf.cache.entries import ENTRY_MIXINS
+from attnmux.hf.cache.entries import ENTRY_MIXINS, mixins_for
 from attnmux.hf.cache.pages import KVMeta, PagedAttention, Pages, PageTable, storage_key
-from attnmux.hf.compat import Mixin, cache_by_class, internal, require_members
+from attnmux.hf.compat import Mixin, cache_by_class, internal
 from attnmux.hf.lazy import KVSource, LazyKV, LazyTensor, materialise, peek
 from attnmux.hf.masks import KeyRanges
 from attnmux.hf.state import ModelState, Unsupported
@@ -303,8 +303,7 @@ def paged_class(original: Any) -> type[PagedLayer] | None:
     base = internal("DynamicSlidingWindowLayer" if original.is_sliding else "DynamicLayer")
     if original is base:
         bases: tuple[Any, ...] = (PagedSlidingLayer if original.is_sliding else PagedLayer, base)
-    elif mixins := [mixin for method, mixin in ENTRY_MIXINS.items() if hasattr(original, method)]:
-        require_members(original, [name for mixin in mixins for name in mixin.__annotations__])
+    elif mixins := mixins_for(original):
         bases = (*mixins, original, paged_class(base))
     else:
         return None
