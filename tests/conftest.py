@@ -46,7 +46,7 @@ def pytest_unconfigure():
 
 @pytest.fixture(autouse=True)
 def isolated(monkeypatch):
-    """No settings from outside, an empty cache folder, a fixed seed, no gradients, a catalog to add to."""
+    """A test gets clean variables, an empty cache folder, a fixed seed, no gradients and its own registry."""
     for name in [name for name in os.environ if name.startswith("ATTNMUX_")]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("ATTNMUX_CACHE_DIR", str(next(_cache_folders)))

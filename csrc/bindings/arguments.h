@@ -1,4 +1,4 @@
-// Python's arguments as the kernels' descriptions.
+// Converts the arguments from Python into the structures that the kernels read.
 #pragma once
 
 #include <nanobind/nanobind.h>

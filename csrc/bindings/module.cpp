@@ -5,7 +5,7 @@
 #include "../kernel_table.h"
 #include "../sparse.h"
 #include "arguments.h"
-#include "repeated_call.h"
+#include "fused_call.h"
 
 namespace attnmux {
 namespace {
@@ -31,9 +31,9 @@ class Runner {
     run(attnmux::attend, threads, p);
   }
 
-  RepeatedCall repeated_call(const PlanArgument& plan, const std::optional<Tensor<1>>& locations,
-                             Index last_page, RepeatedCall::Sizes sizes, bool head_major,
-                             float scale, float softcap) const {
+  FusedCall fused_call(const PlanArgument& plan, const std::optional<Tensor<1>>& locations,
+                       Index last_page, FusedCall::Sizes sizes, bool head_major, float scale,
+                       float softcap) const {
     return {kernels_, dtype_, plan, locations, last_page, sizes, head_major, scale, softcap};
   }
 
@@ -211,16 +211,16 @@ NB_MODULE(_native, m) {
     for (const InstructionSet& set : instruction_sets()) names.append(set.name);
     return names;
   });
-  nb::class_<RepeatedCall>(m, "RepeatedCall")
-      .def("run", &RepeatedCall::run, "threads"_a, "q"_a.none(), "k"_a.none(), "v"_a.none(),
-           "k_cache"_a, "v_cache"_a, "out"_a.none());
+  nb::class_<FusedCall>(m, "FusedCall")
+      .def("run", &FusedCall::run, "q"_a.none(), "k"_a.none(), "v"_a.none(), "cache"_a,
+           "out"_a.none());
   nb::class_<Runner>(m, "Runner")
       .def(nb::init<std::size_t, Dtype>())
       .def("attend", &Runner::attend, "threads"_a, "plan"_a, "q"_a, "k"_a, "v"_a, "out"_a,
            "scale"_a, "softcap"_a, "lse"_a.none(), "sinks"_a.none(), "alibi_slopes"_a.none())
       .def("attend_sparse", &Runner::attend_sparse, "threads"_a, "sources"_a, "q"_a, "out"_a,
            "scale"_a, "lse"_a.none(), "sinks"_a.none())
-      .def("repeated_call", &Runner::repeated_call, "plan"_a, "locations"_a.none(), "last_page"_a,
+      .def("fused_call", &Runner::fused_call, "plan"_a, "locations"_a.none(), "last_page"_a,
            "sizes"_a, "head_major"_a, "scale"_a, "softcap"_a)
       .def("choose_keys", &Runner::choose_keys)
       .def("project", &Runner::project)

@@ -20,7 +20,7 @@ struct NoMemory : std::exception {};
 template <std::size_t kDims>
 struct Tensor {
   char* address;
-  std::array<Index, kDims> shape, strides;  // In elements.
+  std::array<Index, kDims> shape, strides;  // Strides count elements, not bytes.
 
   bool empty() const { return std::find(shape.begin(), shape.end(), 0) != shape.end(); }
   char* data() const { return address || empty() ? address : throw NoMemory(); }
@@ -33,7 +33,7 @@ struct Tensor {
     return true;
   }
 
-  // From its first byte to its last. torch has no negative strides.
+  // The range from its first byte to its last. torch has no negative strides.
   Range addresses(Index element_bytes) const {
     Index last = 0;
     for (std::size_t i = 0; i < kDims; ++i) last += (shape[i] - 1) * strides[i];
@@ -56,6 +56,7 @@ class TorchTensors {
     const nb::module_ torch = nb::module_::import_("torch");
     type_ = nb::object(torch.attr("Tensor")).release();
     empty_like_ = nb::object(torch.attr("empty_like")).release();
+    num_threads_ = nb::object(torch.attr("get_num_threads")).release();
     is_neg_ = nb::object(type_.attr("is_neg")).release();
     requires_grad_ = PyUnicode_InternFromString("requires_grad");
     const nb::object capsule = nb::getattr(type_, "__dlpack_c_exchange_api__", nb::none());
@@ -83,7 +84,7 @@ class TorchTensors {
     return true;
   }
 
-  // Only a CPU tensor of this dtype whose memory holds its values, and which needs no gradient.
+  // Accepts only a CPU tensor of this dtype that holds its values in memory and needs no gradient.
   template <std::size_t kDims>
   static bool read_ordinary(nb::handle object, Dtype wanted, Tensor<kDims>& to) {
     using Code = nb::dlpack::dtype_code;
@@ -96,6 +97,7 @@ class TorchTensors {
   }
 
   static nb::object empty_like(nb::handle tensor) { return empty_like_(tensor); }
+  static int num_threads() { return nb::cast<int>(num_threads_()); }
 
  private:
   template <std::size_t kDims>
@@ -115,7 +117,7 @@ class TorchTensors {
     return true;
   }
 
-  static inline nb::handle type_, empty_like_, is_neg_, requires_grad_;
+  static inline nb::handle type_, empty_like_, num_threads_, is_neg_, requires_grad_;
   static inline const DLPackExchange* exchange_ = nullptr;
 };
 

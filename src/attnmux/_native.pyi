@@ -30,10 +30,8 @@ StatePlan: TypeAlias = tuple[NDArray[np.int64], NDArray[np.int64]]
 
 def instruction_sets() -> list[str]: ...
 
-class RepeatedCall:
-    def run(
-        self, threads: int, q: object, k: object, v: object, k_cache: Tensor, v_cache: Tensor, out: object, /
-    ) -> Tensor | None: ...
+class FusedCall:
+    def run(self, q: object, k: object, v: object, cache: object, out: object, /) -> Tensor | None: ...
 
 class Runner:
     def __init__(self, instruction_set: int, dtype: Dtype, /) -> None: ...
@@ -52,7 +50,7 @@ class Runner:
         alibi_slopes: Tensor | None,
         /,
     ) -> None: ...
-    def repeated_call(
+    def fused_call(
         self,
         plan: Plan,
         locations: Tensor | None,
@@ -62,7 +60,7 @@ class Runner:
         scale: float,
         softcap: float,
         /,
-    ) -> RepeatedCall: ...
+    ) -> FusedCall: ...
     def attend_sparse(
         self,
         threads: int,

@@ -293,21 +293,21 @@ class DeviceTensors(NamedTuple):
 class DeviceBatch(Batch):
     """What `Batch.on_device` returns. It has none of the arrays of an ordinary batch."""
 
-    _metadata: DeviceTensors
+    _device_tensors: DeviceTensors
 
     def __init__(self, given: DeviceTensors) -> None:
-        self.__setstate__({"_metadata": given})
+        self.__setstate__({"_device_tensors": given})
 
     @property
     def query_lens(self) -> tuple[int, ...]:
-        return tuple(self._metadata.query_starts.diff().tolist())
+        return tuple(self._device_tensors.query_starts.diff().tolist())
 
     @property
     def kv_lens(self) -> tuple[int, ...]:
-        return tuple(self._metadata.kv_lens.tolist())
+        return tuple(self._device_tensors.kv_lens.tolist())
 
     def __repr__(self) -> str:
-        given = self._metadata
+        given = self._device_tensors
         return (
             f"Batch.on_device({len(given.kv_lens)} sequences on {given.kv_lens.device}, "
             f"max_query_len={given.max_query_len}, max_kv_len={given.max_kv_len})"

@@ -113,7 +113,7 @@ def test_a_plan_stays_in_bounds_whatever_the_tensors_hold(data, ratio, tokens, c
     k = torch.ones(tokens, 16)
     attn(q, k, q[..., 0], batch, cache) if ratio else attn(q, q[:, :1], q[:, :1, :8], batch, cache)
 
-    plan = attn._prefill.plan
+    plan = attn._dispatch.chosen["prefill"].plan
     ends = plan.query_starts + plan.query_lens
     assert plan.query_starts[0] >= 0 and (plan.query_starts[1:] >= ends[:-1]).all() and ends[-1] <= tokens
     assert 0 <= plan.query_lens.min() <= plan.query_lens.max() <= plan.max_query_len == 3
@@ -194,11 +194,14 @@ def test_after_planning_nothing_waits_for_the_device_or_moves(spec, on_device):
     batch, cache = problem.batch(4), problem.cache(reference)
     batch = problem.on_device(batch) if on_device else batch
     problem.call(attn, batch, cache)
-    first = getattr(attn._prefill, "_absorbed", attn._prefill).plan
+    first = getattr(attn._dispatch.chosen["prefill"], "_absorbed", attn._dispatch.chosen["prefill"]).plan
     with NoTransfers():
         attn.plan(batch)
         problem.call(attn, batch, cache)
-    assert getattr(attn._prefill, "_absorbed", attn._prefill).plan is first and first.on_device == on_device
+    assert (
+        getattr(attn._dispatch.chosen["prefill"], "_absorbed", attn._dispatch.chosen["prefill"]).plan is first
+        and first.on_device == on_device
+    )
     assert first.max_query_len == (40 if on_device or spec.family != "mla" else 1)
 
 
@@ -209,7 +212,10 @@ def test_a_host_batch_can_be_planned_ahead():
     attn.plan(am.Batch([2], [1], [[0]]))  # Valid for a call that only reads.
     with NoTransfers():
         step(attn, batch, cache)
-    assert (attn._decode.plan.max_query_len, attn._decode.plan.max_kv_len) == (1, 5)
+    assert (
+        attn._dispatch.chosen["decode"].plan.max_query_len,
+        attn._dispatch.chosen["decode"].plan.max_kv_len,
+    ) == (1, 5)
 
 
 def test_indices_and_locations_on_a_gpu_are_not_fetched():
@@ -316,16 +322,16 @@ def test_on_a_gpu_a_backend_that_nobody_named_gives_way():
     with pytest.warns(am.FallbackWarning, match="'fetching' .* use noting for decode") as caught:
         for _ in range(2):
             step(attn, decoding(device="meta")[0], attn.new_cache(4))
-    assert len(caught) == 1 and not hasattr(attn._decode, "plan")
+    assert len(caught) == 1 and not hasattr(attn._dispatch.chosen["decode"], "plan")
 
 
 def test_max_query_len_chooses_the_backend():
     unchecked.add("Noting")
     attn = build(DENSE, "prefill=cpu,decode=noting")
     step(attn, decoding(max_query_len=2)[0], attn.new_cache(4))
-    assert not hasattr(attn._decode, "plan")
+    assert not hasattr(attn._dispatch.chosen["decode"], "plan")
     step(attn, decoding()[0], attn.new_cache(4))
-    assert attn._decode.plan.on_device
+    assert attn._dispatch.chosen["decode"].plan.on_device
 
 
 @pytest.mark.parametrize("backend", ["Masking", "cpu"])

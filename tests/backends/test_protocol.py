@@ -44,7 +44,7 @@ class Fuses(faulty.Right):
         self.seen.append("attend")
         super().attend(plan, call)
 
-    def fuse(self, plan, call, locations, last_page):
+    def prepare_fused(self, plan, call, locations, last_page):
         self.seen.append(("fuse", None if locations is None else locations.tolist(), last_page))
 
         def fused(q, k, v, cache, out):
@@ -96,7 +96,7 @@ def test_a_plugins_fused_call_serves_the_later_layers():
     for _ in range(2):
         assert_close(attn(q, None, None, batch, cache), result[0])
     writing, reading = ["attend", ("fuse", [4, 5], 1), "fused"], ["attend", ("fuse", None, 1), "fused"]
-    assert attn._decode.seen == [*writing, "attend", "attend", *reading]
+    assert attn._dispatch.chosen["decode"].seen == [*writing, "attend", "attend", *reading]
 
 
 def test_a_fused_call_never_gets_a_cache_of_another_kind_or_part_of_a_batch():
@@ -108,7 +108,10 @@ def test_a_fused_call_never_gets_a_cache_of_another_kind_or_part_of_a_batch():
     mixed = am.build(spec, backend="prefill=reference,decode=fuses", page_size=4, validate=False)
     for _ in range(2):
         mixed(x, x, x, batch, mixed.new_cache(2))
-    assert "fused" not in attn._decode.seen and mixed._decode.seen == ["attend"] * 2
+    assert (
+        "fused" not in attn._dispatch.chosen["decode"].seen
+        and mixed._dispatch.chosen["decode"].seen == ["attend"] * 2
+    )
 
 
 WRAPPABLE = [spec for spec in EVERY_KIND if spec.kv_dtype in ("auto", "fp8")]
@@ -131,7 +134,9 @@ def test_a_wrapped_cache_shares_the_engines_tensors_and_writes_with_the_backend(
         )
         new = [torch.ones(1, *shape, dtype=getattr(torch, spec.dtype)) for shape in dims]
         cache.write(*new, [5])
-        assert attn._decode.writes == 1 and getattr(own, names[0]).float().flatten(1).any(1).tolist() == [
+        assert attn._dispatch.chosen["decode"].writes == 1 and getattr(own, names[0]).float().flatten(1).any(
+            1
+        ).tolist() == [
             0,
             1,
         ]

@@ -176,7 +176,11 @@ def tune(command, saved, monkeypatch):
             1.0
             + (attn.layout != "NHD")
             + (attn.page_size != 16)
-            + ("sdpa" not in type(attn._prefill).__module__ + type(attn._decode).__module__)
+            + (
+                "sdpa"
+                not in type(attn._dispatch.chosen["prefill"]).__module__
+                + type(attn._dispatch.chosen["decode"]).__module__
+            )
         )
 
     monkeypatch.setattr(timer, "_time", staged)

@@ -6,7 +6,6 @@ import transformers
 from small_models import (
     HYBRID,
     IMAGE,
-    TOWER,  # noqa: F401 (tests/model_specs imports it from here.)
     check,
     generate,
     logits,

@@ -6,7 +6,7 @@ import textwrap
 import pytest
 
 from attnmux.isolation.fingerprint import Fingerprint
-from attnmux.isolation.process import Child, Ended
+from attnmux.isolation.process import Child, ChildFailed
 from attnmux.isolation.worker import is_shortage
 
 
@@ -40,7 +40,7 @@ def test_arguments_and_variables_go_in_and_only_messages_come_out(child_running,
     ],
 )
 def test_a_death_is_named_and_is_lasting_only_if_the_code_is_to_blame(child_running, code, cause, lasting):
-    with child_running(code) as child, pytest.raises(Ended, match=cause) as ended:
+    with child_running(code) as child, pytest.raises(ChildFailed, match=cause) as ended:
         child.receive()
     assert ended.value.lasting is lasting
 
@@ -48,7 +48,7 @@ def test_a_death_is_named_and_is_lasting_only_if_the_code_is_to_blame(child_runn
 def test_a_hang_ends_at_the_time_limit(child_running):
     with (
         child_running("time.sleep(1000)", seconds=0.2) as child,
-        pytest.raises(Ended, match="0.2 s") as ended,
+        pytest.raises(ChildFailed, match="0.2 s") as ended,
     ):
         child.receive()
     assert not ended.value.lasting
@@ -58,7 +58,7 @@ def test_a_hang_ends_at_the_time_limit(child_running):
 def test_a_crash_has_a_fingerprint_of_all_that_it_loaded_or_looked_for(child_running, tmp_path, changed):
     (tmp_path / "crasher.py").write_text("import os; os.abort()")
     with child_running("try: import optional\nexcept ImportError: import crasher") as child:
-        with pytest.raises(Ended, match="SIGABRT"):
+        with pytest.raises(ChildFailed, match="SIGABRT"):
             child.receive()
         stored = vars(child.fingerprint)
     assert Fingerprint.if_unchanged(stored) == child.fingerprint

@@ -6,8 +6,18 @@ import importlib
 import pytest
 import torch
 import transformers
-from small_models import COMMON, DECODERS, DELTA, ENCODERS, EXPERTS, GROUPED, HYBRID, LATENT
-from test_image_models import TOWER, multimodal
+from small_models import (
+    COMMON,
+    DECODERS,
+    DELTA,
+    ENCODERS,
+    EXPERTS,
+    GROUPED,
+    HYBRID,
+    LATENT,
+    TOWER,
+    multimodal,
+)
 
 from attnmux import hf
 from attnmux.hf.discovery import attention_modules

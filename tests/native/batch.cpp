@@ -23,41 +23,41 @@ Lengths::Lengths(Random& random, const std::vector<Range>& queries, Index most_k
   }
 }
 
-Batch::Batch(Trial& trial, Lengths lengths)
+Batch::Batch(RandomCase& test, Lengths lengths)
     : sequences(std::move(lengths.sequences)),
-      sees_nearest_keys(!trial.one_in(4)),
+      sees_nearest_keys(!test.one_in(4)),
       key_lo_(lengths.tokens, -1),
       key_hi_(lengths.tokens, kMaxLength) {
-  for (const Sequence& s : sequences) draw_ranges(trial, s);
-  trial.one_in(5) ? pack(trial) : shuffle_pages(trial);
+  for (const Sequence& s : sequences) draw_ranges(test, s);
+  test.one_in(5) ? pack(test) : shuffle_pages(test);
   for (std::size_t i = 0; i < sequences.size(); ++i) {
     for (Index key = seen_[i].begin; key < seen_[i].end; ++key)
       locations.push_back(location(i, key));
   }
-  trial.note("page table's width", {table_width_});
+  test.note("page table's width", {table_width_});
   guarded_[0].emplace(sequences);
   guarded_[1].emplace(key_lo_);
   guarded_[2].emplace(key_hi_);
   guarded_[3].emplace(table_);
 }
 
-void Batch::draw_ranges(Trial& trial, const Sequence& s) {
-  const bool causal = !trial.one_in(4);
-  const Index window = trial.one_in(3) ? trial.size(s.kv_len + 1) : kMaxLength;
+void Batch::draw_ranges(RandomCase& test, const Sequence& s) {
+  const bool causal = !test.one_in(4);
+  const Index window = test.one_in(3) ? test.size(s.kv_len + 1) : kMaxLength;
   Range seen{s.kv_len, 0};
   for (Index i = 0; i < s.query_len; ++i) {
     const Index position = s.kv_len - s.query_len + i;
     Range keys{position + 1 - window, position + (causal ? 1 : window)};
     // Any range at all. Half of these are empty, most with their end before their beginning.
-    if (!sees_nearest_keys) keys = {trial.between(0, s.kv_len), trial.between(0, s.kv_len)};
+    if (!sees_nearest_keys) keys = {test.between(0, s.kv_len), test.between(0, s.kv_len)};
     keys = overlap(keys, {0, s.kv_len});
     key_lo_[s.query_start + i] = std::int32_t(keys.begin);
     key_hi_[s.query_start + i] = std::int32_t(keys.end);
     if (!keys.empty()) seen = {std::min(seen.begin, keys.begin), std::max(seen.end, keys.end)};
   }
   seen_.push_back(seen);
-  trial.note("first query, queries, keys, first seen, end",
-             {s.query_start, s.query_len, s.kv_len, seen.begin, seen.end});
+  test.note("first query, queries, keys, first seen, end",
+            {s.query_start, s.query_len, s.kv_len, seen.begin, seen.end});
 }
 
 void Batch::pack(Random& random) {

@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "buffer.h"
-#include "trial.h"
+#include "random_case.h"
 
 namespace attnmux::testing {
 
@@ -21,7 +21,7 @@ struct Lengths {
 
 class Batch {
  public:
-  Batch(Trial& trial, Lengths lengths);
+  Batch(RandomCase& test, Lengths lengths);
 
   Plan plan() const;
   Range keys_of(Index token) const { return {key_lo_[token], key_hi_[token]}; }
@@ -34,7 +34,7 @@ class Batch {
   bool sees_nearest_keys;
 
  private:
-  void draw_ranges(Trial& trial, const Sequence& s);
+  void draw_ranges(RandomCase& test, const Sequence& s);
   void pack(Random& random);
   void shuffle_pages(Random& random);
 

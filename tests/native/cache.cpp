@@ -9,8 +9,8 @@ Index draw_dim(Random& random, Format format) {
   return format == Format::v4_rows ? 512 : random.size(kMaxHeadDim);
 }
 
-Cache::Cache(Trial& trial, const char* name, Format format, const Axes& shape, Strides kind)
-    : dtype_(trial.dtype),
+Cache::Cache(RandomCase& test, const char* name, Format format, const Axes& shape, Strides kind)
+    : dtype_(test.dtype),
       element_(format == Format::plain ? element_bytes(dtype_) : 1),
       rows_(shape[0] * shape[1] * shape[2]) {
   const Index dim = shape[3], bytes = Index(encode_row(format, dtype_, Values(dim)).bytes.size());
@@ -18,30 +18,30 @@ Cache::Cache(Trial& trial, const char* name, Format format, const Axes& shape, S
   if (format != Format::plain && format != Format::fp8)
     kind = v4 ? Strides::dense : Strides::whole_rows;
   const Axes stored{shape[0], shape[1], shape[2], bytes / element_};
-  trial.note(name + std::string(" format, pages, page size, dim"),
-             {Index(format), shape[0], shape[1], dim});
-  const Axes strides = draw_strides(trial, name, stored, element_, kind);
+  test.note(name + std::string(" format, pages, page size, dim"),
+            {Index(format), shape[0], shape[1], dim});
+  const Axes strides = draw_strides(test, name, stored, element_, kind);
   buffer_.emplace(bytes_spanned(stored, strides, element_));
   pages_ = {buffer_->data(), shape[0],   shape[1], shape[2], dim,     strides[0], strides[1],
             strides[2],      strides[3], format,   bytes,    nullptr, nullptr};
   if (v4) pages_.token_stride = pages_.row_bytes = kV4RowBytes;
 }
 
-void Cache::maybe_scale(Trial& trial) {
-  if (pages_.format != Format::fp8 || trial.one_in(2)) return;
-  scale_.emplace(trial, "scale", Dtype::float32, Axes{pages_.heads}, Strides::dense);
+void Cache::maybe_scale(RandomCase& test) {
+  if (pages_.format != Format::fp8 || test.one_in(2)) return;
+  scale_.emplace(test, "scale", Dtype::float32, Axes{pages_.heads}, Strides::dense);
   for (Index head = 0; head < pages_.heads; ++head)
-    scale_->set(head, {std::exp2(trial.real(-8, 5))});
+    scale_->set(head, {std::exp2(test.real(-8, 5))});
   pages_.scale = scale_->floats();
-  trial.note("scales", {pages_.heads});
+  test.note("scales", {pages_.heads});
 }
 
-void Cache::maybe_offset(Trial& trial) {
-  if (pages_.format == Format::plain || has_scaled_rows(pages_.format) || trial.one_in(2)) return;
-  offset_.emplace(trial, "offset", Dtype::float32, Axes{pages_.heads, pages_.dim}, Strides::dense);
-  offset_->fill(trial, 0.5);
+void Cache::maybe_offset(RandomCase& test) {
+  if (pages_.format == Format::plain || has_scaled_rows(pages_.format) || test.one_in(2)) return;
+  offset_.emplace(test, "offset", Dtype::float32, Axes{pages_.heads, pages_.dim}, Strides::dense);
+  offset_->fill(test, 0.5);
   pages_.offset = offset_->floats();
-  trial.note("offsets", {pages_.heads});
+  test.note("offsets", {pages_.heads});
 }
 
 void Cache::store(Index location, Index head, Values x) {

@@ -13,12 +13,12 @@ Index draw_dim(Random& random, Format format);
 class Cache {
  public:
   // The shape is [pages, page_size, heads, dim].
-  Cache(Trial& trial, const char* name, Format format, const Axes& shape,
+  Cache(RandomCase& test, const char* name, Format format, const Axes& shape,
         Strides kind = Strides::any);
 
   // Each at random, if the format can have one.
-  void maybe_scale(Trial& trial);
-  void maybe_offset(Trial& trial);
+  void maybe_scale(RandomCase& test);
+  void maybe_offset(RandomCase& test);
 
   // A location is page * page_size + place.
   void store(Index location, Index head, Values x);

@@ -22,32 +22,32 @@ double score(const Values& q, const Values& weights, const Values& key) {
 
 }  // namespace
 
-void try_choose_keys(Trial& trial) {
-  const Format format = trial.pick({Format::plain, Format::indexer_rows});
-  const bool split = trial.one_in(4);
+void try_choose_keys(RandomCase& test) {
+  const Format format = test.pick({Format::plain, Format::indexer_rows});
+  const bool split = test.one_in(4);
   Lengths lengths;
   Index heads, dim;
   do {
-    lengths = Lengths(trial, draw_tokens(trial, 40), split ? 6000 : 400);
-    heads = trial.size(65);
-    dim = trial.size(kMaxHeadDim);
+    lengths = Lengths(test, draw_tokens(test, 40), split ? 6000 : 400);
+    heads = test.size(65);
+    dim = test.size(kMaxHeadDim);
   } while ((split && lengths.sequences[0].kv_len < 2048) ||
-           (lengths.pairs * (heads + 1) + lengths.keys * 16) * (dim + 8) > trial.budget);
-  const Index tokens = lengths.tokens, topk = trial.size(split ? 1500 : 100);
-  trial.note("topk", {topk});
+           (lengths.pairs * (heads + 1) + lengths.keys * 16) * (dim + 8) > test.budget);
+  const Index tokens = lengths.tokens, topk = test.size(split ? 1500 : 100);
+  test.note("topk", {topk});
 
-  const Batch batch(trial, lengths);
-  Cache k(trial, "k", format, {batch.pages, batch.page_size, 1, dim});
+  const Batch batch(test, lengths);
+  Cache k(test, "k", format, {batch.pages, batch.page_size, 1, dim});
   for (const Index location : batch.locations) {
-    Values key = whole_numbers(trial, dim);
-    if (trial.one_in(500)) key.back() = NAN;
+    Values key = whole_numbers(test, dim);
+    if (test.one_in(500)) key.back() = NAN;
     k.store(location, 0, key);
   }
-  Tensor q(trial, "q", trial.dtype, {tokens, heads, dim}, Strides::repeating);
-  Tensor weights(trial, "weights", Dtype::float32, {tokens, heads}, Strides::dense);
+  Tensor q(test, "q", test.dtype, {tokens, heads, dim}, Strides::repeating);
+  Tensor weights(test, "weights", Dtype::float32, {tokens, heads}, Strides::dense);
   for (Index t = 0; t < tokens; ++t) {
-    q.set(t, whole_numbers(trial, heads * dim));
-    weights.set(t, whole_numbers(trial, heads));
+    q.set(t, whole_numbers(test, heads * dim));
+    weights.set(t, whole_numbers(test, heads));
   }
 
   constexpr std::int32_t kUnwritten = -2;
@@ -68,11 +68,11 @@ void try_choose_keys(Trial& trial) {
     }
   }
 
-  trial.on_each_instruction_set([&](const Kernels& kernels) {
+  test.on_each_instruction_set([&](const Kernels& kernels) {
     const Buffer out(std::vector<std::int32_t>(expected.size(), kUnwritten));
-    choose_keys({batch.plan(), trial.dtype, q.rows(), k.pages(), weights.floats(),
+    choose_keys({batch.plan(), test.dtype, q.rows(), k.pages(), weights.floats(),
                  out.as<std::int32_t>(), topk},
-                kernels, trial.threads);
+                kernels, test.threads);
     expect(std::equal(expected.begin(), expected.end(), out.as<std::int32_t>()),
            "other keys were chosen");
   });

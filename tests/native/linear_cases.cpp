@@ -40,16 +40,16 @@ struct Slots {
 };
 
 // `step(token, state)` advances the state and returns the token's output.
-void check(Trial& trial, const Slots& slots, Tensor& states, Dtype state_dtype, Tensor& out,
+void check(RandomCase& test, const Slots& slots, Tensor& states, Dtype state_dtype, Tensor& out,
            const std::function<Sums(Index, Sums&)>& step,
            const std::function<void(const StatePlan&, const Kernels&)>& call) {
   std::map<Index, Values> initial;
   std::map<Index, Sums> expected_states, expected_out;
   for (const StateSequence& s : slots.sequences) {
-    trial.note("first token, tokens, source, first target",
-               {s.query_start, s.query_len, s.source, slots.targets[s.query_start]});
+    test.note("first token, tokens, source, first target",
+              {s.query_start, s.query_len, s.source, slots.targets[s.query_start]});
     if (s.source >= 0 && !initial.count(s.source)) {
-      states.set(s.source, trial.values(states.item_size()));
+      states.set(s.source, test.values(states.item_size()));
       expected_states[s.source] = as_sums(initial[s.source] = states.get(s.source));
     }
     Sums state = s.source < 0 ? Sums(states.item_size()) : as_sums(initial[s.source]);
@@ -59,12 +59,12 @@ void check(Trial& trial, const Slots& slots, Tensor& states, Dtype state_dtype, 
     }
   }
   const Buffer sequences(slots.sequences), targets(slots.targets);
-  trial.on_each_instruction_set([&](const Kernels& kernels) {
+  test.on_each_instruction_set([&](const Kernels& kernels) {
     for (const auto& [slot, state] : initial) states.set(slot, state);
     call({sequences.as<StateSequence>(), Index(slots.sequences.size()), targets.as<Index>()},
          kernels);
     for (const auto& [t, sums] : expected_out)
-      expect_close(out.take(t), sums, trial.dtype, "token", t);
+      expect_close(out.take(t), sums, test.dtype, "token", t);
     for (const auto& [slot, sums] : expected_states) {
       expect_close(states.take(slot), sums, state_dtype, "slot", slot);
     }
@@ -99,37 +99,37 @@ Sum delta_step(const Values& q, const Values& k, double v, double decay, double 
 
 }  // namespace
 
-void try_delta_rule(Trial& trial) {
+void try_delta_rule(RandomCase& test) {
   Slots slots;
   Index tokens, key_heads, heads, key_dim, value_dim;
   do {
-    slots = Slots(trial, draw_tokens(trial, 70));
+    slots = Slots(test, draw_tokens(test, 70));
     tokens = Index(slots.targets.size());
-    key_heads = trial.size(4);
-    heads = key_heads * trial.size(4);
-    key_dim = trial.size(kMaxHeadDim);
-    value_dim = trial.size(kMaxHeadDim);
-  } while ((tokens + 4 * slots.count) * heads * key_dim * value_dim * 4 > trial.budget);
+    key_heads = test.size(4);
+    heads = key_heads * test.size(4);
+    key_dim = test.size(kMaxHeadDim);
+    value_dim = test.size(kMaxHeadDim);
+  } while ((tokens + 4 * slots.count) * heads * key_dim * value_dim * 4 > test.budget);
 
-  const bool l2norm = trial.one_in(2), transposed = trial.one_in(3);
-  trial.note("l2norm, transposed", {l2norm, transposed});
-  Tensor q(trial, "q", trial.dtype, {tokens, key_heads, key_dim}, Strides::repeating);
-  Tensor k(trial, "k", trial.dtype, {tokens, key_heads, key_dim});
-  Tensor v(trial, "v", trial.dtype, {tokens, heads, value_dim}, Strides::repeating);
-  Tensor out(trial, "out", trial.dtype, {tokens, heads, value_dim});
-  Tensor g(trial, "g", Dtype::float32, {tokens, heads}, Strides::dense);
-  Tensor beta(trial, "beta", Dtype::float32, {tokens, heads}, Strides::dense);
-  Tensor states(trial, "states", Dtype::float32,
+  const bool l2norm = test.one_in(2), transposed = test.one_in(3);
+  test.note("l2norm, transposed", {l2norm, transposed});
+  Tensor q(test, "q", test.dtype, {tokens, key_heads, key_dim}, Strides::repeating);
+  Tensor k(test, "k", test.dtype, {tokens, key_heads, key_dim});
+  Tensor v(test, "v", test.dtype, {tokens, heads, value_dim}, Strides::repeating);
+  Tensor out(test, "out", test.dtype, {tokens, heads, value_dim});
+  Tensor g(test, "g", Dtype::float32, {tokens, heads}, Strides::dense);
+  Tensor beta(test, "beta", Dtype::float32, {tokens, heads}, Strides::dense);
+  Tensor states(test, "states", Dtype::float32,
                 transposed ? Axes{slots.count, heads, value_dim, key_dim}
                            : Axes{slots.count, heads, key_dim, value_dim});
-  q.fill(trial);
-  k.fill(trial, l2norm ? 1 : 1 / std::sqrt(3 * key_dim));  // Longer than 1, the state would grow.
-  v.fill(trial);
-  const double mean_gate = trial.pick({0.0, 0.02, 0.5, 40.0});
-  g.fill(trial, mean_gate / 2, -mean_gate);
-  beta.fill(trial, 0.28, 0.5);
+  q.fill(test);
+  k.fill(test, l2norm ? 1 : 1 / std::sqrt(3 * key_dim));  // Longer than 1, the state would grow.
+  v.fill(test);
+  const double mean_gate = test.pick({0.0, 0.02, 0.5, 40.0});
+  g.fill(test, mean_gate / 2, -mean_gate);
+  beta.fill(test, 0.28, 0.5);
   DeltaProblem p{{},
-                 trial.dtype,
+                 test.dtype,
                  q.rows(),
                  k.rows(),
                  v.rows(),
@@ -160,31 +160,31 @@ void try_delta_rule(Trial& trial) {
     }
     return result;
   };
-  check(trial, slots, states, Dtype::float32, out, step,
+  check(test, slots, states, Dtype::float32, out, step,
         [&](const StatePlan& plan, const Kernels& kernels) {
           static_cast<StatePlan&>(p) = plan;
-          delta_rule(p, kernels, trial.threads);
+          delta_rule(p, kernels, test.threads);
         });
 }
 
-void try_convolve(Trial& trial) {
+void try_convolve(RandomCase& test) {
   Slots slots;
   Index tokens, width, channels;
   do {
-    slots = Slots(trial, draw_tokens(trial, 40));
+    slots = Slots(test, draw_tokens(test, 40));
     tokens = Index(slots.targets.size());
-    width = trial.between(1, 6);
-    channels = trial.size(3100);
-  } while ((tokens + slots.count * width) * channels * 32 > trial.budget);
+    width = test.between(1, 6);
+    channels = test.size(3100);
+  } while ((tokens + slots.count * width) * channels * 32 > test.budget);
 
-  Tensor x(trial, "x", trial.dtype, {tokens, 1, channels}, Strides::repeating);
-  Tensor weight(trial, "weight", trial.dtype, {1, width, channels}, Strides::repeating);
-  Tensor bias(trial, "bias", trial.dtype, {1, 1, channels}, Strides::repeating);
-  Tensor out(trial, "out", trial.dtype, {tokens, 1, channels});
-  Tensor states(trial, "states", trial.dtype, {slots.count, width - 1, channels});
-  for (Tensor* input : {&x, &weight, &bias}) input->fill(trial);
-  const bool biased = trial.one_in(2);
-  trial.note("biased", {biased});
+  Tensor x(test, "x", test.dtype, {tokens, 1, channels}, Strides::repeating);
+  Tensor weight(test, "weight", test.dtype, {1, width, channels}, Strides::repeating);
+  Tensor bias(test, "bias", test.dtype, {1, 1, channels}, Strides::repeating);
+  Tensor out(test, "out", test.dtype, {tokens, 1, channels});
+  Tensor states(test, "states", test.dtype, {slots.count, width - 1, channels});
+  for (Tensor* input : {&x, &weight, &bias}) input->fill(test);
+  const bool biased = test.one_in(2);
+  test.note("biased", {biased});
 
   const Values weights = weight.get(0), biases = biased ? bias.get(0) : Values(channels);
   const auto step = [&](Index t, Sums& inputs) {
@@ -199,11 +199,11 @@ void try_convolve(Trial& trial) {
     inputs.erase(inputs.begin(), inputs.begin() + channels);
     return result;
   };
-  check(trial, slots, states, trial.dtype, out, step,
+  check(test, slots, states, test.dtype, out, step,
         [&](const StatePlan& plan, const Kernels& kernels) {
-          convolve({plan, trial.dtype, x.rows(), out.rows(), weight.rows(),
+          convolve({plan, test.dtype, x.rows(), out.rows(), weight.rows(),
                     biased ? bias.rows() : Rows{}, states.rows()},
-                   kernels, trial.threads);
+                   kernels, test.threads);
         });
 }
 

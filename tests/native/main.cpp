@@ -6,7 +6,7 @@
 #include <cstdlib>
 
 #include "instruction_sets.h"
-#include "trial.h"
+#include "random_case.h"
 
 // The sanitizers abort, so that the case is printed after their report.
 #pragma GCC visibility push(default)
@@ -20,13 +20,13 @@ namespace {
 // They take turns. attend has the most paths.
 constexpr struct {
   const char* name;
-  void (*run)(Trial&);
+  void (*run)(RandomCase&);
 } kKinds[] = {
     {"attend", try_attend}, {"write_cache", try_write_cache}, {"attend_sparse", try_attend_sparse},
     {"attend", try_attend}, {"choose_keys", try_choose_keys}, {"project", try_project},
     {"attend", try_attend}, {"delta_rule", try_delta_rule},   {"convolve", try_convolve}};
 
-const Trial* current = nullptr;
+const RandomCase* current = nullptr;
 
 [[noreturn]] void print_case_and_exit(int) {
   if (current) {
@@ -36,11 +36,11 @@ const Trial* current = nullptr;
   _exit(EXIT_FAILURE);
 }
 
-void run(std::uint64_t seed, const char* name, void (*kind)(Trial&)) {
-  Trial trial(seed, name);
-  current = &trial;
+void run(std::uint64_t seed, const char* name, void (*kind)(RandomCase&)) {
+  RandomCase test(seed, name);
+  current = &test;
   try {
-    kind(trial);
+    kind(test);
   } catch (const std::exception& failure) {
     std::fprintf(stderr, "Failed: %s\n", failure.what());
     std::abort();

@@ -3,26 +3,26 @@
 
 namespace attnmux::testing {
 
-void try_project(Trial& trial) {
+void try_project(RandomCase& test) {
   Index tokens, heads, dim, out_dim;
   do {
-    tokens = trial.size(20);
-    heads = trial.size(17);
-    dim = trial.size(kMaxHeadDim);
-    out_dim = trial.size(kMaxHeadDim);
-  } while ((tokens + 8) * heads * dim * out_dim > trial.budget);
+    tokens = test.size(20);
+    heads = test.size(17);
+    dim = test.size(kMaxHeadDim);
+    out_dim = test.size(kMaxHeadDim);
+  } while ((tokens + 8) * heads * dim * out_dim > test.budget);
 
   // The kernel has a path for either order of the weights' axes.
-  const bool transposed = trial.one_in(2);
-  trial.note("transposed", {transposed});
-  Tensor x(trial, "x", trial.dtype, {tokens, heads, dim}, Strides::repeating);
-  Tensor weights(trial, "weights", trial.dtype,
+  const bool transposed = test.one_in(2);
+  test.note("transposed", {transposed});
+  Tensor x(test, "x", test.dtype, {tokens, heads, dim}, Strides::repeating);
+  Tensor weights(test, "weights", test.dtype,
                  transposed ? Axes{heads, out_dim, dim} : Axes{heads, dim, out_dim},
                  Strides::repeating);
-  Tensor out(trial, "out", trial.dtype, {tokens, heads, out_dim});
-  x.fill(trial);
-  weights.fill(trial);
-  Projection p{trial.dtype, x.rows(), out.rows(), weights.rows()};
+  Tensor out(test, "out", test.dtype, {tokens, heads, out_dim});
+  x.fill(test);
+  weights.fill(test);
+  Projection p{test.dtype, x.rows(), out.rows(), weights.rows()};
   if (transposed) {
     std::swap(p.weights.heads, p.weights.dim);
     std::swap(p.weights.head_stride, p.weights.dim_stride);
@@ -42,10 +42,10 @@ void try_project(Trial& trial) {
     }
   }
 
-  trial.on_each_instruction_set([&](const Kernels& kernels) {
-    project(p, kernels, trial.threads);
+  test.on_each_instruction_set([&](const Kernels& kernels) {
+    project(p, kernels, test.threads);
     for (Index t = 0; t < tokens; ++t)
-      expect_close(out.take(t), expected[t], trial.dtype, "token", t);
+      expect_close(out.take(t), expected[t], test.dtype, "token", t);
     out.expect_blank();
   });
 }

@@ -20,27 +20,27 @@ struct Key {
 // The queries and results of a call, and what those must be.
 class Softmax {
  public:
-  Softmax(Trial& trial, Index tokens, Index heads, Index dim, Index value_dim)
-      : trial_(trial),
-        q_(trial, "q", trial.dtype, {tokens, heads, dim}, Strides::repeating),
-        out_(trial, "out", trial.dtype, {tokens, heads, value_dim}),
-        lse_(trial, "lse", Dtype::float32, {tokens, heads}, Strides::dense),
-        sinks_(trial, "sinks", Dtype::float32, {heads}, Strides::dense) {
-    q_.fill(trial);
-    if (trial.one_in(8)) {  // A NaN must reach its own row, and no other.
-      Values x = trial.values(heads * dim);
-      x[trial.between(0, heads * dim - 1)] = NAN;
-      q_.set(trial.between(0, tokens - 1), x);
+  Softmax(RandomCase& test, Index tokens, Index heads, Index dim, Index value_dim)
+      : test_(test),
+        q_(test, "q", test.dtype, {tokens, heads, dim}, Strides::repeating),
+        out_(test, "out", test.dtype, {tokens, heads, value_dim}),
+        lse_(test, "lse", Dtype::float32, {tokens, heads}, Strides::dense),
+        sinks_(test, "sinks", Dtype::float32, {heads}, Strides::dense) {
+    q_.fill(test);
+    if (test.one_in(8)) {  // A NaN must reach its own row, and no other.
+      Values x = test.values(heads * dim);
+      x[test.between(0, heads * dim - 1)] = NAN;
+      q_.set(test.between(0, tokens - 1), x);
     }
-    sinks_.fill(trial, 2);
-    if (trial.one_in(4)) sinks_.set(0, {-INFINITY});
-    p.dtype = trial.dtype;
+    sinks_.fill(test, 2);
+    if (test.one_in(4)) sinks_.set(0, {-INFINITY});
+    p.dtype = test.dtype;
     p.q = q_.rows();
     p.out = out_.rows();
-    p.scale = float(trial.real(0.5, 1.5) / std::sqrt(dim));
-    p.lse = trial.one_in(2) ? lse_.floats() : nullptr;
-    p.sinks = trial.one_in(3) ? sinks_.floats() : nullptr;
-    trial.note("LSE, sinks", {!!p.lse, !!p.sinks});
+    p.scale = float(test.real(0.5, 1.5) / std::sqrt(dim));
+    p.lse = test.one_in(2) ? lse_.floats() : nullptr;
+    p.sinks = test.one_in(3) ? sinks_.floats() : nullptr;
+    test.note("LSE, sinks", {!!p.lse, !!p.sinks});
   }
 
   // Takes the keys of each KV head.
@@ -52,7 +52,7 @@ class Softmax {
   }
 
   void check(const std::function<void(const Kernels&)>& call) {
-    trial_.on_each_instruction_set([&](const Kernels& kernels) {
+    test_.on_each_instruction_set([&](const Kernels& kernels) {
       call(kernels);
       for (const auto& [token, expected] : expected_) {
         expect_close(out_.take(token), expected.out, p.dtype, "token", token);
@@ -90,7 +90,7 @@ class Softmax {
     result.lse.push_back(std::log(total));
   }
 
-  Trial& trial_;
+  RandomCase& test_;
   Tensor q_, out_, lse_, sinks_;
   std::map<Index, Result> expected_;
 };
@@ -129,42 +129,42 @@ std::map<Index, Index> draw_indices(Random& random, Range keys, Index count,
 
 }  // namespace
 
-void try_attend(Trial& trial) {
+void try_attend(RandomCase& test) {
   const Format format =
-      trial.one_in(2) ? Format::plain : trial.pick({Format::fp8, Format::int8, Format::int4});
-  const bool values_are_keys = trial.one_in(4), split = trial.one_in(4);
-  const Index most_queries = trial.pick({4, 40, 300});
+      test.one_in(2) ? Format::plain : test.pick({Format::fp8, Format::int8, Format::int4});
+  const bool values_are_keys = test.one_in(4), split = test.one_in(4);
+  const Index most_queries = test.pick({4, 40, 300});
   Lengths lengths;
   Index kv_heads, group, dim, value_dim;
   do {
-    lengths = Lengths(trial, draw_tokens(trial, most_queries), split ? 3000 : 400);
-    kv_heads = trial.size(9);
-    group = trial.size(trial.one_in(8) ? 130 : 9);
-    dim = trial.size(kMaxHeadDim);
-    value_dim = values_are_keys || trial.one_in(2) ? dim : trial.size(kMaxHeadDim);
+    lengths = Lengths(test, draw_tokens(test, most_queries), split ? 3000 : 400);
+    kv_heads = test.size(9);
+    group = test.size(test.one_in(8) ? 130 : 9);
+    dim = test.size(kMaxHeadDim);
+    value_dim = values_are_keys || test.one_in(2) ? dim : test.size(kMaxHeadDim);
   } while ((split && lengths.sequences[0].kv_len <= 1024) ||
            (lengths.pairs * group + (lengths.keys + lengths.tokens * group) * kStoreCost) *
                    kv_heads * (dim + value_dim + 8) >
-               trial.budget);
+               test.budget);
 
-  const Batch batch(trial, lengths);
-  Cache k(trial, "k", format, {batch.pages, batch.page_size, kv_heads, dim});
-  k.maybe_scale(trial);
-  if (!values_are_keys) k.maybe_offset(trial);
-  fill(trial, k, batch);
+  const Batch batch(test, lengths);
+  Cache k(test, "k", format, {batch.pages, batch.page_size, kv_heads, dim});
+  k.maybe_scale(test);
+  if (!values_are_keys) k.maybe_offset(test);
+  fill(test, k, batch);
   std::optional<Cache> v;
   if (!values_are_keys) {
-    v.emplace(trial, "v", format, Axes{batch.pages, batch.page_size, kv_heads, value_dim});
-    v->maybe_scale(trial);
-    fill(trial, *v, batch);
+    v.emplace(test, "v", format, Axes{batch.pages, batch.page_size, kv_heads, value_dim});
+    v->maybe_scale(test);
+    fill(test, *v, batch);
   }
-  const Pages v_pages = v ? v->pages() : view_of(trial, k.pages());
+  const Pages v_pages = v ? v->pages() : view_of(test, k.pages());
 
-  Softmax softmax(trial, lengths.tokens, kv_heads * group, dim, v_pages.dim);
-  Tensor slopes(trial, "slopes", Dtype::float32, {kv_heads * group}, Strides::dense);
+  Softmax softmax(test, lengths.tokens, kv_heads * group, dim, v_pages.dim);
+  Tensor slopes(test, "slopes", Dtype::float32, {kv_heads * group}, Strides::dense);
   // A float32 score has no digits left if even the nearest key is penalised by hundreds.
   const double mean_slope = batch.sees_nearest_keys && lengths.tokens < 100 ? 0.125 : 0.004;
-  slopes.fill(trial, mean_slope / 2, mean_slope);
+  slopes.fill(test, mean_slope / 2, mean_slope);
   Problem& p = softmax.p;
   static_cast<Plan&>(p) = batch.plan();
   p.k = k.pages();
@@ -172,10 +172,10 @@ void try_attend(Trial& trial) {
   // A CPU that multiplies bfloat16 rounds decoded keys to it. That moves a score by up to 2^-8 of
   // its terms, and the LSE's tolerance is absolute, so these scores must stay small.
   if (p.dtype == Dtype::bfloat16 && has_int_codes(format)) p.scale /= 3;
-  p.softcap = trial.pick({0.f, 0.f, 0.f, 0.f, 2.f, 50.f});
-  p.alibi_slopes = trial.one_in(4) ? slopes.floats() : nullptr;
-  trial.note("softcap, ALiBi, values are keys",
-             {Index(p.softcap), !!p.alibi_slopes, values_are_keys});
+  p.softcap = test.pick({0.f, 0.f, 0.f, 0.f, 2.f, 50.f});
+  p.alibi_slopes = test.one_in(4) ? slopes.floats() : nullptr;
+  test.note("softcap, ALiBi, values are keys",
+            {Index(p.softcap), !!p.alibi_slopes, values_are_keys});
 
   for (Index i = 0; i < p.sequence_count; ++i) {
     const Sequence& s = batch.sequences[i];
@@ -193,26 +193,26 @@ void try_attend(Trial& trial) {
       softmax.define(s.query_start + n, keys);
     }
   }
-  softmax.check([&](const Kernels& kernels) { attend(p, kernels, trial.threads); });
+  softmax.check([&](const Kernels& kernels) { attend(p, kernels, test.threads); });
 }
 
-void try_attend_sparse(Trial& trial) {
-  const Format format = trial.one_in(2)
+void try_attend_sparse(RandomCase& test) {
+  const Format format = test.one_in(2)
                             ? Format::plain
-                            : trial.pick({Format::v32_rows, Format::v4_rows, Format::indexer_rows});
-  const Index source_count = trial.between(1, 2);
+                            : test.pick({Format::v32_rows, Format::v4_rows, Format::indexer_rows});
+  const Index source_count = test.between(1, 2);
   std::vector<Range> queries;
   Index heads, dim, most_keys, most_indices;
   do {
-    queries = draw_tokens(trial, 100);
-    heads = trial.size(130);
-    dim = draw_dim(trial, format);
-    most_keys = trial.size(300);
-    most_indices = trial.size(2000);
+    queries = draw_tokens(test, 100);
+    heads = test.size(130);
+    dim = draw_dim(test, format);
+    most_keys = test.size(300);
+    most_indices = test.size(2000);
   } while ((queries.back().end * (heads + 2) * (most_indices + most_keys + queries.back().end) +
             Index(queries.size()) * most_keys * kStoreCost) *
                source_count * (dim + 8) >
-           trial.budget);
+           test.budget);
 
   const Index tokens = queries.back().end;
   std::deque<Batch> batches;
@@ -221,31 +221,31 @@ void try_attend_sparse(Trial& trial) {
   std::vector<KeySource> sources;
   std::map<Index, std::vector<Key>> keys;
   for (Index source = 0; source < source_count; ++source) {
-    const Batch& batch = batches.emplace_back(trial, Lengths(trial, queries, most_keys));
+    const Batch& batch = batches.emplace_back(test, Lengths(test, queries, most_keys));
     Cache& cache =
-        caches.emplace_back(trial, "rows", format, Axes{batch.pages, batch.page_size, 1, dim},
+        caches.emplace_back(test, "rows", format, Axes{batch.pages, batch.page_size, 1, dim},
                             source_count > 1 ? Strides::whole_rows : Strides::any);
-    fill(trial, cache, batch);
-    const Index count = trial.one_in(3) ? -1 : most_indices - trial.one_in(8);
+    fill(test, cache, batch);
+    const Index count = test.one_in(3) ? -1 : most_indices - test.one_in(8);
     const Index width = std::max<Index>(count, 0);
-    trial.note("indices", {count});
+    test.note("indices", {count});
     auto* const indices = index_buffers.emplace_back(tokens * width * 4).as<std::int32_t>();
     sources.push_back({batch.plan(), cache.pages(), count < 0 ? nullptr : indices, count});
     for (std::size_t i = 0; i < queries.size(); ++i) {
       for (Index t = queries[i].begin; t < queries[i].end; ++t) {
         std::vector<Key>& own = keys[t];
         for (const auto& [key, repeats] :
-             draw_indices(trial, batch.keys_of(t), count, indices + t * width)) {
+             draw_indices(test, batch.keys_of(t), count, indices + t * width)) {
           const double* const row = cache.row(batch.location(i, key), 0).data();
           own.push_back({row, row, 0, repeats});
         }
       }
     }
   }
-  Softmax softmax(trial, tokens, heads, dim, trial.one_in(2) ? dim : trial.size(dim));
+  Softmax softmax(test, tokens, heads, dim, test.one_in(2) ? dim : test.size(dim));
   for (const auto& [token, own] : keys) softmax.define(token, {own});
   softmax.check(
-      [&](const Kernels& kernels) { attend_sparse(softmax.p, sources, kernels, trial.threads); });
+      [&](const Kernels& kernels) { attend_sparse(softmax.p, sources, kernels, test.threads); });
 }
 
 }  // namespace attnmux::testing

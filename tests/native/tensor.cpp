@@ -2,25 +2,26 @@
 
 namespace attnmux::testing {
 
-Axes draw_strides(Trial& trial, const char* name, const Axes& shape, Index element, Strides kind) {
+Axes draw_strides(RandomCase& test, const char* name, const Axes& shape, Index element,
+                  Strides kind) {
   const Index last = Index(shape.size()) - 1;
   const bool dense = kind == Strides::dense;
-  const bool whole_rows = dense || kind == Strides::whole_rows || !trial.one_in(4);
-  const bool padded = !dense && trial.one_in(2);
-  Axes order = trial.permutation(whole_rows ? last : last + 1);  // The outermost axis first.
-  if (dense || (whole_rows && trial.one_in(2))) std::sort(order.begin(), order.end());
+  const bool whole_rows = dense || kind == Strides::whole_rows || !test.one_in(4);
+  const bool padded = !dense && test.one_in(2);
+  Axes order = test.permutation(whole_rows ? last : last + 1);  // The outermost axis first.
+  if (dense || (whole_rows && test.one_in(2))) std::sort(order.begin(), order.end());
   if (whole_rows) order.push_back(last);
-  if (!dense && last == 3 && whole_rows && trial.one_in(2)) order = {0, 2, 1, 3};  // HND.
+  if (!dense && last == 3 && whole_rows && test.one_in(2)) order = {0, 2, 1, 3};  // HND.
 
   Axes strides(shape.size());
-  Index step = whole_rows ? 1 : trial.pick({1, 1, 2, 3});
+  Index step = whole_rows ? 1 : test.pick({1, 1, 2, 3});
   for (auto axis = order.rbegin(); axis != order.rend(); ++axis) {
-    if (kind == Strides::repeating && trial.one_in(30)) continue;
+    if (kind == Strides::repeating && test.one_in(30)) continue;
     strides[*axis] = step * element;
-    step = step * shape[*axis] + (padded ? trial.between(0, 5) : 0);
+    step = step * shape[*axis] + (padded ? test.between(0, 5) : 0);
   }
-  if (!dense) trial.note(name + std::string(" shape"), shape);
-  if (!dense) trial.note(name + std::string(" strides"), strides);
+  if (!dense) test.note(name + std::string(" shape"), shape);
+  if (!dense) test.note(name + std::string(" strides"), strides);
   return strides;
 }
 
@@ -33,11 +34,11 @@ Index bytes_spanned(const Axes& shape, const Axes& strides, Index element) {
   return bytes;
 }
 
-Tensor::Tensor(Trial& trial, const char* name, Dtype dtype, const Axes& shape, Strides kind)
+Tensor::Tensor(RandomCase& test, const char* name, Dtype dtype, const Axes& shape, Strides kind)
     : type_(minifloat(dtype)),
       element_(element_bytes(dtype)),
       shape_(shape),
-      strides_(draw_strides(trial, name, shape, element_, kind)),
+      strides_(draw_strides(test, name, shape, element_, kind)),
       buffer_(bytes_spanned(shape, strides_, element_)) {
   for (std::size_t axis = 1; axis < shape.size(); ++axis) {
     for (const Index outer : std::exchange(offsets_, {})) {

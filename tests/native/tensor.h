@@ -3,7 +3,7 @@
 
 #include "buffer.h"
 #include "minifloat.h"
-#include "trial.h"
+#include "random_case.h"
 
 namespace attnmux::testing {
 
@@ -16,14 +16,15 @@ enum class Strides {
   dense,
 };
 
-// In bytes. Notes them in the trial.
-Axes draw_strides(Trial& trial, const char* name, const Axes& shape, Index element, Strides kind);
+// In bytes. Notes them in the case.
+Axes draw_strides(RandomCase& test, const char* name, const Axes& shape, Index element,
+                  Strides kind);
 Index bytes_spanned(const Axes& shape, const Axes& strides, Index element);
 
 // An item is all that shares the first index, such as a token, with its elements in order.
 class Tensor {
  public:
-  Tensor(Trial& trial, const char* name, Dtype dtype, const Axes& shape,
+  Tensor(RandomCase& test, const char* name, Dtype dtype, const Axes& shape,
          Strides kind = Strides::any);
 
   void set(Index item, const Values& x);

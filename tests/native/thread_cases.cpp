@@ -1,5 +1,5 @@
 // Tasks run with subnormal results flushed to zero, and the threads get their own mode back.
-#include "trial.h"
+#include "random_case.h"
 
 namespace attnmux::testing {
 namespace {
@@ -11,14 +11,14 @@ bool flushes() {
 
 }  // namespace
 
-void try_flush_to_zero(Trial& trial) {
+void try_flush_to_zero(RandomCase& test) {
   constexpr Index kTasks = 8;
   std::atomic<Index> inside{0}, after{0};
-  run_tasks(trial.threads, trial.threads, kTasks, [&](Index, char* scratch) {
+  run_tasks(test.threads, test.threads, kTasks, [&](Index, char* scratch) {
     if (scratch) inside += flushes();
     return Index{0};
   });
-  run_on(trial.threads, [&] { after += flushes(); });
+  run_on(test.threads, [&] { after += flushes(); });
   expect(inside == kTasks, "a task computed a subnormal number");
   expect(after == 0, "a thread still flushes to zero");
 }

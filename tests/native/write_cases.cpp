@@ -23,34 +23,34 @@ Values draw_token(Random& random, Index count) {
 
 }  // namespace
 
-void try_write_cache(Trial& trial) {
-  const Format format = Format(trial.between(0, Index(Format::v4_rows)));
-  const Index part_count = trial.between(1, 2);
+void try_write_cache(RandomCase& test) {
+  const Format format = Format(test.between(0, Index(Format::v4_rows)));
+  const Index part_count = test.between(1, 2);
   Index tokens, heads, dims[2];
   do {
-    tokens = trial.size(300);
-    heads = has_scaled_rows(format) ? 1 : trial.size(9);
-    for (Index& dim : dims) dim = draw_dim(trial, format);
-  } while (tokens * heads * (dims[0] + dims[1]) * 16 > trial.budget);
+    tokens = test.size(300);
+    heads = has_scaled_rows(format) ? 1 : test.size(9);
+    for (Index& dim : dims) dim = draw_dim(test, format);
+  } while (tokens * heads * (dims[0] + dims[1]) * 16 > test.budget);
 
-  const Index page_size = trial.size(70), pages = ceil_div(tokens, page_size) + trial.one_in(3);
-  std::vector<Index> locations = trial.permutation(pages * page_size);
+  const Index page_size = test.size(70), pages = ceil_div(tokens, page_size) + test.one_in(3);
+  std::vector<Index> locations = test.permutation(pages * page_size);
   locations.resize(tokens);
-  for (Index& location : locations) location = trial.one_in(10) ? -1 : location;
+  for (Index& location : locations) location = test.one_in(10) ? -1 : location;
   const Buffer guarded_locations(locations);
 
-  Write write{trial.dtype, {}, guarded_locations.as<Index>(), tokens};
+  Write write{test.dtype, {}, guarded_locations.as<Index>(), tokens};
   std::deque<Tensor> inputs;
   std::deque<Cache> caches;
   std::vector<std::string> expected;
   for (Index part = 0; part < part_count; ++part) {
     const Index dim = dims[part];
     Tensor& x =
-        inputs.emplace_back(trial, "x", trial.dtype, Axes{tokens, heads, dim}, Strides::repeating);
-    for (Index t = 0; t < tokens; ++t) x.set(t, draw_token(trial, heads * dim));
-    Cache& cache = caches.emplace_back(trial, "cache", format, Axes{pages, page_size, heads, dim});
-    cache.maybe_scale(trial);
-    cache.maybe_offset(trial);
+        inputs.emplace_back(test, "x", test.dtype, Axes{tokens, heads, dim}, Strides::repeating);
+    for (Index t = 0; t < tokens; ++t) x.set(t, draw_token(test, heads * dim));
+    Cache& cache = caches.emplace_back(test, "cache", format, Axes{pages, page_size, heads, dim});
+    cache.maybe_scale(test);
+    cache.maybe_offset(test);
     for (Index t = 0; t < tokens; ++t) {
       const Values token = x.get(t);
       for (Index head = 0; head < heads && locations[t] >= 0; ++head) {
@@ -61,9 +61,9 @@ void try_write_cache(Trial& trial) {
     expected.push_back(cache.buffer().contents());
     write.parts.push_back({x.rows(), cache.pages()});
   }
-  trial.on_each_instruction_set([&](const Kernels& kernels) {
+  test.on_each_instruction_set([&](const Kernels& kernels) {
     for (Cache& cache : caches) cache.buffer().erase();
-    write_cache(write, kernels, trial.threads);
+    write_cache(write, kernels, test.threads);
     for (Index part = 0; part < part_count; ++part) {
       expect(caches[part].buffer().contents() == expected[part], "the cache holds other bytes");
     }

@@ -144,7 +144,7 @@ class MultipliesByStale(Right):
 class Fuses(Right):
     """Has no fault. As a kernel might, it fuses only if the first layer's queries were contiguous."""
 
-    def fuse(self, plan, first, locations, last_page):
+    def prepare_fused(self, plan, first, locations, last_page):
         def fused(q, k, v, cache, out):
             out = torch.empty_like(first.out) if out is None else out
             if locations is not None:

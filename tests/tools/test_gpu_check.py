@@ -54,7 +54,7 @@ def row(name, query_len, memory=None, **seconds):
     ("timed", "measured", "verdict"),
     [
         (row("prefill", 9, triton=2.0, fa3=1.0, torch=3.0), "0.50 times fa3", "missed"),
-        (row("prefill", 9, triton=2.0, fa3=None, torch=1.9), "0.95 times torch (peer)", "met"),
+        (row("prefill", 9, triton=2.0, fa3=None, torch=1.9), "0.95 times torch (baseline)", "met"),
         (row("prefill", 9, triton=2.0), "", "nothing else was timed"),
         (row("decode", 1, 1.7, triton=2.0, fa3=1.0), "85%", "met"),
         (row("decode", 1, 1.5, triton=2.0), "75%", "missed"),

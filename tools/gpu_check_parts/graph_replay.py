@@ -61,7 +61,7 @@ class Replaying:
         given = [*arguments, *options.values()]
         (batch,) = (x for x in given if isinstance(x, Batch))
         (cache,) = (x for x in given if isinstance(x, PagedCache | LatentCache | StateCache))
-        metadata = batch._metadata
+        metadata = batch._device_tensors
         addresses = metadata.slots if metadata.page_table is None else metadata.page_table
         inputs = [x for x in given if isinstance(x, torch.Tensor)]
         tensors = [*inputs, *self.problem.stored(cache), metadata.kv_lens, addresses]

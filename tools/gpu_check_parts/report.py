@@ -43,7 +43,7 @@ def _table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 def _candidates(row: Row) -> dict[str, Any]:
     """Gives the timings of a workload's backends and baselines, by name."""
-    baselines = {f"{name} (peer)": entry for name, entry in row.get("peers", {}).items()}
+    baselines = {f"{name} (baseline)": entry for name, entry in row.get("peers", {}).items()}
     return row.get("backends", {}) | baselines
 
 

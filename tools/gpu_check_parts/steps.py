@@ -17,7 +17,7 @@ from attnmux.bench import workloads
 from attnmux.bench.benchmark import benchmark
 from attnmux.errors import InputError, describe
 from attnmux.hardware import device_with_values
-from attnmux.isolation.process import Child, Ended
+from attnmux.isolation.process import Child, ChildFailed
 from attnmux.options import one_of, probe_timeout
 from attnmux.selection import plugins
 from attnmux.selection.loading import unavailable
@@ -35,7 +35,7 @@ def in_child(function: str, arguments: tuple[object, ...], seconds: float) -> tu
     try:
         with Child(function, arguments, "attnmux", seconds) as child:
             return child.receive(), None
-    except Ended as end:
+    except ChildFailed as end:
         return None, f"its process {end}"
 
 

@@ -79,7 +79,6 @@ class Attention(Opaque, Generic[SpecT]):
         self._dispatch = dispatch = Dispatch(selection, device, loaded)
         self._planner = Planner(dispatch)
         self._builders = {mode: self._builder(mode) for mode in Mode}
-        self._prefill, self._decode = dispatch.chosen["prefill"], dispatch.chosen["decode"]
         self._without_key_ranges = [dispatch.names[phase] for phase in dispatch.without_key_ranges]
         self._take_handle()
 
@@ -118,7 +117,7 @@ class Attention(Opaque, Generic[SpecT]):
             SelectionError: If a graph is being captured and the backend would have to fetch the batch.
         """
         check_batch(batch)
-        table = batch._metadata.page_table if isinstance(batch, DeviceBatch) else batch._page_table
+        table = batch._device_tensors.page_table if isinstance(batch, DeviceBatch) else batch._page_table
         mode = Mode.NO_CACHE
         if table is not None and self._spec._has_pages:
             mode = Mode.READ if isinstance(batch, DeviceBatch) else Mode.WRITE

@@ -58,7 +58,6 @@ class _GroupedAttention(Attention[SpecT]):
         out: torch.Tensor | None = None,
         return_lse: bool = False,
         modifiers: Modifiers | None = None,
-        _unused: bool = False,
     ) -> Result:
         modifiers = modifiers or {}
         fused_calls = self._fused_read if k is None else self._fused_write
@@ -86,7 +85,7 @@ class _GroupedAttention(Attention[SpecT]):
         result = self._run(prepared, call, out, cache, (k, v))
         if is_plain and prepared.may_fuse:
             prepared.may_fuse, (backend, by_backend) = False, prepared.parts[0]
-            if fused := backend.fuse(by_backend, call, metadata.locations, metadata.last):
+            if fused := backend.prepare_fused(by_backend, call, metadata.locations, metadata.last):
                 fused_calls.setdefault(batch, fused)
         return result if call.lse is None else (result, call.lse)
 

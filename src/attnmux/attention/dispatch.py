@@ -27,7 +27,8 @@ class PreparedBatch:
         metadata: What was planned, with the tensors that a call needs already on the device.
         parts: Each backend that has sequences to serve, with what its `prepare` returned.
         store: What writes the new tokens.
-        may_fuse: Whether one backend both serves and writes the whole batch, and `fuse` is yet to be asked.
+        may_fuse: Whether one backend both serves and writes the whole batch, and has yet to be asked
+            for a fused call.
     """
 
     metadata: AnyMetadata
@@ -65,7 +66,7 @@ class Dispatch:
     def prepare(self, metadata: AnyMetadata, prefill: Backend[Any], decode: Backend[Any]) -> PreparedBatch:
         """Divide a plan on the host between the two backends. A sequence with one query is in decode."""
         plan = metadata.plan
-        query_lens = (plan._either if isinstance(plan, SparsePlan) else plan).query_lens.numpy()
+        query_lens = (plan.either if isinstance(plan, SparsePlan) else plan).query_lens.numpy()
         shares = [(prefill, plan)] if len(query_lens) else []
         if prefill is not decode and (is_decode := query_lens == 1).any():
             shares = [(decode, plan)]

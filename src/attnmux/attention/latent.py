@@ -178,16 +178,22 @@ class MLAAttention(LatentAttention[MLASpec]):
             InputError: If an argument does not fit the spec or the batch, or needs gradients. Nothing has
                 been written then.
         """
+        rows = self._rows(batch, q, kv if cache is None else None)
+        mode = self._check_inputs(q, kv, cache, up_proj, rows)
+        prepared = self._planner.prepared(batch, self._builders[mode], rows)
+        keys = self._readable(kv, cache, prepared.metadata.last)
+        result = self._result(out, rows[0], q, keys.data, up_proj)
+        call = MLACall(q, keys, up_proj, result, self._lse(q) if return_lse else None)
+        result = self._run(prepared, call, out, cache, (kv,))
+        return result if call.lse is None else (result, call.lse)
+
+    def _check_inputs(
+        self, q: object, kv: object, cache: LatentCache | None, up_proj: object, rows: tuple[int, int]
+    ) -> Mode:
         spec, dtype, device = self._spec, self._dtype, self._device
-        tokens, _ = rows = self._rows(batch, q, kv if cache is None else None)
-        q_shape = (tokens, spec.heads, spec.nope_dim + spec.rope_dim)
+        q_shape = (rows[0], spec.heads, spec.nope_dim + spec.rope_dim)
         check_tensor("q", q, q_shape, "sum of query_lens, heads, nope_dim + rope_dim", dtype, device)
         mode = self._check_keys("kv", kv, cache, *rows)
         shape = (spec.heads * (spec.nope_dim + spec.value_dim), spec.latent_dim)
         check_tensor("up_proj", up_proj, shape, "heads * (nope_dim + value_dim), latent_dim", dtype, device)
-        prepared = self._planner.prepared(batch, self._builders[mode], rows)
-        keys = self._readable(kv, cache, prepared.metadata.last)
-        result = self._result(out, tokens, q, keys.data, up_proj)
-        call = MLACall(q, keys, up_proj, result, self._lse(q) if return_lse else None)
-        result = self._run(prepared, call, out, cache, (kv,))
-        return result if call.lse is None else (result, call.lse)
+        return mode

@@ -25,7 +25,7 @@ class Planner:
 
     def buffers(self, batch: DeviceBatch) -> GraphBuffers:
         return self._on_device.get(batch) or self._on_device.setdefault(
-            batch, GraphBuffers(batch._metadata, self._dispatch, self.debug)
+            batch, GraphBuffers(batch._device_tensors, self._dispatch, self.debug)
         )
 
     def _plan(self, batch: Batch, builder: PlanBuilder) -> PreparedBatch:

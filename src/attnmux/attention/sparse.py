@@ -221,10 +221,13 @@ class SparseAttention(LatentAttention[SparseSpec]):
             raise InputError(
                 "the batch and the compressed one must both come from Batch.on_device, or neither"
             )
-        if isinstance(entry_batch, DeviceBatch) and entry_batch._metadata.kv_lens.device != self._device:
+        if (
+            isinstance(entry_batch, DeviceBatch)
+            and entry_batch._device_tensors.kv_lens.device != self._device
+        ):
             raise InputError(f"the compressed batch's tensors must be on {self._device}")
         ours, theirs = (
-            len(x._metadata.kv_lens if isinstance(x, DeviceBatch) else x._kv_lens)
+            len(x._device_tensors.kv_lens if isinstance(x, DeviceBatch) else x._kv_lens)
             for x in (batch, entry_batch)
         )
         if theirs != ours:

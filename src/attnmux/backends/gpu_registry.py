@@ -11,7 +11,7 @@ from attnmux.options import MAX_PAGE_SIZE
 
 # Probes run with these set, so that a library does not download the kernels that it lacks.
 OFFLINE = {"FLASHINFER_NO_DOWNLOAD": "1"}
-TRTLLM_MOST_DECODED = 256  # vLLM gives a step of more tokens to FlashInfer's own kernel.
+TRTLLM_MAX_DECODE_TOKENS = 256  # vLLM gives a step of more tokens to FlashInfer's own kernel.
 
 _AMPERE = ["sm80", "sm86", "sm87", "sm89"]
 _HOPPER = ["sm90"]
@@ -66,13 +66,13 @@ def _vendor(
     )
 
 
-ROWS = (
+GPU_ENTRIES = (
     _vendor(
         "trtllm",
         ["dense"],
         480,
         switch="ATTNMUX_USE_TRTLLM",
-        large_batch=TRTLLM_MOST_DECODED + 1,
+        large_batch=TRTLLM_MAX_DECODE_TOKENS + 1,
         kv_dtypes=["auto", "fp8"],
         features=["window", "sinks", "on_device"],
         page_sizes=[16, 32, 64],

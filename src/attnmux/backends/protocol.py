@@ -19,7 +19,7 @@ from attnmux.cache.paged import write_skipping as write_skipping
 from attnmux.specs import Spec
 
 SpecT = TypeVar("SpecT", bound=Spec)
-FusedCall: TypeAlias = Callable[[Any, Any, Any, PagedCache, Any], torch.Tensor | None]  # See Backend.fuse.
+FusedCall: TypeAlias = Callable[[Any, Any, Any, PagedCache, Any], torch.Tensor | None]
 
 
 @dataclass(slots=True)
@@ -280,7 +280,7 @@ class Backend(abc.ABC, Generic[SpecT]):
         """
         write_rows_with_torch(cache, kv, locations)
 
-    def fuse(
+    def prepare_fused(
         self, prepared: Any, call: DenseCall, locations: torch.Tensor | None, last_page: int
     ) -> FusedCall | None:
         """Offer one function that checks, writes and attends for the later layers of a step.

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from attnmux.backends.gpu_registry import ROWS
+from attnmux.backends.gpu_registry import GPU_ENTRIES
 from attnmux.backends.limits import REFERENCE as REFERENCE
 from attnmux.backends.limits import TRUSTED, Limits, listed
 from attnmux.backends.limits import Entry as Entry
@@ -148,5 +148,5 @@ register(
         ],
     ),
 )
-for _entry in ROWS:
+for _entry in GPU_ENTRIES:
     add(_entry)

@@ -30,7 +30,7 @@ class Cost(NamedTuple):
 def visible_keys(problem: GroupedProblem) -> tuple[Integers, Integers]:
     """For each query token, the range [lo, hi) of the keys that it sees."""
     spec, queries = problem.spec, Queries(problem.batch(_PAGE_SIZE))
-    lo, hi = queries.keys_seen(spec.causal, spec.window, spec.chunk, spans=spec.family == "neo")
+    lo, hi = queries.visible_keys(spec.causal, spec.window, spec.chunk, spans=spec.family == "neo")
     return lo, hi
 
 

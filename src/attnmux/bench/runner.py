@@ -9,7 +9,7 @@ from attnmux.backends.gpu_registry import OFFLINE
 from attnmux.bench.candidate import BenchmarkCase
 from attnmux.bench.worker import HARNESS, LOADING, CallId, Settings
 from attnmux.errors import AttnmuxError
-from attnmux.isolation.process import Child, Ended
+from attnmux.isolation.process import Child, ChildFailed
 from attnmux.options import probe_timeout
 
 # The allocator uses huge pages and keeps freed memory. Otherwise a call's time is partly its output's page
@@ -38,7 +38,7 @@ def measure_in_child(cases: list[BenchmarkCase], settings: Settings) -> Generato
                         yield finish_case(message)
                     else:
                         running = CallId(*message)
-        except Ended as end:
+        except ChildFailed as end:
             if running.section == HARNESS:
                 yield finish_case({"failure": f"the benchmark {end}"})
             else:
@@ -69,6 +69,6 @@ def _start_worker(cases: list[BenchmarkCase], settings: Settings) -> Iterator[Ch
     with contextlib.ExitStack() as stack:
         try:
             stack.enter_context(child)
-        except Ended as end:
+        except ChildFailed as end:
             raise AttnmuxError(str(end)) from end
         yield child

@@ -25,7 +25,6 @@ from attnmux.errors import InputError
 from attnmux.plan import Mode
 from attnmux.selection import Selection
 from attnmux.specs import SCORE_MODIFIERS, DenseSpec, MLASpec, NeoSpec, Spec
-from attnmux.tensors import check_tensor
 
 SpecT = TypeVar("SpecT", DenseSpec, MLASpec)
 LocalT = TypeVar("LocalT", DenseAttention, MLAAttention)
@@ -56,7 +55,6 @@ class SpreadAttention(Generic[SpecT, LocalT]):
         self._transport, self._striping = transport, Striping(spec, local, transport.rank, transport.size)
         self._settings = spec_settings(spec) | {"the page size": self.page_size}
         self._plans: PerBatch[dict[Mode, tuple[RankPlan, Settings]]] = PerBatch()
-        self._empty_batch = Batch([], page_table=[])
 
     @property
     def spec(self) -> SpecT:
@@ -328,15 +326,11 @@ class SpreadMLA(SpreadAttention[MLASpec, MLAAttention]):
             RankError: If another rank's arguments do not fit, the lengths differ between ranks, or a rank
                 cannot be reached.
         """
-        spec, local = self._spec, self._local
 
         def check_inputs(tokens: int) -> Mode:
-            shape = (tokens, spec.heads, spec.nope_dim + spec.rope_dim)
-            check_tensor("q", q, shape, "sum of query_lens, heads, size", local._dtype, local._device)
-            attend(q[:0], self._empty_batch)  # This checks `up_proj`.
-            return local._check_keys("kv", kv, cache, tokens, 0)
+            return self._local._check_inputs(q, kv, cache, up_proj, (tokens, 0))
 
         def attend(q: torch.Tensor, batch: Batch) -> Pair:
-            return local(q, None, batch, cache, up_proj=up_proj, return_lse=True)
+            return self._local(q, None, batch, cache, up_proj=up_proj, return_lse=True)
 
         return self._run(check_inputs, attend, q, (kv,), batch, cache, out, return_lse, {})

@@ -67,7 +67,7 @@ def _locate(
         raise InputError(f"attn must come from attnmux.build; got {type(attn).__name__}")
     spec, kind = attn.spec, schema.kind_of(attn.spec)
     check_batch(batch)
-    on_host = fetched(batch._metadata) if isinstance(batch, DeviceBatch) else batch
+    on_host = fetched(batch._device_tensors) if isinstance(batch, DeviceBatch) else batch
     sequence = checked_index("sequence", sequence, len(on_host._kv_lens))
     kv_len = int(on_host._kv_lens[sequence])
     layout, page_size = attn.layout if spec._has_layout else None, attn.page_size if spec._has_pages else None
@@ -122,7 +122,7 @@ def _locations(cache: Pool, batch: Batch | None, sequence: int, keys: range, wha
 
 def _entries(prefix: str, cache: LatentCache, batch: Batch | None, sequence: int, count: int) -> Tokens:
     """A sparse layer's `count` compressed entries, which have a cache and a batch of their own."""
-    batch = fetched_keys(batch._metadata) if isinstance(batch, DeviceBatch) else batch
+    batch = fetched_keys(batch._device_tensors) if isinstance(batch, DeviceBatch) else batch
     held = 0 if batch is None else batch._kv_lens[sequence]
     if held < count:
         but = "compressed is not given" if batch is None else f"the compressed batch's kv_len is {held}"

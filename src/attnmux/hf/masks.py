@@ -139,7 +139,7 @@ class KeyRanges:
         batch = Batch(np.full(rows, queries), kv_lens, pages, spans=spans)
         parts = [clipped(lo + first, hi + first, 0, kv_lens[:, None]) for lo, hi in self.parts]
         flat = [(lo.ravel(), hi.ravel()) for lo, hi in parts]
-        by_spec = Queries(batch).keys_seen(causal, window, spans=reads_spans) if len(flat) == 1 else None
+        by_spec = Queries(batch).visible_keys(causal, window, spans=reads_spans) if len(flat) == 1 else None
         agrees = by_spec is not None and all(map(np.array_equal, flat[0], by_spec))
         self._batches[key] = [batch] if agrees else [with_key_ranges(batch, lo, hi) for lo, hi in flat]
         return self._batches[key]

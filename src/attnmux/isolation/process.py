@@ -32,7 +32,7 @@ _PROGRAM = (
 _OUTSIDE_SIGNALS = ("SIGKILL", "SIGTERM", "SIGINT", "SIGHUP", "SIGXCPU", "SIGXFSZ")
 
 
-class Ended(Exception):
+class ChildFailed(Exception):
     """The child could not start, died or timed out before it gave an answer.
 
     Attributes:
@@ -92,7 +92,7 @@ class Child:
                 start_new_session=True,
             )
         except OSError as error:
-            raise Ended(f"no child process could start ({describe(error)})") from error
+            raise ChildFailed(f"no child process could start ({describe(error)})") from error
         self._stderr_reader = threading.Thread(target=self._read_stderr, args=[process.stderr], daemon=True)
         try:
             threading.Thread(target=self._send_job, args=[process.stdin], daemon=True).start()
@@ -102,7 +102,7 @@ class Child:
         except BaseException as error:
             self.__exit__()
             if isinstance(error, Exception):
-                raise Ended(f"no child process could start ({error})") from error
+                raise ChildFailed(f"no child process could start ({error})") from error
             raise
         return self
 
@@ -115,7 +115,7 @@ class Child:
             self._process.wait(5)
 
     def receive(self, seconds: float | None = None) -> Any:
-        """The next message. Raises Ended if the child dies first, or takes longer than the time limit."""
+        """The next message. Raises ChildFailed if the child dies first, or exceeds the time limit."""
         seconds = seconds or self._seconds
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
@@ -134,20 +134,22 @@ class Child:
                     self.fingerprint.files[path] = stamp
                 case None if not was_alive:
                     raise self._cause_of_death()
-        raise Ended(f"gave no answer within the time limit of {seconds:g} s (ATTNMUX_PROBE_TIMEOUT)")
+        raise ChildFailed(f"gave no answer within the time limit of {seconds:g} s (ATTNMUX_PROBE_TIMEOUT)")
 
-    def _cause_of_death(self) -> Ended:
+    def _cause_of_death(self) -> ChildFailed:
         self._stderr_reader.join(1)
         output = "".join(self._stderr.copy())
         before_dump = output.partition("Fatal Python error")[0].strip()
         words = f" after printing {before_dump.splitlines()[-1][-300:]!r}" if before_dump else ""
         code = self._process.returncode
         if code >= 0:
-            return Ended(f"ended its process with exit code {code}{words}", not is_shortage(output))
+            return ChildFailed(f"ended its process with exit code {code}{words}", not is_shortage(output))
         name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
         if name in _OUTSIDE_SIGNALS:
-            return Ended(f"was killed by {name}{', as when memory runs out' * (name == 'SIGKILL')}{words}")
-        return Ended(f"crashed with {name}{words}", not is_shortage(output))
+            return ChildFailed(
+                f"was killed by {name}{', as when memory runs out' * (name == 'SIGKILL')}{words}"
+            )
+        return ChildFailed(f"crashed with {name}{words}", not is_shortage(output))
 
     def _send_job(self, pipe: IO[bytes]) -> None:
         with contextlib.suppress(OSError), pipe:

@@ -35,12 +35,12 @@ class RangeBuilder(NamedTuple):
     ratio: int = 1
 
     def on_host(self, queries: Queries) -> Metadata[Plan]:
-        visible = queries.keys_seen(self.causal, self.window, self.chunk, self.spans, self.ratio)
+        visible = queries.visible_keys(self.causal, self.window, self.chunk, self.spans, self.ratio)
         return host.paged_metadata(queries, visible, self.page_size, self.mode, self.ratio)
 
     def on_device(self, given: DeviceTensors, rows: tuple[int, int]) -> Metadata[Plan]:
         queries = device.DeviceQueries(given, rows, self.mode, self.page_size, self.ratio)
-        visible = queries.keys_seen(self.causal, self.window, self.chunk, self.ratio)
+        visible = queries.visible_keys(self.causal, self.window, self.chunk, self.ratio)
         return queries.metadata(visible, self.page_size)
 
 
@@ -56,13 +56,13 @@ class SparseBuilder(NamedTuple):
     entry_page_size: int = 1
 
     def on_host(self, queries: Queries) -> AnyMetadata:
-        indexable = lo, hi = queries.keys_seen(window=self.window)
+        indexable = lo, hi = queries.visible_keys(window=self.window)
         visible = (lo * 0, hi * 0) if self._sees_only_entries else indexable
         metadata, of_entries = host.paged_metadata(queries, visible, self.page_size, self.mode), None
         if self.ratio is not None:
             entries = self.entries
-            entries = fetched_keys(entries._metadata) if isinstance(entries, DeviceBatch) else entries
-            indexable = queries.keys_seen(ratio=self.ratio, source=entries or Batch([]))
+            entries = fetched_keys(entries._device_tensors) if isinstance(entries, DeviceBatch) else entries
+            indexable = queries.visible_keys(ratio=self.ratio, source=entries or Batch([]))
             of_entries = self._entries_on_host(queries, indexable, entries)
         metadata.last_entry_page = -1 if of_entries is None else of_entries.last
         metadata.index_ranges = torch.from_numpy(np.stack([queries.by_row(x) for x in indexable])[..., None])
@@ -83,17 +83,17 @@ class SparseBuilder(NamedTuple):
 
     def on_device(self, given: DeviceTensors, rows: tuple[int, int]) -> AnyMetadata:
         ratio, size, of_entries, has_entries = self.ratio, self.entry_page_size, None, None
-        entries = self.entries._metadata if isinstance(self.entries, DeviceBatch) else None
+        entries = self.entries._device_tensors if isinstance(self.entries, DeviceBatch) else None
         if ratio is not None and entries is not None:
             most = min(entries.max_kv_len, device.table_capacity(entries, size), MAX_LENGTH)
             has_entries = given.kv_lens // ratio <= entries.kv_lens.clamp(max=most)
         elif ratio is not None:
             has_entries = given.kv_lens // ratio == 0
         queries = device.DeviceQueries(given, rows, self.mode, self.page_size, accepted=has_entries)
-        lo, hi = queries.keys_seen(window=self.window)
+        lo, hi = queries.visible_keys(window=self.window)
         metadata = queries.metadata((lo, hi * 0 if self._sees_only_entries else hi), self.page_size)
         if ratio is not None and entries is not None:
-            of_entries = queries.plan(queries.keys_seen(ratio=ratio), entries.page_table, size, ratio)
+            of_entries = queries.plan(queries.visible_keys(ratio=ratio), entries.page_table, size, ratio)
         return self._joined(metadata, of_entries)
 
     @property

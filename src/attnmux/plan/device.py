@@ -82,7 +82,7 @@ class DeviceQueries:
         self.is_real = self.kv_len_of_row > 0
         self.positions = each_row + (self.kv_lens - bounds[1:])[self.seq_of_row]
 
-    def keys_seen(
+    def visible_keys(
         self, causal: bool = True, window: int | None = None, chunk: int | None = None, ratio: int = 1
     ) -> DeviceRanges:
         lo, hi = visible_range(self.positions, self.kv_len_of_row, causal, window, chunk, ratio)

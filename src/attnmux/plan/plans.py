@@ -106,20 +106,21 @@ class SparsePlan:
     listed: Plan | None
 
     @property
-    def _either(self) -> Plan:
-        plan = self.ranged or self.listed
+    def either(self) -> Plan:
+        """`listed`, or else `ranged`: a plan from which to read the queries, which both parts share."""
+        plan = self.listed or self.ranged
         assert plan is not None
         return plan
 
     @property
     def on_device(self) -> bool:
         """Whether the tensors are on the backend's device, where their values must not be fetched."""
-        return self._either.on_device
+        return self.either.on_device
 
     @property
     def max_query_len(self) -> int:
         """The most queries that a sequence has, or on the device an upper bound."""
-        return self._either.max_query_len
+        return self.either.max_query_len
 
     def _only(self, chosen: Chosen) -> Self:
         return type(self)(*(part and part._only(chosen) for part in (self.ranged, self.listed)))

@@ -60,7 +60,7 @@ class Queries:
                 "tokens; kv_lens counts the new tokens too"
             )
 
-    def keys_seen(
+    def visible_keys(
         self,
         causal: bool = True,
         window: int | None = None,

@@ -103,7 +103,7 @@ def _declared_by(point: metadata.EntryPoint) -> tuple[list[Entry], str | None]:
     record = Record("plugins", {"target": point.value, "origin": locate(module), "python": sys.prefix})
     if found := _recall(record):
         return found
-    from attnmux.isolation.process import Child, Ended
+    from attnmux.isolation.process import Child, ChildFailed
 
     seconds = min(probe_timeout(), _MAX_SECONDS)
     with record.lock(2 * seconds):
@@ -113,7 +113,7 @@ def _declared_by(point: metadata.EntryPoint) -> tuple[list[Entry], str | None]:
         try:
             with child:
                 rows, failure, lasting = child.receive()
-        except Ended as ended:
+        except ChildFailed as ended:
             rows, failure, lasting = [], str(ended), ended.lasting
         if lasting:
             record.remember({"entries": rows, "failure": failure, "sources": vars(child.fingerprint)})

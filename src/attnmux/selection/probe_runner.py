@@ -85,7 +85,7 @@ def run_cases(
 
     The code that the children load is added to `fingerprint`. Raises CannotProbe.
     """
-    from attnmux.isolation.process import Child, Ended, interpreter
+    from attnmux.isolation.process import Child, ChildFailed, interpreter
 
     if missing := missing_package(target):
         yield from [Outcome(missing)] * len(cases)
@@ -114,7 +114,7 @@ def run_cases(
                     case ["absent", _, _]:
                         raise CannotProbe(f"only this process's import hooks can find {module}")
                     case ["unimportable", why, lasting]:
-                        raise Ended(why, lasting)
+                        raise ChildFailed(why, lasting)
                 for case in remaining:
                     affected, prefix = 1, case.failed("it ")
                     failure, lasting, detail, needs_new_child = child.receive()
@@ -122,7 +122,7 @@ def run_cases(
                     yield Outcome(failure, lasting and is_from_files, detail)
                     if needs_new_child:
                         break
-        except Ended as ended:
+        except ChildFailed as ended:
             done += affected
             yield from [Outcome(f"{prefix}{ended}", ended.lasting and is_from_files)] * affected
 

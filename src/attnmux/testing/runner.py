@@ -45,7 +45,7 @@ class CaseRunner:
                 attn = attention_on(backends, spec, device, case.layout, case.page_size, case.on_device)
                 reference = reference_for(spec, device, case.layout, case.page_size)
                 # Only the backend that writes, which is the decode backend, is ever asked to fuse.
-                has_fuse = getattr(backend.fuse, "__func__", None) is not Backend.fuse
+                has_fuse = getattr(backend.prepare_fused, "__func__", None) is not Backend.prepare_fused
                 may_fuse = has_fuse and isinstance(spec, DenseSpec) and "decode" in backends
             if may_fuse or not scenario.for_fusing:
                 self._last_scenario = scenario
@@ -82,7 +82,7 @@ class CaseRunner:
 
 
 def _check_fused_call(problem: GroupedProblem, attn: Attention[Any], reference: Attention[Any]) -> None:
-    """Like `problem.check`, but as a later layer of a step, which the function from `Backend.fuse` serves.
+    """Like `problem.check`, but as a later layer of a step, which the backend's fused call serves.
 
     An earlier layer with contiguous inputs of its own first writes and reads with a new batch, so that the
     backend is asked to fuse both kinds of call. No call here asks for the LSE, since that would rule it out.
@@ -109,7 +109,7 @@ def check_on_device(problem: Problem[Any], attn: Attention[Any], reference: Atte
     """
     batch = problem.on_device(problem.batch(attn.page_size))
     assert isinstance(batch, DeviceBatch)
-    given = batch._metadata
+    given = batch._device_tensors
     tensors = [x for x in given if isinstance(x, torch.Tensor)]
     values = [x.clone() for x in tensors]
     for x in tensors:

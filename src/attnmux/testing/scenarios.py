@@ -29,7 +29,7 @@ class Scenario:
         indexed: Whether a sparse call gets indices.
         ordinary: Whether this is a step as engines make them, for timing: it has no padding slots, no
             snapshots and no repeated indices.
-        for_fusing: Whether only a backend that overrides `Backend.fuse` needs this scenario.
+        for_fusing: Whether only a backend that overrides `Backend.prepare_fused` needs this scenario.
     """
 
     name: str

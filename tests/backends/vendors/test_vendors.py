@@ -10,7 +10,7 @@ import torch
 
 import attnmux as am
 from attnmux.backends import mla, registry
-from attnmux.backends.gpu_registry import ROWS
+from attnmux.backends.gpu_registry import GPU_ENTRIES
 from attnmux.backends.limits import PHASES, unmet
 from attnmux.backends.vendors.sequences import Sequences
 from attnmux.plan import Plan
@@ -73,7 +73,7 @@ CASES = [
     *cases_of("xformers", "sm80", "prefill decode", VISION),
 ]
 if IS_VENDOR_CHECK:  # `make vendor-check` runs the whole suite, on a GPU that each entry serves.
-    for entry in ROWS:
+    for entry in GPU_ENTRIES:
         if entry.name in {known.name for known, _, _ in CASES}:
             gpu = next(gpu for gpu in ("sm90", "sm100") if cases_for(entry, "cuda", gpu))
             CASES += [(entry, gpu, case) for case in cases_for(entry, "cuda", gpu)]
@@ -89,7 +89,7 @@ def test_conformance(mock_gpu, entry, gpu, case):
     CaseRunner(entry.target, CPU, case).run()
 
 
-@pytest.mark.parametrize("name", sorted({x.name for x in ROWS} - {"triton"}))
+@pytest.mark.parametrize("name", sorted({x.name for x in GPU_ENTRIES} - {"triton"}))
 def test_a_kind_of_spec_that_an_adapter_does_not_list_is_refused(mock_gpu, name):
     load = pkgutil.resolve_name(registry.named(name)[0].target)
     for spec in (am.IndexerSpec(heads=1, head_dim=8, topk=1), type("Unknown", (GroupedSpec,), {})()):
@@ -161,7 +161,9 @@ def test_trtllm_hands_large_steps_to_flashinfer(
     mock_gpu, monkeypatch, tokens, switch, on_device, fields, is_handed_over
 ):
     monkeypatch.setenv("ATTNMUX_USE_TRTLLM", switch)
-    monkeypatch.setattr(pkgutil.resolve_name("attnmux.backends.vendors.trtllm"), "TRTLLM_MOST_DECODED", 4)
+    monkeypatch.setattr(
+        pkgutil.resolve_name("attnmux.backends.vendors.trtllm"), "TRTLLM_MAX_DECODE_TOKENS", 4
+    )
     if is_handed_over:
         monkeypatch.delattr(pkgutil.resolve_name("flashinfer.decode"), "trtllm_batch_decode_with_kv_cache")
     else:

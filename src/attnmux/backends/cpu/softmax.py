@@ -39,17 +39,16 @@ class CpuSoftmax(CpuBackend[GroupedSpec]):
             call.alibi_slopes,
         )
 
-    def fuse(
+    def prepare_fused(
         self, prepared: native.Plan, call: DenseCall, locations: torch.Tensor | None, last_page: int
     ) -> FusedCall | None:
         spec, cache = self.spec, call.cache
         if cache is None or spec.kv_dtype != "auto":
             return None
         sizes = (len(call.q), spec.heads, spec.kv_heads, spec.head_dim, spec.value_dim, cache.page_size)
-        run = self._runner.repeated_call(
+        return self._runner.fused_call(
             prepared, locations, last_page, sizes, cache.layout == "HND", spec.scale, spec.softcap or 0.0
         ).run
-        return lambda q, k, v, cache, out: run(torch.get_num_threads(), q, k, v, cache.k, cache.v, out)
 
 
 class CpuMLA(ComposedMLA, CpuBackend[MLASpec]):

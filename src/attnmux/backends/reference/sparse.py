@@ -22,8 +22,7 @@ class ReferenceIndexer(Backend[IndexerSpec]):
 
 class ReferenceSparse(Backend[SparseSpec]):
     def attend(self, prepared: SparsePlan, call: SparseCall) -> None:
-        plan = prepared.ranged or prepared.listed
-        assert plan is not None
+        plan = prepared.either
         for sequence, (start, count) in enumerate(zip(plan.query_starts.tolist(), plan.query_lens.tolist())):
             for row in range(start, start + count):
                 kv = exact(torch.cat(_rows_seen(prepared, call, sequence, row)))

@@ -89,18 +89,11 @@ class _Prepared(NamedTuple):
     listed: _Keys | None
 
 
-def _either(plans: SparsePlan) -> Plan:
-    """Both plans hold the same queries."""
-    plan = plans.ranged or plans.listed
-    assert plan is not None
-    return plan
-
-
 class FlashMLASparse(CacheWriter[SparseSpec]):
     """The library takes a list of locations for each query, so a window is listed key by key too."""
 
     def prepare(self, plans: SparsePlan) -> _Prepared:
-        plan = _either(plans)
+        plan = plans.either
         if plan.on_device:
             rows, owners = torch.arange(len(plan.key_hi), device=self.device), owners_of_rows(plan)
         else:
@@ -121,7 +114,7 @@ class FlashMLASparse(CacheWriter[SparseSpec]):
         return _Keys(replace(plan, **moved), int((plan.key_hi - plan.key_lo)[rows].max()))
 
     def refresh(self, prepared: _Prepared, plans: SparsePlan) -> None:
-        prepared.owners.copy_(owners_of_rows(_either(plans)))
+        prepared.owners.copy_(owners_of_rows(plans.either))
 
     def attend(self, prepared: _Prepared, call: SparseCall) -> None:
         given = (prepared.ranged, call.ranged, None), (prepared.listed, call.listed, call.indices)

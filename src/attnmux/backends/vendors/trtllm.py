@@ -8,7 +8,7 @@ import flashinfer.mla
 import flashinfer.prefill
 import torch
 
-from attnmux.backends.gpu_registry import TRTLLM_MOST_DECODED
+from attnmux.backends.gpu_registry import TRTLLM_MAX_DECODE_TOKENS
 from attnmux.backends.vendors.base import LATENT_DIM, Adapter, Inputs, Result, from_base_2, loader
 from attnmux.backends.vendors.flashinfer import FlashInfer
 from attnmux.backends.vendors.latent import VendorMLA
@@ -52,7 +52,7 @@ class Trtllm(_TrtllmAdapter):
         if not (is_forced or spec.sinks or spec.kv_dtype != "auto"):
             self._for_large_steps = FlashInfer(spec, device)
             self.detail = (
-                f"flashinfer decodes steps of over {TRTLLM_MOST_DECODED} tokens, unless on the device"
+                f"flashinfer decodes steps of over {TRTLLM_MAX_DECODE_TOKENS} tokens, unless on the device"
             )
 
     def applies_sinks(self, wants_lse: bool) -> bool:
@@ -60,7 +60,9 @@ class Trtllm(_TrtllmAdapter):
 
     def run(self, sequences: Sequences, inputs: Inputs) -> Result:
         # FlashInfer plans on the host, which a graph cannot replay.
-        is_large = sequences.is_decode and sequences.tokens > TRTLLM_MOST_DECODED and not sequences.on_device
+        is_large = (
+            sequences.is_decode and sequences.tokens > TRTLLM_MAX_DECODE_TOKENS and not sequences.on_device
+        )
         if is_large and sequences.is_paged and self._for_large_steps is not None:
             return self._for_large_steps.run(sequences, inputs)
         options = self._options(sequences, inputs) | {

@@ -32,13 +32,6 @@ class _PreparedSparse(NamedTuple):
     listed: PlanTensors | None
 
 
-def _scheduled(plans: SparsePlan) -> Plan:
-    """Both plans hold the same queries. Where there is a list, its number of keys decides the splits."""
-    plan = plans.listed or plans.ranged
-    assert plan is not None
-    return plan
-
-
 class TritonSparse(TritonBackend[SparseSpec]):
     def __init__(self, spec: SparseSpec, device: torch.device) -> None:
         super().__init__(spec, device)
@@ -68,10 +61,11 @@ class TritonSparse(TritonBackend[SparseSpec]):
 
     def prepare(self, plan: SparsePlan) -> _PreparedSparse:
         ranged, listed = (PlanTensors.of(x, self.device) if x else None for x in (plan.ranged, plan.listed))
-        return _PreparedSparse(self._scheduler.schedule(_scheduled(plan), self.device), ranged, listed)
+        # Where there is a listed plan, it is its number of keys that decides the splits.
+        return _PreparedSparse(self._scheduler.schedule(plan.either, self.device), ranged, listed)
 
     def refresh(self, prepared: _PreparedSparse, plan: SparsePlan) -> None:
-        prepared.tasks.refresh(_scheduled(plan))
+        prepared.tasks.refresh(plan.either)
 
     def attend(self, prepared: _PreparedSparse, call: SparseCall) -> None:
         spec, ((_, tasks, split_tasks), ranged, listed) = self.spec, prepared

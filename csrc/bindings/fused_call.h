@@ -1,5 +1,5 @@
-// A dense call that has passed Python's checks once, for the layers that follow it in a step. It
-// checks, writes and attends in one go, because a small call's time is otherwise mostly Python's.
+// The cpu backend's fused call (Backend.prepare_fused), for the later layers of a step. It checks,
+// writes and attends in one go, because most of a small call's time would otherwise be Python's.
 #pragma once
 
 #include "../attend.h"
@@ -8,14 +8,14 @@
 
 namespace attnmux {
 
-class RepeatedCall {
+class FusedCall {
  public:
-  // tokens, heads, kv_heads, head_dim, value_dim, page_size
+  // The sizes are tokens, heads, kv_heads, head_dim, value_dim and page_size.
   using Sizes = std::array<Index, 6>;
 
-  RepeatedCall(const Kernels& kernels, Dtype dtype, PlanArgument plan,
-               const std::optional<Tensor<1>>& locations, Index last_page, Sizes sizes,
-               bool head_major, float scale, float softcap)
+  FusedCall(const Kernels& kernels, Dtype dtype, PlanArgument plan,
+            const std::optional<Tensor<1>>& locations, Index last_page, Sizes sizes,
+            bool head_major, float scale, float softcap)
       : kernels_(kernels),
         plan_(std::move(plan)),
         writes_(locations.has_value()),
@@ -30,10 +30,13 @@ class RepeatedCall {
     locations_.assign(first, first + tokens);
   }
 
-  // None, with nothing done, where anything is unusual. Python then serves the call or says why
-  // not.
-  nb::object run(int threads, nb::handle q, nb::handle k, nb::handle v, nb::handle k_cache,
-                 nb::handle v_cache, nb::handle given_out) const {
+  // Returns None and does nothing if anything is unusual. Python then serves or refuses the call.
+  nb::object run(nb::handle q, nb::handle k, nb::handle v, nb::handle cache,
+                 nb::handle given_out) const {
+    static PyObject* const kKeys = PyUnicode_InternFromString("k");
+    static PyObject* const kValues = PyUnicode_InternFromString("v");
+    const nb::object k_cache = nb::getattr(cache, kKeys), v_cache = nb::getattr(cache, kValues);
+    const int threads = TorchTensors::num_threads();
     const auto [tokens, heads, kv_heads, head_dim, value_dim, page_size] = sizes_;
     Tensor<3> queries, keys, values, results;
     Tensor<4> k_pages, v_pages;
@@ -52,7 +55,7 @@ class RepeatedCall {
     nb::object out = nb::borrow(given_out);
     if (out.is_none()) {
       out = head_dim == value_dim && queries.contiguous()
-                ? TorchTensors::empty_like(q)  // In half the time.
+                ? TorchTensors::empty_like(q)  // This takes half the time.
                 : q.attr("new_empty")(tokens, heads, value_dim);
     }
     if (!read(out, results, {tokens, heads, value_dim}) || !results.contiguous() ||
@@ -98,7 +101,7 @@ class RepeatedCall {
   }
 
   const Kernels& kernels_;
-  const PlanArgument plan_;  // Keeps alive what the problem points to.
+  const PlanArgument plan_;  // This keeps alive what the problem points to.
   Problem problem_{};
   const bool writes_;
   std::vector<Index> locations_;

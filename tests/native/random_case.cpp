@@ -1,4 +1,4 @@
-#include "trial.h"
+#include "random_case.h"
 
 #include <sstream>
 #include <stdexcept>
@@ -23,18 +23,18 @@ std::string join(const Parts&... parts) {
 
 }  // namespace
 
-Trial::Trial(std::uint64_t seed, const char* kind)
+RandomCase::RandomCase(std::uint64_t seed, const char* kind)
     : Random(seed),
       description_(join("Repeat with SEED=", seed, " CASES=1: ", kind, " in ",
                         kDtypes[int(dtype)].name, ", threads ", threads, "\n")) {}
 
-void Trial::note(const std::string& name, const std::vector<Index>& numbers) {
+void RandomCase::note(const std::string& name, const std::vector<Index>& numbers) {
   description_ += "  " + name + ":";
   for (const Index number : numbers) description_ += " " + std::to_string(number);
   description_ += "\n";
 }
 
-void Trial::on_each_instruction_set(const std::function<void(const Kernels&)>& check) {
+void RandomCase::on_each_instruction_set(const std::function<void(const Kernels&)>& check) {
   const std::string common = description_;
   for (const InstructionSet& set : instruction_sets()) {
     description_ = join(common, "  instruction set: ", set.name, "\n");

@@ -17,9 +17,9 @@ struct Sum {
   Sum times(double factor) const { return {value * factor, squares * factor * factor}; }
 };
 
-class Trial : public Random {
+class RandomCase : public Random {
  public:
-  Trial(std::uint64_t seed, const char* kind);
+  RandomCase(std::uint64_t seed, const char* kind);
 
   const Dtype dtype = pick({Dtype::float32, Dtype::bfloat16, Dtype::float16});
   const int threads = int(between(1, 3));
@@ -41,13 +41,13 @@ void expect_close(const Values& actual, const std::vector<Sum>& expected, Dtype 
 void expect_lse_close(double actual, double expected, Dtype dtype, Index where);
 
 // The kinds of case.
-void try_attend(Trial&);
-void try_attend_sparse(Trial&);
-void try_choose_keys(Trial&);
-void try_convolve(Trial&);
-void try_delta_rule(Trial&);
-void try_flush_to_zero(Trial&);
-void try_project(Trial&);
-void try_write_cache(Trial&);
+void try_attend(RandomCase&);
+void try_attend_sparse(RandomCase&);
+void try_choose_keys(RandomCase&);
+void try_convolve(RandomCase&);
+void try_delta_rule(RandomCase&);
+void try_flush_to_zero(RandomCase&);
+void try_project(RandomCase&);
+void try_write_cache(RandomCase&);
 
 }  // namespace attnmux::testing
