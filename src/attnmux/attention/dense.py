@@ -59,12 +59,8 @@ class _GroupedAttention(Attention[SpecT]):
         return_lse: bool = False,
         modifiers: Modifiers | None = None,
     ) -> Result:
-        modifiers = modifiers or {}
+        is_plain = type(cache) is PagedCache and type(batch) is Batch and not (return_lse or modifiers)
         fused_calls = self._fused_read if k is None else self._fused_write
-        is_modified = self._has_modifiers
-        for name in modifiers:
-            is_modified = is_modified or modifiers[name] is not None
-        is_plain = type(cache) is PagedCache and type(batch) is Batch and not (return_lse or is_modified)
         # After a step's first layer, the backend may take over the checks and the write too.
         if is_plain and (fused := fused_calls.get(batch)) is not None:
             assert cache is not None
@@ -73,7 +69,11 @@ class _GroupedAttention(Attention[SpecT]):
 
         rows = self._rows(batch, q, k if cache is None else None)
         mode = self._check_inputs(q, k, v, cache, rows)
-        checked = checked_modifiers(self._spec, modifiers, self._device) if is_modified else {}
+        checked = (
+            checked_modifiers(self._spec, modifiers or {}, self._device)
+            if modifiers or self._has_modifiers
+            else {}
+        )
         prepared = self._planner.prepared(batch, self._builders[mode], rows)
         metadata = prepared.metadata
         keys, values = (k, v) if cache is None else (cache._k, cache._v)
@@ -269,7 +269,9 @@ class DenseAttention(_GroupedAttention[DenseSpec]):
             InputError: If an argument does not fit the spec or the batch, or needs gradients. Nothing has
                 been written then.
         """
-        modifiers = {"sinks": sinks, "alibi_slopes": alibi_slopes}
+        modifiers = None  # Even making a dict shows in the time of a small call.
+        if sinks is not None or alibi_slopes is not None:
+            modifiers = {"sinks": sinks, "alibi_slopes": alibi_slopes}
         return self._attend(q, k, v, batch, cache, out, return_lse, modifiers)
 
 
