@@ -58,8 +58,8 @@ class FusedCall {
                 ? TorchTensors::empty_like(q)  // This takes half the time.
                 : q.attr("new_empty")(tokens, heads, value_dim);
     }
-    if (!read(out, results, {tokens, heads, value_dim}) || !results.contiguous() ||
-        !apart(results, queries) || !apart_from_cache(results)) {
+    if (!read(out, results, {tokens, heads, value_dim}, !given_out.is_none()) ||
+        !results.contiguous() || !apart(results, queries) || !apart_from_cache(results)) {
       return nb::none();
     }
 
@@ -83,13 +83,18 @@ class FusedCall {
   }
 
  private:
-  bool read(nb::handle object, Tensor<3>& to, const std::array<Index, 3>& shape) const {
-    return TorchTensors::read_ordinary(object, problem_.dtype, to) && to.shape == shape;
+  // Only the caller's tensors can need gradients or be negated, and asking is a call of Python.
+  bool read(nb::handle object, Tensor<3>& to, const std::array<Index, 3>& shape,
+            bool is_callers = true) const {
+    return TorchTensors::read_typed(object, problem_.dtype, to) && to.shape == shape &&
+           (!is_callers || TorchTensors::is_ordinary(object));
   }
 
+  // A cache has refused negated tensors when it was made.
   bool read_pages(nb::handle object, Tensor<4>& to, Index dim) const {
     const Index kv_heads = sizes_[2], page_size = sizes_[5];
-    return TorchTensors::read_ordinary(object, problem_.dtype, to) && to.shape[0] > last_page_ &&
+    return TorchTensors::read_typed(object, problem_.dtype, to) &&
+           TorchTensors::needs_no_gradient(object) && to.shape[0] > last_page_ &&
            to.shape[head_major_ ? 1 : 2] == kv_heads &&
            to.shape[head_major_ ? 2 : 1] == page_size && to.shape[3] == dim;
   }

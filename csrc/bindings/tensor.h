@@ -84,16 +84,24 @@ class TorchTensors {
     return true;
   }
 
-  // Accepts only a CPU tensor of this dtype that holds its values in memory and needs no gradient.
+  // Accepts only a CPU tensor of this dtype that has memory of its own. This runs no Python.
   template <std::size_t kDims>
-  static bool read_ordinary(nb::handle object, Dtype wanted, Tensor<kDims>& to) {
+  static bool read_typed(nb::handle object, Dtype wanted, Tensor<kDims>& to) {
     using Code = nb::dlpack::dtype_code;
     const Code code = wanted == Dtype::bfloat16 ? Code::Bfloat : Code::Float;
+    const nb::dlpack::dtype expected{std::uint8_t(code), std::uint8_t(8 * element_bytes(wanted)),
+                                     1};
     nb::dlpack::dtype dtype;
-    return describe(object, to, dtype) && to.address && !to.empty() &&
-           dtype ==
-               nb::dlpack::dtype{std::uint8_t(code), std::uint8_t(8 * element_bytes(wanted)), 1} &&
-           nb::getattr(object, requires_grad_).is(Py_False) && is_neg_(object).is(Py_False);
+    return describe(object, to, dtype) && to.address && !to.empty() && dtype == expected;
+  }
+
+  static bool needs_no_gradient(nb::handle tensor) {
+    return nb::getattr(tensor, requires_grad_).is(Py_False);
+  }
+
+  // A lazily negated tensor's memory does not hold its values.
+  static bool is_ordinary(nb::handle tensor) {
+    return needs_no_gradient(tensor) && is_neg_(tensor).is(Py_False);
   }
 
   static nb::object empty_like(nb::handle tensor) { return empty_like_(tensor); }

@@ -228,7 +228,7 @@ def test_indices_and_locations_on_a_gpu_are_not_fetched():
         sparse(x, x[:, 0], batch, indices=places)
         pages.write(x[:, :1, :8], x[:, :1, :8], places[:, 0])
         am.LatentCache(rows.kv).write(x[:, 0], places[:, 0].int())
-    assert sparse._prefill.call.indices.dtype is torch.int32
+    assert sparse._dispatch.chosen["prefill"].call.indices.dtype is torch.int32
     with pytest.raises(am.InputError, match="locations must be torch.int32"):
         rows.write(x[:, 0], x[:, 0, 0])
 

@@ -63,6 +63,8 @@ def cache_of(pages=3, heads=2, dtype=torch.float32, layout="NHD", **options):
         (lambda: {"v": torch.ones(3, 2, 8).bfloat16()}, "v must be torch.float32"),
         (lambda: {"out": torch.ones(3, 4, 7)}, "out must have shape"),
         (lambda: {"out": torch.ones(8).expand(3, 4, 8)}, "overlap"),
+        (lambda: {"out": torch.ones(3, 4, 8)._neg_view()}, "ordinary strided"),
+        (lambda: {"out": torch.ones(3, 4, 8, requires_grad=True)}, "requires gradients"),
         (lambda: {"sinks": torch.ones(4)}, "sinks must not be passed"),
         (lambda: {"cache": cache_of(pages=2)}, "names page 2"),
         (lambda: {"cache": cache_of(heads=1)}, "kv_heads"),
