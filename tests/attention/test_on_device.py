@@ -15,8 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import attnmux as am
 from attnmux.attention import graph_buffers
-from attnmux.cache.latent import write_rows_skipping
-from attnmux.cache.paged import write_skipping
+from attnmux.cache.latent import store_rows_skipping
+from attnmux.cache.paged import store_skipping
 from attnmux.testing.problems import problem_for
 from attnmux.testing.scenarios import Scenario
 
@@ -236,7 +236,7 @@ def test_indices_and_locations_on_a_gpu_are_not_fetched():
 @pytest.mark.parametrize("locations", [[5, -1, 8, 0, -7, 1 << 40], [-1, 8, -1, 9, -1, -1], [-1] * 5 + [3]])
 def test_a_write_with_torch_skips_what_lies_outside_the_cache(locations):
     v4 = replace(SPARSE, head_dim=512, value_dim=512, kv_dtype="fp8")
-    for spec, store, shapes in ((DENSE, write_skipping, [(1, 8)] * 2), (v4, write_rows_skipping, [(512,)])):
+    for spec, store, shapes in ((DENSE, store_skipping, [(1, 8)] * 2), (v4, store_rows_skipping, [(512,)])):
         cache, twin = (build(spec, "reference").new_cache(2) for _ in range(2))
         old, new = ([torch.randn(count, *shape) for shape in shapes] for count in (8, 6))
         cache.write(*old, range(8))

@@ -8,7 +8,7 @@
 namespace attnmux::testing {
 namespace {
 
-// In the order of Dtype. The tolerances are those of tests/oracle.py.
+// In the order of Dtype. The tolerances are those of tests/support/oracle.py.
 constexpr struct {
   const char* name;
   double tolerance, lse_tolerance;

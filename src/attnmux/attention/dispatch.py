@@ -8,7 +8,7 @@ import torch
 
 from attnmux.backends import registry
 from attnmux.backends.limits import PHASES
-from attnmux.backends.protocol import Backend, write_rows_skipping, write_skipping
+from attnmux.backends.protocol import Backend, store_rows_skipping, store_skipping
 from attnmux.cache.pool import Store
 from attnmux.errors import SelectionError, warn_fallback
 from attnmux.plan import SparsePlan
@@ -61,7 +61,7 @@ class Dispatch:
         for backend in reversed(self.on_device):
             if getattr(type(backend), self._write) is not getattr(Backend, self._write):
                 return getattr(backend, self._write)  # type: ignore[no-any-return]
-        return write_skipping if self._write == "write" else write_rows_skipping
+        return store_skipping if self._write == "write" else store_rows_skipping
 
     def prepare(self, metadata: AnyMetadata, prefill: Backend[Any], decode: Backend[Any]) -> PreparedBatch:
         """Divide a plan on the host between the two backends. A sequence with one query is in decode."""

@@ -12,10 +12,10 @@ from typing import Any, Generic, TypeAlias, TypeVar
 
 import torch
 
-from attnmux.cache.latent import LatentCache, write_rows_with_torch
-from attnmux.cache.latent import write_rows_skipping as write_rows_skipping
-from attnmux.cache.paged import PagedCache, write_with_torch
-from attnmux.cache.paged import write_skipping as write_skipping
+from attnmux.cache.latent import LatentCache, store_rows_with_torch
+from attnmux.cache.latent import store_rows_skipping as store_rows_skipping
+from attnmux.cache.paged import PagedCache, store_with_torch
+from attnmux.cache.paged import store_skipping as store_skipping
 from attnmux.specs import Spec
 
 SpecT = TypeVar("SpecT", bound=Spec)
@@ -259,7 +259,7 @@ class Backend(abc.ABC, Generic[SpecT]):
         """Store new tokens, before `attend`. The decode backend does so for the whole batch.
 
         A backend that declares "on_device" and overrides this gets unchecked locations, and must skip those
-        outside the cache. `write_skipping`, of this module, does that with torch.
+        outside the cache. `store_skipping`, of this module, does that with torch.
 
         Args:
             cache: The cache to write to, which has the formats, scales and offsets.
@@ -268,17 +268,17 @@ class Backend(abc.ABC, Generic[SpecT]):
             locations: int64 [tokens] on the device, each `page * page_size + offset`. They lie inside the
                 cache and are all different.
         """
-        write_with_torch(cache, k, v, locations)
+        store_with_torch(cache, k, v, locations)
 
     def write_rows(self, cache: LatentCache, kv: torch.Tensor, locations: torch.Tensor) -> None:
-        """Store new rows in a latent cache, by the rules of `write`. Its helper is `write_rows_skipping`.
+        """Store new rows in a latent cache, by the rules of `write`. Its helper is `store_rows_skipping`.
 
         Args:
             cache: The cache to write to.
             kv: [tokens, width], not yet quantised.
             locations: int64 [tokens] on the device.
         """
-        write_rows_with_torch(cache, kv, locations)
+        store_rows_with_torch(cache, kv, locations)
 
     def prepare_fused(
         self, prepared: Any, call: DenseCall, locations: torch.Tensor | None, last_page: int

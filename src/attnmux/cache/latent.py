@@ -28,14 +28,14 @@ def _encoded(
     return torch.split(cache._codec.encode(kv[:, None])[:, 0], [part.shape[2] for part in parts], -1)
 
 
-def write_rows_with_torch(cache: "LatentCache", kv: torch.Tensor, locations: torch.Tensor) -> None:
+def store_rows_with_torch(cache: "LatentCache", kv: torch.Tensor, locations: torch.Tensor) -> None:
     pages, places = locations // cache.page_size, locations % cache.page_size
     tensors = cache._tensors()
     for stored, new in zip(tensors, _encoded(cache, kv, tensors)):
         stored[pages, places] = new
 
 
-def write_rows_skipping(cache: "LatentCache", kv: torch.Tensor, locations: torch.Tensor) -> None:
+def store_rows_skipping(cache: "LatentCache", kv: torch.Tensor, locations: torch.Tensor) -> None:
     """Store rows with torch, skipping the locations that lie outside the cache."""
     tensors = cache._tensors()
     put_skipping(tensors, _encoded(cache, kv, tensors), locations)
@@ -57,6 +57,7 @@ class LatentCache(Pool):
     """
 
     _mutated = ("_kv",)
+    _store, _store_unchecked = staticmethod(store_rows_with_torch), staticmethod(store_rows_skipping)
     _kv: torch.Tensor
     _codec: Codec
 
@@ -75,7 +76,6 @@ class LatentCache(Pool):
 
     def _adopt(self, kv: torch.Tensor, codec: Codec) -> "LatentCache":
         self._kv, self._codec = kv, codec
-        self._store, self._store_unchecked = write_rows_with_torch, write_rows_skipping
         self._take_handle()
         return self
 

@@ -17,13 +17,13 @@ from attnmux.options import debug_mode, parse_layout
 from attnmux.tensors import apart_from, check_tensor, check_writable
 
 
-def write_with_torch(cache: "PagedCache", k: torch.Tensor, v: torch.Tensor, locations: torch.Tensor) -> None:
+def store_with_torch(cache: "PagedCache", k: torch.Tensor, v: torch.Tensor, locations: torch.Tensor) -> None:
     pages, places = locations // cache.page_size, locations % cache.page_size
     for stored, codec, new in zip(cache._as_nhd(), cache._codecs, (k, v)):
         stored[pages, places] = codec.encode(new)
 
 
-def write_skipping(cache: "PagedCache", k: torch.Tensor, v: torch.Tensor, locations: torch.Tensor) -> None:
+def store_skipping(cache: "PagedCache", k: torch.Tensor, v: torch.Tensor, locations: torch.Tensor) -> None:
     """Store tokens with torch, skipping the locations that lie outside the cache."""
     put_skipping(cache._as_nhd(), list(map(Codec.encode, cache._codecs, (k, v))), locations)
 
@@ -48,6 +48,7 @@ class PagedCache(Pool):
     """
 
     _mutated = ("_k", "_v")
+    _store, _store_unchecked = staticmethod(store_with_torch), staticmethod(store_skipping)
     _k: torch.Tensor
     _v: torch.Tensor
     _layout: str
@@ -73,7 +74,6 @@ class PagedCache(Pool):
         self, k: torch.Tensor, v: torch.Tensor, layout: str, codecs: tuple[Codec, Codec]
     ) -> "PagedCache":
         self._k, self._v, self._layout, self._codecs = k, v, layout, codecs
-        self._store, self._store_unchecked = write_with_torch, write_skipping
         self._offset_unchecked = not codecs[0].plain and codecs[0].offset is None
         self._kind = (
             layout,

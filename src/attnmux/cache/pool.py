@@ -17,7 +17,10 @@ _NewTokens = tuple[torch.Tensor, tuple[int, ...], str]  # With one token's shape
 
 
 class Pool(Opaque, abc.ABC):
-    """A pool of pages. A token's location in it is `page * page_size + offset`."""
+    """A pool of pages. A token's location in it is `page * page_size + offset`.
+
+    A pickled cache names its attributes and the functions that write to it, so those names must stay.
+    """
 
     _store: Store  # This one trusts its locations.
     _store_unchecked: Store  # This one skips the locations that lie outside the cache.

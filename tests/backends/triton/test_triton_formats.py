@@ -10,7 +10,7 @@ from quantisation import MAGNITUDES
 from triton.runtime.interpreter import InterpretedFunction
 
 import attnmux as am
-from attnmux.backends.protocol import Rows, write_rows_skipping, write_skipping
+from attnmux.backends.protocol import Rows, store_rows_skipping, store_skipping
 from attnmux.backends.triton.base import TritonBackend
 from attnmux.backends.triton.gpus import GPUS
 from attnmux.backends.triton.reading import load_rows
@@ -82,7 +82,7 @@ def test_keys_and_values(writer, kv_dtype, layout, dim, dtype, calibrated):
     ours, theirs = attn.new_cache(7, **options), attn.new_cache(7, **options)
     k, v, locations = awkward(3, dim).to(dtype), awkward(3, 20).to(dtype), torch.randperm(32)
     writer.write(ours, strided(k), v, locations)
-    write_skipping(theirs, k, v, locations)
+    store_skipping(theirs, k, v, locations)
 
     finite = locations[k.isfinite().flatten(1).all(1) & v.isfinite().flatten(1).all(1)]
     for described, codec, mine, wanted in zip(
@@ -105,7 +105,7 @@ def test_rows(writer, kind, shifted):
         ours = am.LatentCache(torch.zeros(ours.kv.numel() + 1, dtype=torch.uint8)[1:].view(ours.kv.shape))
     kv, locations = awkward(ours.format.dim), torch.randperm(32)
     writer.write_rows(ours, kv, locations)
-    write_rows_skipping(theirs, kv, locations)
+    store_rows_skipping(theirs, kv, locations)
 
     finite = locations[kv.isfinite().all(1)]
     for mine, wanted in zip(ours._tensors(), theirs._tensors()):

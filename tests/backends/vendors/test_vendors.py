@@ -188,7 +188,7 @@ def test_a_plan_on_the_device_is_never_read(max_query_len):
 def test_triton_writes_the_cache_which_can_still_be_pickled(mock_gpu, monkeypatch, name, spec, page_size):
     writing = pkgutil.resolve_name("attnmux.backends.vendors.writing")
     monkeypatch.setattr(writing, "triton_runs_on", lambda _: True)
-    for fallback in ("write_skipping", "write_rows_skipping"):
+    for fallback in ("store_skipping", "store_rows_skipping"):
         monkeypatch.delattr(writing, fallback)
     attn = built(name, dataclasses.replace(spec, dtype="float16"), page_size)
     check(attn, (1, 3))

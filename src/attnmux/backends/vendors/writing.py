@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from attnmux.backends import triton
-from attnmux.backends.protocol import Backend, SpecT, write_rows_skipping, write_skipping
+from attnmux.backends.protocol import Backend, SpecT, store_rows_skipping, store_skipping
 from attnmux.cache import LatentCache, PagedCache
 
 
@@ -39,7 +39,7 @@ class CacheWriter(Backend[SpecT]):
         return triton.load(self.spec, self.device)
 
     def write(self, cache: PagedCache, k: torch.Tensor, v: torch.Tensor, locations: torch.Tensor) -> None:
-        (self._triton.write if self._has_triton else write_skipping)(cache, k, v, locations)
+        (self._triton.write if self._has_triton else store_skipping)(cache, k, v, locations)
 
     def write_rows(self, cache: LatentCache, kv: torch.Tensor, locations: torch.Tensor) -> None:
-        (self._triton.write_rows if self._has_triton else write_rows_skipping)(cache, kv, locations)
+        (self._triton.write_rows if self._has_triton else store_rows_skipping)(cache, kv, locations)
