@@ -105,7 +105,8 @@ class SparseAttention(LatentAttention[SparseSpec]):
         return (V4Rows if spec.value_dim == spec.head_dim else V32Rows)(spec.head_dim)
 
     def _builder(self, mode: Mode) -> SparseBuilder:
-        return SparseBuilder(mode, self.page_size, self._spec.window, None, self._spec.window is None)
+        spec = self._spec
+        return SparseBuilder(mode, self.page_size, spec.window, spec.ratio, has_indices=spec.window is None)
 
     def _can_plan_ahead(self) -> bool:
         return self._spec.ratio is None  # The compressed entries come only with the call.

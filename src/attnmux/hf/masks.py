@@ -20,13 +20,13 @@ from attnmux.hf.lazy import LazyTensor
 from attnmux.hf.state import Unsupported
 from attnmux.plan import Queries
 from attnmux.plan.masks import clipped, visible_range
+from attnmux.plan.queries import Ranges
 from attnmux.specs import Spec
 
 ARBITRARY_MASK = "an arbitrary mask (a tensor that the caller or the model built)"
 _MAX_RUNS = 64  # Each run of real tokens costs a call, so a mask with more is as bad as an arbitrary one.
 _MASK_ELEMENTS_AT_ONCE = 1 << 22
 
-Ranges = tuple[Integers, Integers]
 Flags = NDArray[np.bool_]
 
 

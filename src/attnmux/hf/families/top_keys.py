@@ -12,8 +12,9 @@ from attnmux.errors import SelectionError
 from attnmux.hf.cache.entries import LazyEntries
 from attnmux.hf.cache.pages import PageTable
 from attnmux.hf.lazy import peek
-from attnmux.hf.masks import Flags, Ranges, as_ranges
+from attnmux.hf.masks import Flags, as_ranges
 from attnmux.hf.state import LayerState, Unsupported
+from attnmux.plan.queries import Ranges
 from attnmux.specs import IndexerSpec
 
 
