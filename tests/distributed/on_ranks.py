@@ -13,6 +13,7 @@ import runpy
 import sys
 import time
 import warnings
+from datetime import timedelta
 from pathlib import Path
 from unittest import mock
 
@@ -20,12 +21,14 @@ import oracle
 import pytest
 import torch
 import torch.distributed as dist
+from across_ranks import all_gather, as_on_nccl, counted_rounds, run_layers
 from layers import EVERY_KIND, Model, assert_same_export, random_calibration, random_tokens, random_weights
 
 import attnmux as am
 from attnmux.backends import registry
-from attnmux.distributed import RankError, Ranks, merging
+from attnmux.distributed import RankError, Ranks, consistency, merging, transport
 from attnmux.handoff import schema
+from attnmux.hardware import Platform
 from attnmux.specs import SCORE_MODIFIERS
 
 ROOT = Path(__file__).parents[2]
@@ -35,12 +38,6 @@ MLA = am.MLASpec(heads=4, latent_dim=48, rope_dim=8, nope_dim=8, value_dim=5, sc
 
 def plain(**fields):
     return dataclasses.replace(PLAIN, **fields)
-
-
-def all_gather(tensor):
-    gathered = [torch.empty_like(tensor) for _ in range(dist.get_world_size())]
-    dist.all_gather(gathered, tensor.contiguous())
-    return gathered
 
 
 def check_tensor_parallel(ranks):
@@ -120,11 +117,88 @@ def check_context_parallel(ranks):
         fields |= {name: random.randint(1, 20) for name in ("window", "chunk") if name in fields}
         spec = plain(**fields, causal="alibi" in fields or random.random() < 0.7)
         backend, page_size = random.choice(["cpu", "sdpa", "reference"]), random.choice([1, 3]) * ranks.size
-        with mock.patch.object(merging, "_MAX_BYTES_SENT_WHOLE", random.choice([0, 1 << 20])):
+        with (
+            mock.patch.object(merging, "_MAX_BYTES_SENT_WHOLE", random.choice([0, 1 << 20])),
+            random.choice([as_on_nccl, contextlib.nullcontext])(),
+        ):
             steps = [random.choices([0, 1, 1, 2, 5, 19], k=3) for _ in range(3)]
             compare_spread(
                 ranks, spec if random.random() < 0.8 else MLA, backend, page_size, [*steps, (1, 2, 1)]
             )
+
+
+@contextlib.contextmanager
+def without_fetches():
+    """Refuse each way to read a tensor's value on the host, for which a GPU would have to be waited for."""
+    names = ["tolist", "item", "cpu", "numpy", "nonzero", "__bool__", "__int__", "__float__", "__index__"]
+    with mock.patch.multiple(torch.Tensor, **{x: mock.Mock(side_effect=AssertionError(x)) for x in names}):
+        yield
+
+
+def check_the_rounds_of_a_batch(ranks):
+    """Six layers of two kinds. A prompt's results are merged in shares, which 3 heads make uneven."""
+    specs = [
+        plain(heads=3, kv_heads=1, sinks=True, alibi=True),
+        plain(window=5, dtype="bfloat16", value_dim=7),
+    ]
+    layers, steps = [ranks.spread(spec, page_size=8) for spec in specs] * 3, [21, 1, 1]
+    with mock.patch.object(merging, "_MAX_BYTES_SENT_WHOLE", 1024):
+        prefill, *decode = run_layers(layers, steps, "cpu", contextlib.nullcontext)
+        assert prefill == {"DIGEST": 6, "PARTIAL_RESULTS": 12}
+        assert decode == [{"DIGEST": 6, "PARTIAL_RESULTS": 6}] * 2
+        with as_on_nccl():
+            prefill, *decode = run_layers(layers, steps, "cpu", without_fetches)
+            assert prefill == {"DIGEST": 1, "all_to_all": 6, "all_gather": 6}
+            assert decode == [{"DIGEST": 1, "all_gather": 6}] * 2
+            compare_spread(ranks, MLA, "cpu", 8, [(1, 43, 2), (1, 1, 1)])
+
+
+def check_bad_input_in_a_later_layer(ranks):
+    attn, tokens, is_bad = ranks.spread(PLAIN), random_tokens(PLAIN, 4), ranks.rank == 1
+    good = tokens | {"batch": am.Batch([4], [4], [[0]]), "cache": attn.new_cache(1)}
+    bad, expected = good | {"v": tokens["q"], "cache": attn.new_cache(1)}, attn(**good)
+    with pytest.raises(am.InputError if is_bad else RankError, match="v must have shape"):
+        attn(**bad if is_bad else good)
+    with pytest.raises(TypeError if is_bad else RankError, match="unexpected keyword argument 'gains'"):
+        attn(**good, **{"gains": None} if is_bad else {})
+    with as_on_nccl():
+        assert attn(**good).equal(expected)
+        with counted_rounds() as rounds:
+            with pytest.raises(am.InputError, match="v must have shape"):
+                attn(**bad)
+            for batch in (good["batch"], am.Batch([4], [4], [[0]])):
+                with pytest.raises(RankError, match="out of step since an earlier error .*v must have shape"):
+                    attn(**good | {"batch": batch})
+    assert not rounds and not bad["cache"].k.any()
+
+
+def check_the_device_that_sends(ranks):
+    """A group that sends only from GPUs, whose messages are stopped before they would need one."""
+    gpus, senders = [torch.device("cuda", index) for index in range(4)], []
+    with (
+        mock.patch.object(dist, "get_backend_config", return_value="cuda:nccl"),
+        mock.patch.object(transport, "local_platform", lambda x: Platform("", x.type, x)),
+        mock.patch.object(
+            consistency, "_gather_if_different", lambda x, _: senders.append(x.staging_device())
+        ),
+    ):
+        for call in (Ranks.build, Ranks.spread):
+            group = Ranks()
+            for device in (gpus[3], gpus[2]):
+                with pytest.raises(am.InputError):
+                    call(group, "no spec", device)
+            group.shard(PLAIN)
+        with mock.patch.object(dist.ProcessGroup, "bound_device_id", gpus[1]):
+            Ranks().shard(PLAIN)
+        assert senders == [gpus[3]] * 6 + [gpus[1]]
+
+        tensor = mock.Mock(device=gpus[2], **{"to.side_effect": InterruptedError})
+        attn = am.build(PLAIN)
+        exported = am.export([(attn, attn.new_cache(1), am.Batch([0], [1], [[0]]))])
+        exported._tensors = dict.fromkeys(exported._tensors, tensor)
+        with pytest.raises(InterruptedError):
+            Ranks().send(exported, (ranks.rank + 1) % ranks.size)
+        tensor.to.assert_called_once_with(gpus[2])
 
 
 def check_alibi_far_into_a_long_prompt(ranks):
@@ -230,6 +304,11 @@ def check_consistency(ranks):
         assert ranks.shard(PLAIN).spec.heads == 8 // ranks.size
 
 
+def check_consistency_in_a_first_layer_on_nccl(ranks):
+    with as_on_nccl():
+        check_consistency(ranks)
+
+
 def check_refusals(ranks):
     attn, tokens = ranks.spread(PLAIN), random_tokens(PLAIN, 1)
     on_device = am.Batch.on_device(*map(torch.tensor, ([0, 1], [1], [[0]])), max_query_len=1, max_kv_len=1)
@@ -313,14 +392,19 @@ def check_a_stalled_rank(ranks):
 
 def check_a_dead_rank(ranks):
     """Rank 0 dies just before it sends its result. Its status is 0, or torchrun would end the others."""
-    attn = ranks.spread(PLAIN)
+    attn, queued = ranks.spread(PLAIN), Ranks(dist.new_group(timeout=timedelta(seconds=20))).spread(PLAIN)
+    inputs = random_tokens(PLAIN, 1) | {"batch": am.Batch([1], [1], [[0]]), "cache": attn.new_cache(1)}
+    with as_on_nccl():
+        queued(**inputs)
     if ranks.rank == 0:
         print("every check passed", flush=True)
         merging._pack = lambda *_: os._exit(0)
     with pytest.raises(RankError, match=r"cannot reach rank \d: the connection is lost"):
-        attn(**random_tokens(PLAIN, 1), batch=am.Batch([1], [1], [[0]]), cache=attn.new_cache(1))
+        attn(**inputs)
     with pytest.raises(RankError, match="cannot reach rank 0: the connection is lost"):
         Ranks().receive(0)
+    with as_on_nccl(), pytest.raises(RankError, match="cannot reach (one of ranks|rank) 0"):
+        queued(**inputs)
 
 
 if __name__ == "__main__":

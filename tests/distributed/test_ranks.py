@@ -1,14 +1,10 @@
 """`Shard` is tested in this process, and the rest on real ranks: torchrun starts on_ranks.py on loopback."""
 
-import os
-import signal
-import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
+from across_ranks import torchrun
 from layers import EVERY_KIND
 
 import attnmux as am
@@ -17,23 +13,6 @@ from attnmux.distributed import Ranks, Shard
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 GROUPED = am.DenseSpec(heads=12, kv_heads=3, head_dim=8, kv_dtype="fp8")
-
-
-def torchrun(ranks, *program):
-    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command = [sys.executable, "-m", "torch.distributed.run", *rendezvous, f"--nproc-per-node={ranks}"]
-    path = os.pathsep.join(filter(None, [str(ROOT / "tests/support"), os.environ.get("PYTHONPATH")]))
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1", "PYTHONPATH": path}
-    with subprocess.Popen(
-        [*command, *program], env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-    ) as launcher:
-        try:
-            output, _ = launcher.communicate(timeout=900)
-        finally:
-            launcher.send_signal(signal.SIGTERM)  # It then ends its ranks.
-    assert launcher.returncode == 0, output
-    return output
 
 
 @pytest.mark.slow

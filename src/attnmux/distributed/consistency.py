@@ -11,11 +11,12 @@ from collections.abc import Iterator
 
 import torch
 
+from attnmux.batch import Batch, PerBatch
 from attnmux.distributed.transport import RankError, Tag, Transport, name_ranks
 from attnmux.errors import describe
 from attnmux.specs import Spec
 
-_PROTOCOL = 1  # Raise this with any change to what ranks send, or to which rank stores which token.
+_PROTOCOL = 2  # Raise this with any change to what ranks send, or to which rank stores which token.
 Settings = dict[str, object]  # The values are JSON, and the names appear in errors as they are.
 
 
@@ -38,6 +39,31 @@ def consistency_check(transport: Transport, call: str) -> Iterator[Settings]:
             raise
     if by_rank := _gather_if_different(transport, settings):
         raise RankError(_describe_difference(by_rank, call))
+
+
+class BatchChecks:
+    """The consistency checks of calls that take a batch, which all spread attentions of a `Ranks` share."""
+
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+        self._agreed: PerBatch[torch.device] = PerBatch()
+
+    @contextlib.contextmanager
+    def check(self, batch: object, device: torch.device) -> Iterator[Settings]:
+        """Run a block as `consistency_check` does, but on NCCL ask the other ranks only once for a batch.
+
+        Asking makes the host wait. In the batch's later calls the others go on to a collective unasked, so an
+        error in the block leaves this rank out of step for good: it must never join that one with other data.
+        """
+        transport = self._transport
+        if isinstance(batch, Batch) and self._agreed.get(batch) == device:
+            with transport.fatal_on_error():
+                yield {}
+            return
+        with consistency_check(transport, "attention") as settings:
+            yield settings
+        if isinstance(batch, Batch) and transport.is_asynchronous(device):
+            self._agreed.setdefault(batch, device)
 
 
 def spec_settings(spec: Spec) -> Settings:

@@ -17,7 +17,7 @@ from attnmux.batch import Batch, DeviceBatch, PerBatch, check_batch
 from attnmux.cache import LatentCache, PagedCache
 from attnmux.cache.codec import Scale
 from attnmux.compile_op import graph_break
-from attnmux.distributed.consistency import Settings, abridged, consistency_check, spec_settings
+from attnmux.distributed.consistency import BatchChecks, Settings, abridged, spec_settings
 from attnmux.distributed.merging import merge_across_ranks
 from attnmux.distributed.striping import RankPlan, Striping
 from attnmux.distributed.transport import Transport
@@ -49,10 +49,11 @@ def local_spec(spec: Spec) -> DenseSpec | MLASpec:
 class SpreadAttention(Generic[SpecT, LocalT]):
     """What the spread attentions of all families share."""
 
-    def __init__(self, spec: SpecT, local: LocalT, transport: Transport) -> None:
+    def __init__(self, spec: SpecT, local: LocalT, transport: Transport, checks: BatchChecks) -> None:
         self._spec: SpecT = spec
         self._local: LocalT = local
         self._transport, self._striping = transport, Striping(spec, local, transport.rank, transport.size)
+        self._checks = checks
         self._settings = spec_settings(spec) | {"the page size": self.page_size}
         self._plans: PerBatch[dict[Mode, tuple[RankPlan, Settings]]] = PerBatch()
 
@@ -81,7 +82,8 @@ class SpreadAttention(Generic[SpecT, LocalT]):
         plans = self._plans.setdefault(batch, {})
         if mode not in plans:
             lengths = {"query_lens": abridged(batch.query_lens), "kv_lens": abridged(batch.kv_lens)}
-            spans = {"spans": abridged(batch._spans)} if isinstance(self._spec, NeoSpec) else {}
+            # Spans count in every family, since the batch's later layers may be of another.
+            spans = {"spans": abridged(batch._spans if any(batch._spans) else None)}
             settings = {**self._settings, **lengths, **spans, "writing": mode is Mode.WRITE}
             plans[mode] = self._striping.plan(batch, mode), settings
         return plans[mode]
@@ -103,7 +105,7 @@ class SpreadAttention(Generic[SpecT, LocalT]):
         A family gives two functions. `check_inputs` checks its tensors and its cache for so many query
         tokens. `attend` calls the local attention without new tokens, and returns its result and LSE.
         """
-        with consistency_check(self._transport, "attention") as settings:
+        with self._checks.check(batch, self._local._device) as settings:
             check_batch(batch)
             if isinstance(batch, DeviceBatch) or batch._key_ranges is not None:
                 raise InputError("context parallel takes only a Batch(...), not one from Batch.on_device")
@@ -205,7 +207,9 @@ class SpreadDense(SpreadAttention[DenseSpec, DenseAttention]):
     ) -> Result:
         """Store this rank's share of the new keys and values, then attend to the keys of all ranks.
 
-        The tensors must hold the same values on every rank, which is not checked.
+        The tensors must hold the same values on every rank, which is not checked. On NCCL, the ranks check
+        each other only in a batch's first call. An error in a later one is raised on its own rank alone, and
+        leaves the group unusable.
 
         Args:
             q: [tokens, heads, head_dim], the sequences' queries one after another.
@@ -227,10 +231,10 @@ class SpreadDense(SpreadAttention[DenseSpec, DenseAttention]):
             RankError: If another rank's arguments do not fit, the lengths differ between ranks, or a rank
                 cannot be reached.
         """
-        if unknown := modifiers.keys() - SCORE_MODIFIERS.keys():
-            raise TypeError(f"SpreadDense.__call__() got an unexpected keyword argument {min(unknown)!r}")
 
         def check_inputs(tokens: int) -> Mode:
+            if unknown := modifiers.keys() - SCORE_MODIFIERS.keys():
+                raise TypeError(f"SpreadDense.__call__() got an unexpected keyword argument {min(unknown)!r}")
             return self._local._check_inputs(q, k, v, cache, (tokens, 0))
 
         def attend(q: torch.Tensor, batch: Batch) -> Pair:
@@ -305,7 +309,9 @@ class SpreadMLA(SpreadAttention[MLASpec, MLAAttention]):
     ) -> Result:
         """Store this rank's share of the new rows, then attend causally to the rows of all ranks.
 
-        The tensors must hold the same values on every rank, which is not checked.
+        The tensors must hold the same values on every rank, which is not checked. On NCCL, the ranks check
+        each other only in a batch's first call. An error in a later one is raised on its own rank alone, and
+        leaves the group unusable.
 
         Args:
             q: [tokens, heads, nope_dim + rope_dim], the sequences' queries one after another.

@@ -6,6 +6,7 @@ then do not grow with the number of ranks.
 """
 
 import torch
+from torch.nn.functional import pad
 
 from attnmux.attention.base import Pair
 from attnmux.distributed.transport import Tag, Transport
@@ -17,30 +18,34 @@ def merge_across_ranks(
     transport: Transport, out: torch.Tensor, lse: torch.Tensor, sinks: torch.Tensor | None
 ) -> Pair:
     """Merge each rank's `out`, [tokens, heads, value_dim], and `lse`. The sinks are counted here, once."""
-    rows, dtype, dim = _pack(out.flatten(0, 1), lse.flatten()), out.dtype, out.shape[-1]
+    count, size, dtype, dim = lse.numel(), transport.size, out.dtype, out.shape[-1]
+    tag, collective = Tag.PARTIAL_RESULTS, transport.is_asynchronous(out.device)
+    is_small = out.nbytes + lse.nbytes <= _MAX_BYTES_SENT_WHOLE
+    padding = 0 if is_small else -count % size  # A collective's shares must all be of one size.
+    rows = _pack(out.flatten(0, 1), lse.flatten(), padding)
     sinks = None if sinks is None else sinks.repeat(len(out))
-    if rows.nbytes <= _MAX_BYTES_SENT_WHOLE:
-        total, total_lse = _merge(transport.all_gather(Tag.PARTIAL_RESULTS, rows), sinks, dtype, dim)
+    if is_small:
+        total, total_lse = _merge(transport.all_gather(tag, rows, collective=collective), sinks, dtype, dim)
         return total.view(out.shape), total_lse.view(lse.shape)
 
-    rank, size = transport.rank, transport.size
-    rows = rows.to(transport.staging_device(out.device))
-    shares = rows.tensor_split(size)
-    parts = rows.new_empty(size, *shares[rank].shape)
-    parts[rank] = shares[rank]
-    transport.all_to_all(Tag.PARTIAL_RESULTS, shares, parts.unbind())
-    sinks = None if sinks is None else sinks.tensor_split(size)[rank]
-    shares[rank].copy_(_pack(*_merge(parts.to(out.device), sinks, dtype, dim)))
-    transport.all_to_all(Tag.PARTIAL_RESULTS, [shares[rank]] * size, shares)
-    total, total_lse = _unpack(rows.to(out.device), dtype, dim)
+    parts = transport.all_to_all(tag, rows.unflatten(0, (size, -1)), collective=collective)
+    sinks = None if sinks is None else pad(sinks, (0, padding)).view(size, -1)[transport.rank]
+    shares = transport.all_gather(tag, _pack(*_merge(parts, sinks, dtype, dim)), collective=collective)
+    total, total_lse = _unpack(shares.flatten(0, 1)[:count], dtype, dim)
     return total.contiguous().view(out.shape), total_lse.contiguous().view(lse.shape)
 
 
-def _pack(out: torch.Tensor, lse: torch.Tensor) -> torch.Tensor:
-    """Put both in one message. A row holds its LSE, then its output's bytes, padded to whole floats."""
-    rows = lse.new_empty(len(out), 1 + -(-out.shape[1] * out.element_size() // 4))
-    rows[:, -1] = 0
-    for target, source in zip(_unpack(rows, out.dtype, out.shape[1]), (out, lse)):
+def _pack(out: torch.Tensor, lse: torch.Tensor, padding: int = 0) -> torch.Tensor:
+    """Put both in one message, and then `padding` rows of zeros.
+
+    A row holds its LSE, then its output's bytes, padded to whole floats.
+    """
+    rows = lse.new_empty(len(out) + padding, 1 + -(-out.shape[1] * out.element_size() // 4))
+    if out.shape[1] * out.element_size() % 4:
+        rows[:, -1] = 0
+    if padding:
+        rows[-padding:] = 0
+    for target, source in zip(_unpack(rows[: len(out)], out.dtype, out.shape[1]), (out, lse)):
         target.copy_(source)
     return rows
 

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from attnmux.attention import Attention, _Device, _Options, build
-from attnmux.distributed.consistency import Settings, consistency_check, spec_settings
+from attnmux.distributed.consistency import BatchChecks, Settings, consistency_check, spec_settings
 from attnmux.distributed.context import SpreadDense, SpreadMLA, local_spec
 from attnmux.distributed.shard import Shard
 from attnmux.distributed.transport import RankError, Tag, Transport
@@ -43,7 +43,8 @@ class Ranks:
         group: A process group that this process belongs to. The default is the group of all processes. Ranks
             are always numbered within the group.
         timeout: How many seconds a rank waits for another's message before it raises `RankError`, at most
-            86400. It must allow for the time that the other takes to build and probe its backends.
+            86400. It must allow for the time that the other takes to build and probe its backends. On
+            NCCL, a spread attention's results have the process group's time limit in its place.
 
     Raises:
         InputError: If `torch.distributed.init_process_group` has not been called, or an argument is invalid.
@@ -59,6 +60,7 @@ class Ranks:
 
     def __init__(self, group: "dist.ProcessGroup | None" = None, *, timeout: float = 300) -> None:
         self._transport = Transport(group, timeout)
+        self._batch_checks = BatchChecks(self._transport)
 
     @property
     def rank(self) -> int:
@@ -88,6 +90,7 @@ class Ranks:
             RankError: If the spec, device type, backends, layout or page size differ between ranks, or if
                 another rank has failed or cannot be reached.
         """
+        self._transport.offer_device(device)
         with consistency_check(self._transport, "build") as settings:
             attn: Attention[Any] = build(spec, device, **options)
             settings |= spec_settings(spec) | _selection_settings(attn, attn.page_size)
@@ -141,6 +144,7 @@ class Ranks:
             RankError: As for `build`.
         """
         transport = self._transport
+        transport.offer_device(device)
         with consistency_check(transport, "spread") as settings:
             if not isinstance(page_size := options.get("page_size"), str | None):
                 if positive_int("page_size", page_size) % self.size:
@@ -148,9 +152,9 @@ class Ranks:
                 options["page_size"] = page_size // self.size
             local: Any = build(local_spec(spec), device, **options)
             attn = (
-                SpreadMLA(spec, local, transport)
+                SpreadMLA(spec, local, transport, self._batch_checks)
                 if isinstance(spec, MLASpec)
-                else SpreadDense(spec, local, transport)
+                else SpreadDense(spec, local, transport, self._batch_checks)
             )
             settings |= spec_settings(spec) | _selection_settings(local, attn.page_size)
         return attn
@@ -171,6 +175,8 @@ class Ranks:
         transport, rank = self._transport, self._other(rank)
         if not isinstance(exported, Export):
             raise InputError(f"only an attnmux.Export can be sent; got {type(exported).__name__}")
+        for tensor in exported._tensors.values():
+            transport.offer_device(tensor.device)
         device = transport.staging_device()
         tensors = [exported._tensors[name].to(device) for name in schema.tensor_types(exported._records)]
         transport.send_json(rank, schema.to_metadata(exported._records))

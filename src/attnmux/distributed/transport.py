@@ -1,7 +1,10 @@
-"""Messages between ranks, each with a time limit.
+"""Messages between ranks.
 
-All of them are point to point. A collective could not say which rank is missing, and on gloo it would
-outlive its time limit in a thread that the process waits for at exit.
+They go point to point, and the host waits for each within a time limit. A collective could not say which rank
+is missing, and on gloo it would outlive its time limit in a thread that the process waits for at exit.
+
+The exception is for the results of layers on a GPU, where a wait would leave the device idle. They go by
+collectives, which NCCL only queues on the current stream. Those have the process group's own time limit.
 """
 
 import contextlib
@@ -9,7 +12,7 @@ import datetime
 import enum
 import json
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,8 +20,10 @@ import torch.distributed as dist
 
 from attnmux.errors import AttnmuxError, InputError, describe
 from attnmux.handoff.files import MAX_HEADER_BYTES, as_bytes
+from attnmux.hardware import local_platform
 
 Messages = Mapping[int, Sequence[torch.Tensor]]  # The contiguous tensors to or from each other rank.
+_SPIN_SECONDS = 0.1  # After this long, a sleep of a millisecond no longer shows in a wait.
 
 
 class RankError(AttnmuxError):
@@ -26,7 +31,8 @@ class RankError(AttnmuxError):
 
     If the ranks' arguments differ, or another rank's are bad, nothing has been written and the ranks can go
     on. If a rank cannot be reached, because it has died or the timeout has passed, the group is unusable, and
-    every later call of that `Ranks` which needs another rank raises this error too.
+    every later call of that `Ranks` which needs another rank raises this error too. On NCCL, so it does after
+    any error in a spread attention's call that is not the first with its batch.
     """
 
 
@@ -69,14 +75,30 @@ class Transport:
         self.others = [rank for rank in range(self.size) if rank != self.rank]
         # The config reads like "cpu:gloo,cuda:nccl". gloo lists cuda too, but sends only from the CPU.
         backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
-        self._devices = [kind for kind, name in backends.items() if kind == "cpu" or name != "gloo"]
+        self._device_types = [kind for kind, name in backends.items() if kind == "cpu" or name != "gloo"]
+        self._staging_device = torch.device("cpu") if "cpu" in self._device_types else None
         self._fatal_error: str | None = None
+        if bound := getattr(group or dist.group.WORLD, "bound_device_id", None):
+            self.offer_device(bound)
 
-    def staging_device(self, device: torch.device | None = None) -> torch.device:
-        """The device that a tensor must be on to be sent or received. It is `device` where that will do."""
-        if device is not None and device.type in self._devices:
-            return device
-        return torch.device("cpu" if "cpu" in self._devices else self._devices[0])
+    def is_asynchronous(self, device: torch.device) -> bool:
+        """Whether the group has collectives for the device's tensors that the host need not wait for."""
+        return device.type != "cpu" and device.type in self._device_types
+
+    def offer_device(self, device: str | torch.device) -> None:
+        """Send messages from this device, if it is the first one offered that the group can send from.
+
+        The choice then stays. NCCL connects each device anew, which hangs unless the other ranks do so too.
+        """
+        if self._staging_device is None:
+            with contextlib.suppress(InputError):  # The call that was given the device refuses it.
+                if (found := local_platform(device)).device_type in self._device_types:
+                    self._staging_device = found.device
+
+    def staging_device(self) -> torch.device:
+        """The device that messages go from and to: the CPU, or else the offered or the current device."""
+        self._staging_device = self._staging_device or torch.empty(0, device=self._device_types[0]).device
+        return self._staging_device
 
     @contextlib.contextmanager
     def fatal_on_error(self) -> Iterator[None]:
@@ -98,11 +120,13 @@ class Transport:
             for tensor in tensors
             if tensor.numel()
         ]
-        deadline, awaited = time.monotonic() + self._timeout, sorted({*sends, *receives})
+        start, awaited = time.monotonic(), sorted({*sends, *receives})
         works: list[tuple[Any, list[int]]] = []  # Each has the ranks to name if it fails.
-        with self.fatal_on_error():
+        on_gpu = bool(messages) and not messages[0][2].is_cpu
+        # NCCL starts a batch of messages on the current device, wherever their tensors are.
+        with self.fatal_on_error(), torch.accelerator.device_index(self.staging_device().index):
             try:
-                if sends and receives and messages and not messages[0][2].is_cpu:
+                if sends and receives and on_gpu:
                     # NCCL deadlocks on an exchange unless it is one batch.
                     batch = [
                         dist.P2POp(operation, tensor, group=self._group, tag=tag, group_peer=rank)
@@ -113,25 +137,59 @@ class Transport:
                     awaited = [rank]
                     works.append((operation(tensor, None, self._group, tag, rank), awaited))
                 for work, awaited in works:  # noqa: B007
-                    left = max(deadline - time.monotonic(), 0.002)  # 0 would mean no limit.
-                    work.wait(datetime.timedelta(seconds=left))
+                    self._wait(work, start, on_gpu)
             except RuntimeError as error:
-                is_late = time.monotonic() > deadline - 0.01
+                is_late = time.monotonic() > start + self._timeout - 0.01
                 cause = f"no answer in {self._timeout:g} seconds" if is_late else "the connection is lost"
-                who = f"{'one of ' * (len(awaited) > 1)}{name_ranks(awaited)}"
-                raise RankError(f"rank {self.rank} cannot reach {who}: {cause}") from error
+                raise self._unreachable(awaited, cause) from error
 
-    def all_gather(self, tag: Tag, tensor: torch.Tensor) -> torch.Tensor:
-        """Give every rank the tensors of all ranks, stacked as [ranks, *tensor.shape]."""
-        gathered = tensor.new_empty((self.size, *tensor.shape), device=self.staging_device(tensor.device))
-        gathered[self.rank] = tensor
-        rows = gathered.unbind()
-        self.all_to_all(tag, [rows[self.rank]] * self.size, rows)
-        return gathered.to(tensor.device)
+    def _wait(self, work: dist.Work, start: float, on_gpu: bool) -> None:
+        # NCCL's own timed wait sleeps a millisecond at a time, which would delay every batch.
+        while on_gpu and not work.is_completed() and time.monotonic() < start + _SPIN_SECONDS:
+            time.sleep(0)
+        # NCCL counts the limit from the start of the message, and gloo from now.
+        limit = self._timeout if on_gpu else start + self._timeout - time.monotonic()
+        work.wait(datetime.timedelta(seconds=max(limit, 0.002)))  # 0 would mean no limit.
 
-    def all_to_all(self, tag: Tag, sends: Sequence[torch.Tensor], receives: Sequence[torch.Tensor]) -> None:
-        """Send `sends[r]` to each other rank r, and fill `receives[r]` with what it sends."""
-        self.transfer(tag, {r: (sends[r],) for r in self.others}, {r: (receives[r],) for r in self.others})
+    def _unreachable(self, ranks: Sequence[int], cause: str) -> RankError:
+        who = f"{'one of ' * (len(ranks) > 1)}{name_ranks(ranks)}" if ranks else "its group"
+        return RankError(f"rank {self.rank} cannot reach {who}: {cause}")
+
+    def all_gather(self, tag: Tag, tensor: torch.Tensor, *, collective: bool = False) -> torch.Tensor:
+        """Give every rank the contiguous tensors of all ranks, stacked as [ranks, *tensor.shape]."""
+        if collective:
+            # torch has renamed this function, and warns of the old name.
+            gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+            return self._collective(gather, tensor, tensor.new_empty(self.size, *tensor.shape))
+        return self._exchange(tag, [self._staged(tensor)] * self.size).to(tensor.device)
+
+    def all_to_all(self, tag: Tag, shares: torch.Tensor, *, collective: bool = False) -> torch.Tensor:
+        """Send each rank r the contiguous `shares[r]`. Row r of the result is the share that rank r sent."""
+        if collective:
+            return self._collective(dist.all_to_all_single, shares, torch.empty_like(shares))
+        return self._exchange(tag, self._staged(shares).unbind()).to(shares.device)
+
+    def _collective(
+        self, operation: Callable[..., object], sent: torch.Tensor, received: torch.Tensor
+    ) -> torch.Tensor:
+        with self.fatal_on_error():
+            try:
+                if sent.numel():
+                    operation(as_bytes(received), as_bytes(sent), group=self._group)
+            except RuntimeError as error:
+                raise self._unreachable(self.others, describe(error)) from error
+        return received
+
+    def _exchange(self, tag: Tag, sends: Sequence[torch.Tensor]) -> torch.Tensor:
+        """Send `sends[r]` to each rank r, and stack what the ranks send to this one."""
+        received = sends[0].new_empty(self.size, *sends[0].shape)
+        received[self.rank] = sends[self.rank]
+        self.transfer(tag, {r: (sends[r],) for r in self.others}, {r: (received[r],) for r in self.others})
+        return received
+
+    def _staged(self, tensor: torch.Tensor) -> torch.Tensor:
+        # A blocking copy to a GPU would wait for all that is queued there, with no time limit.
+        return tensor.to(self.staging_device(), non_blocking=tensor.is_cpu)
 
     def all_gather_json(self, text: bytes, sizes: list[int]) -> list[dict[str, Any]]:
         """Give every rank the JSON texts of all ranks, parsed. Each has announced its size in `sizes`."""
@@ -140,8 +198,8 @@ class Transport:
         return [_parse_json(padded, rank) for rank, padded in enumerate(texts)]
 
     def send_json(self, rank: int, value: object) -> None:
-        text = _as_tensor(json.dumps(value).encode()).to(self.staging_device())
-        self.transfer(Tag.JSON_SIZE, {rank: [torch.tensor([len(text)], device=text.device)]}, {})
+        text = self._staged(_as_tensor(json.dumps(value).encode()))
+        self.transfer(Tag.JSON_SIZE, {rank: [self._staged(torch.tensor([len(text)], device="cpu"))]}, {})
         self.transfer(Tag.PAYLOAD, {rank: [text]}, {})
 
     def receive_json(self, rank: int) -> dict[str, Any]:
