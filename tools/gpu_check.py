@@ -1,4 +1,6 @@
-"""`make gpu-check`: conformance, graph replay and `attnmux bench` for every installed backend, in one report.
+"""`make gpu-check`: tests and times every installed backend on a GPU, and writes one report.
+
+It stops after --minutes, and the same command then goes on from there.
 
 It installs nothing, and needs neither the C++ module nor a network. Where a machine lacks attnmux's
 pure-Python dependencies, run it with --stage on another first, and bring build/gpu-check along.
@@ -15,9 +17,10 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 STAGED = ROOT / "build/gpu-check"
-STEPS = ("conformance", "replay", "bench")
+STEPS = ("conformance", "replay", "model", "ranks", "bench")
 COMPILED = ("torch", "numpy", "safetensors")
 """The dependencies that cannot be staged. Only exports need safetensors, so it may be missing."""
+_WEEK = 7 * 24 * 60
 
 
 def pure_dependencies() -> dict[str, str]:
@@ -53,11 +56,15 @@ def options_of(arguments: list[str] | None) -> argparse.Namespace:
     add("--backend", action="append", help="only this backend, for conformance and replay")
     add("--family", action="append", help="only this family, for conformance and replay")
     add("--only", action="append", default=[], help="only the workloads whose names start with this")
-    add("--jobs", type=int, help="processes at once, except for bench; by default half the cores, up to 8")
+    add("--jobs", type=int, help="processes at once, except for bench; by default half the cores")
+    add("--minutes", type=float, default=9, help="stop after this long (default: %(default)s)")
+    add("--restart", action="store_true", help="forget the results of earlier runs")
     add("--stage", action="store_true", help="only download the pure-Python dependencies")
     options = parser.parse_args(arguments)
     if options.jobs is not None and options.jobs < 1:
         parser.error("--jobs must be at least 1")
+    if not 0 < options.minutes <= _WEEK:
+        parser.error(f"--minutes must be above 0 and at most {_WEEK}")
     options.step = [step for step in STEPS if step in (options.step or STEPS)]
     return options
 

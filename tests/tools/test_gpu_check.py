@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 from dataclasses import replace
 from unittest import mock
 
@@ -9,7 +10,7 @@ import faulty
 import gpu_check
 import pytest
 import torch
-from gpu_check_parts import steps
+from gpu_check_parts import jobs, models, report, steps
 from gpu_check_parts.graph_replay import check_replay
 from gpu_check_parts.report import Report, against_the_aim
 
@@ -30,7 +31,7 @@ def decode_of(spec):
 
 @pytest.mark.parametrize("spec", [DENSE, LINEAR, am.ConvSpec(channels=8, width=4)], ids=str)
 def test_the_triton_backend_follows_a_batch_that_changes(spec):
-    check_replay(TRITON, CPU, decode_of(spec))
+    check_replay(CPU, TRITON, decode_of(spec))
 
 
 def test_a_backend_that_keeps_the_captured_slots_is_found(monkeypatch):
@@ -39,7 +40,7 @@ def test_a_backend_that_keeps_the_captured_slots_is_found(monkeypatch):
             return super().prepare(replace(plan, sources=plan.sources.clone()))
 
     with pytest.raises(Mismatch):
-        check_replay(Stale, CPU, decode_of(LINEAR))
+        check_replay(CPU, Stale, decode_of(LINEAR))
 
 
 def row(name, query_len, memory=None, **seconds):
@@ -68,11 +69,12 @@ def test_each_aim_is_judged_by_its_measure(timed, measured, verdict):
 
 
 def test_the_report_has_the_aims_beside_the_times(tmp_path):
-    report = Report(tmp_path / "report.md", CPU)
-    report.workloads = {"decode": row("decode", 1, 1e-3, triton=2e-3, fa3=None, torch=4e-3), "later": None}
-    report.save()
-    text = report.file.read_text()
-    assert "| decode | 80% of memory bandwidth | 50% | missed |" in text and not report.is_sound()
+    found = Report(tmp_path / "report.md", CPU)
+    found.workloads = ["decode", "later"]
+    found.rows = {"decode": row("decode", 1, 1e-3, triton=2e-3, fa3=None, torch=4e-3)}
+    found.save()
+    text = found.file.read_text()
+    assert "| decode | 80% of memory bandwidth | 50% | missed |" in text and not found.is_sound()
     assert "| decode |  | 2 | failed | 4 | 3000 | 800 |" in text and "Failures: 1. Not run: 1." in text
 
 
@@ -96,6 +98,61 @@ def test_a_crash_costs_nothing_else(run, monkeypatch):
     assert status == 1 and "| crashesindecode | 0 | 1 | 0 |\n| cpu | 1 | 0 | 0 |" in conformance
     assert "| cpu | 1 | 0 | 0 |" in replay and "crashed with SIG" in failures
     assert "| fa3 | declares nothing to run here |" in left_out
+
+
+@pytest.fixture
+def started(monkeypatch):
+    """The stages of the conformance cases that start. No process runs them, and every one passes."""
+    started, case = [], decode_of(DENSE)
+    cases = [replace(case, stage="mixed"), replace(case, stage="prefill"), replace(case, thorough=True)]
+    monkeypatch.setattr(steps, "cases_for", lambda entry, *_: cases if entry.name == "cpu" else [])
+    monkeypatch.setattr(jobs, "conformance", lambda _, __, cases: (started.append(x.stage) for x in cases))
+    return started
+
+
+def test_a_run_stops_in_time_and_the_next_goes_on(run, started, monkeypatch, capsys):
+    released, conformance = threading.Event(), jobs.conformance
+
+    def hanging(entry, device, cases):
+        yield from conformance(entry, device, cases[:1])
+        released.wait(60 if cases[1:] else 0)
+
+    with mock.patch.object(jobs, "conformance", hanging):
+        status, file = run("--step=conformance", "--minutes=0.05")
+    released.set()
+    assert started == ["decode", "mixed"], "the thorough case comes first"
+    assert status == 1 and "| cpu | 2 | 0 | 1 |" in file.read_text() and "again" in capsys.readouterr().out
+    assert run("--step=conformance")[0] == 0 and started[2:] == ["prefill"]
+    assert "| cpu | 3 | 0 | 0 |" in file.read_text()
+
+
+@pytest.mark.parametrize("change", ["--restart", "other code", "damage"])
+def test_results_are_not_kept_across(run, started, monkeypatch, change):
+    _, file = run("--step=conformance")
+    if change == "other code":
+        monkeypatch.setattr(report, "_digest_of_code", lambda: "other")
+    elif change == "damage":
+        file.with_name("report.md.json").write_text("[1")
+    assert run("--step=conformance", *[change] * change.startswith("-"))[0] == 0 and len(started) == 6
+
+
+def test_the_model_step_finds_a_slightly_wrong_scale(monkeypatch):
+    models.check_enable(CPU)
+    enable = models.hf.enable
+
+    def enable_wrongly(model, **options):
+        model.model.layers[1].self_attn.scaling *= 1.1
+        enable(model, **options)
+
+    monkeypatch.setattr(models.hf, "enable", enable_wrongly)
+    with pytest.raises(Mismatch, match="the logits are off"):
+        models.check_enable(CPU)
+
+
+@pytest.mark.extended
+def test_the_model_and_ranks_steps_run_in_children(run):
+    status, file = run("--step=model", "--step=ranks")
+    assert status == 0 and "Cases passed: 3." in file.read_text(), file.read_text()
 
 
 @pytest.mark.parametrize(

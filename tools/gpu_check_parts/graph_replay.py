@@ -9,7 +9,6 @@ import torch
 from attnmux.backends.limits import PHASES
 from attnmux.batch import Batch
 from attnmux.cache import LatentCache, PagedCache, StateCache
-from attnmux.errors import describe
 from attnmux.selection.loading import load
 from attnmux.selection.probe_runner import ConformanceCase
 from attnmux.testing.attentions import attention_on, reference_for
@@ -80,25 +79,10 @@ class Replaying:
         return replay()
 
 
-@torch.no_grad()
-def check_replay(target: str | type, device: torch.device, case: ConformanceCase) -> None:
+def check_replay(device: torch.device, target: str | type, case: ConformanceCase) -> None:
     spec, storage = case.spec, (case.layout, case.page_size)
     backends = dict.fromkeys(PHASES, load(target, spec, device))
     attn = attention_on(backends, spec, device, *storage, case.on_device)
     problem = problem_for(spec, device, REPLAYED)
     batch = problem.on_device(problem.batch(case.page_size))
     problem.check(Replaying(attn, problem), reference_for(spec, device, *storage), batch)
-
-
-def replay_in_child(target: str, device_name: str, case: ConformanceCase) -> Iterator[str | None]:
-    """Gives the failure, or None."""
-    device = torch.empty(0, device=device_name).device
-    if device.index:
-        torch.accelerator.set_device_index(device.index)
-    yield "ready"
-    try:
-        check_replay(target, device, case)
-    except Exception as error:
-        yield describe(error)
-    else:
-        yield None

@@ -1,7 +1,9 @@
-"""The report of gpu_check.py, in Markdown."""
+"""The report of gpu_check.py, in Markdown, and the results that a later run resumes from."""
 
+import contextlib
+import hashlib
+import json
 import platform
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from importlib import metadata
 from pathlib import Path
@@ -9,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+import attnmux
 from attnmux import hardware
 
 AIMED = "triton"
@@ -18,20 +21,32 @@ PREFILL_AIM = 0.9
 DECODE_AIM = 0.8
 """Its share of the measured memory bandwidth in decode."""
 _NO_AIM = ("decode-small",)  # It measures the overhead of a call.
-_LIBRARIES = ("attnmux", "torch", "triton", "flash", "fla-core", "xformers")
+_LIBRARIES = ("attnmux", "torch", "triton", "flash", "fla-core", "xformers", "transformers")
+_FORMAT = 1
+_TITLES = {"conformance": "Conformance", "replay": "Graph replay", "model": "transformers", "ranks": "Ranks"}
 
 Row = dict[str, Any]
 """One workload of the JSON report of `attnmux bench`."""
 
 
-class Finding(NamedTuple):
-    """The result of one conformance case, or of one replay."""
+class Check(NamedTuple):
+    """Something that passes or fails, such as a conformance case or a replay."""
 
     step: str
     backend: str
-    family: str
     case: str
-    failure: str | None
+
+
+def _write_whole(file: Path, text: str) -> None:
+    partial = file.with_name(f"{file.name}.partial")
+    partial.write_text(text, encoding="utf-8")
+    partial.replace(file)
+
+
+def _digest_of_code() -> str:
+    """It is of the files' contents, so that a copy of the checkout on another machine can resume too."""
+    files = [x for module in (attnmux.__file__, __file__) for x in sorted(Path(module).parent.rglob("*.py"))]
+    return hashlib.sha256(b"".join(x.read_bytes() for x in files)).hexdigest()
 
 
 def _table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -68,44 +83,61 @@ def against_the_aim(row: Row) -> tuple[str, str, str]:
 
 
 class Report:
+    """What this run was asked for, and the results of all runs on the same code, libraries and hardware."""
+
     def __init__(self, file: Path, device: torch.device) -> None:
         self.file, self.device = file, device
         self.left_out: dict[str, str] = {}
-        """Why each backend was not checked."""
-        self.expected: Counter[tuple[str, str]] = Counter()
-        """The number of cases for each step and backend."""
-        self.findings: list[Finding] = []
-        self.workloads: dict[str, Row | None] = {}
-        """A workload has None until it has run."""
+        """Why each backend or step was not checked."""
+        self.expected: dict[Check, None] = {}
+        self.workloads: list[str] = []
+        self.failure_of: dict[Check, str | None] = {}
+        self.rows: dict[str, Row] = {}
         found = {x.name: x.version for x in metadata.distributions() if (x.name or "").startswith(_LIBRARIES)}
         self.versions = {"Python": platform.python_version()} | dict(sorted(found.items()))
+        self._results_file = file.with_name(f"{file.name}.json")
+        self._conditions = [_FORMAT, hardware.hardware_of(device).name, self.versions, _digest_of_code()]
+
+    def resume(self) -> None:
+        """Takes over the results of earlier runs, unless they are damaged or from other conditions."""
+        with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+            saved = json.loads(self._results_file.read_bytes())
+            if saved["conditions"] == self._conditions:
+                self.failure_of, self.rows = {Check(*x): y for x, y in saved["checks"]}, dict(saved["rows"])
+
+    def expect(self, check: Check) -> bool:
+        """Notes that the check was asked for, and says whether it has yet to run."""
+        self.expected[check] = None
+        return check not in self.failure_of
+
+    def _timed(self) -> list[Row]:
+        return [self.rows[name] for name in self.workloads if name in self.rows]
 
     def failures(self) -> Iterator[tuple[str, str, str, str]]:
         """Gives the step, the backend, the case and the cause of each failure."""
-        yield from ((x.step, x.backend, x.case, x.failure) for x in self.findings if x.failure)
-        for row in filter(None, self.workloads.values()):
+        yield from ((*check, failure) for check in self.expected if (failure := self.failure_of.get(check)))
+        for row in self._timed():
             causes = {"": row["failure"]} | row.get("rejected", {})
             causes |= {name: entry["failure"] for name, entry in row.get("backends", {}).items()}
             yield from (("bench", name, row["name"], cause) for name, cause in causes.items() if cause)
 
     def not_run(self) -> int:
-        return self.expected.total() - len(self.findings) + [*self.workloads.values()].count(None)
+        return len(self.expected.keys() - self.failure_of.keys()) + len(self.workloads - self.rows.keys())
 
     def is_sound(self) -> bool:
         """Whether everything ran, and nothing failed."""
         return not self.not_run() and not any(self.failures())
 
     def verdict(self) -> str:
-        passed = sum(not x.failure for x in self.findings)
-        timed = sum(bool(row and not row["failure"]) for row in self.workloads.values())
+        passed, timed = self._counts(self.expected)[0], sum(not row["failure"] for row in self._timed())
         failures, left = len(list(self.failures())), self.not_run()
         return f"Cases passed: {passed}. Workloads timed: {timed}. Failures: {failures}. Not run: {left}."
 
     def save(self) -> None:
         self.file.parent.mkdir(parents=True, exist_ok=True)
-        partial = self.file.with_name(f"{self.file.name}.partial")
-        partial.write_text("\n\n".join(self._paragraphs()) + "\n", encoding="utf-8")
-        partial.replace(self.file)
+        saved = {"conditions": self._conditions, "checks": list(self.failure_of.items()), "rows": self.rows}
+        _write_whole(self._results_file, json.dumps(saved))
+        _write_whole(self.file, "\n\n".join(self._paragraphs()) + "\n")
 
     def _paragraphs(self) -> Iterator[str]:
         found = hardware.hardware_of(self.device)
@@ -113,25 +145,24 @@ class Report:
         facts = [self.device, hardware.generation_of(self.device), found.driver]
         yield ", ".join(map(str, filter(None, [*facts, *(" ".join(x) for x in self.versions.items())])))
         yield self.verdict()
-        eager = "" if self.device.type == "cuda" else ", as eager calls"
-        for step, title in {"conformance": "Conformance", "replay": f"Graph replay{eager}"}.items():
-            if rows := list(self._counts(step)):
+        titles = _TITLES | ({} if self.device.type == "cuda" else {"replay": "Graph replay, as eager calls"})
+        for step, title in titles.items():
+            checks = [x for x in self.expected if x.step == step]
+            if names := dict.fromkeys(x.backend for x in checks):
+                rows = [(name, *self._counts(x for x in checks if x.backend == name)) for name in names]
                 yield from (f"## {title}", _table(["Backend", "Passed", "Failed", "Not run"], rows))
-        if uncaptured := [name for (_, name), count in self.expected.items() if not count]:
-            yield f"Not replayed, for want of a decode with `on_device`: {', '.join(uncaptured)}."
-        if rows := list(filter(None, self.workloads.values())):
+        if rows := self._timed():
             yield from self._speed(rows)
         if failures := list(self.failures()):
             yield from ("## Failures", _table(["Step", "Backend", "Case", "Cause"], failures))
-        checked = {name for _, name in self.expected}
+        checked = {x.backend for x in self.expected}
         if left_out := [(name, reason) for name, reason in self.left_out.items() if name not in checked]:
-            yield from ("## Left out", _table(["Backend", "Reason"], left_out))
+            yield from ("## Left out", _table(["Name", "Reason"], left_out))
 
-    def _counts(self, step: str) -> Iterator[tuple[str, int, int, int]]:
-        for (its_step, name), count in self.expected.items():
-            if its_step == step and count:
-                failed = [bool(x.failure) for x in self.findings if (x.step, x.backend) == (step, name)]
-                yield name, failed.count(False), failed.count(True), count - len(failed)
+    def _counts(self, checks: Iterable[Check]) -> tuple[int, int, int]:
+        """Counts the checks that have passed, that have failed, and that have not run."""
+        failed = [bool(self.failure_of[x]) if x in self.failure_of else None for x in checks]
+        return failed.count(False), failed.count(True), failed.count(None)
 
     def _speed(self, rows: list[Row]) -> Iterator[str]:
         yield f"## Aims of `{AIMED}`"
