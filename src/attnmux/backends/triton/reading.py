@@ -5,6 +5,11 @@ import triton.language as tl
 
 
 @triton.jit
+def pages_in(tensor: tl.tuple) -> tl.tensor:
+    return (tensor.coded_pages - 3) >> 1
+
+
+@triton.jit
 def row_pointers(tensor: tl.tuple, page: tl.tensor, in_page: tl.tensor, head: tl.tensor) -> tl.tensor:
     start = tensor.data + tl.cast(head, tl.int64) * tensor.head_stride
     start += tl.cast(page, tl.int64) * tensor.page_stride

@@ -29,11 +29,12 @@ class Results(NamedTuple):
     split_lse: torch.Tensor
 
     @classmethod
-    def of(cls, out: torch.Tensor, lse: torch.Tensor | None, split_rows: int) -> "Results":
-        """Allocates the splits' memory for each call, because threads and streams may share a plan."""
-        split_out = out.new_empty((split_rows, out.shape[2]), dtype=torch.float32)
+    def of(
+        cls, backend: TritonBackend[Any], out: torch.Tensor, lse: torch.Tensor | None, split_rows: int
+    ) -> "Results":
         token, head, channel = out.stride()
-        return cls(out, token, head, channel, lse, split_out, split_out.new_empty(split_rows))
+        splits = backend.scratch(split_rows, out.shape[2]), backend.scratch(split_rows)
+        return cls(out, token, head, channel, lse, *splits)
 
 
 def merge_splits(
@@ -44,7 +45,7 @@ def merge_splits(
     used_rows: int,
     constants: Any,
 ) -> None:
-    """Launches the merge. `constants` are those of the kernel that made the splits, dense or sparse."""
+    """Launches the merge, if there are splits. `constants` are those of the kernel that made them."""
     kv_heads = constants.heads // constants.group
     if backend.gpu.generation == "interpreter":
         rows, splits, width = max(power_of_two(constants.block_m) // 2, 1), 4, 256

@@ -22,7 +22,8 @@ class PagedTensor(NamedTuple):
 
     data: torch.Tensor
     """A quantised cache is viewed as bytes."""
-    pages: int
+    coded_pages: int
+    """The number of pages, as `_coded` gives it. A kernel reads it with `reading.pages_in`."""
     page_stride: int
     token_stride: int
     head_stride: int
@@ -67,17 +68,26 @@ def parts_of(dim: int) -> Parts:
     return ((0, whole),) if 2 * rest >= whole else ((0, whole // 2), (whole // 2, rest))
 
 
+def _coded(pages: int) -> int:
+    """Gives an odd number above 1, so that a cache can grow without a new compilation.
+
+    Triton compiles for whether an integer is 1 or a multiple of 16, and in a tuple it cannot be told not to.
+    """
+    return 2 * pages + 3
+
+
 def describe_tokens(data: torch.Tensor) -> Described:
     """Describes a [tokens, heads, dim] tensor that is in no cache."""
     token, head, channel = data.stride()
-    return PagedTensor(data, 1, 0, token, head, channel), RowFormat("plain", data.shape[2], 0, False)
+    return PagedTensor(data, _coded(1), 0, token, head, channel), RowFormat("plain", data.shape[2], 0, False)
 
 
 def describe_cache(cache: PagedCache, gpu: Gpu) -> tuple[Described, Described]:
     """Describes a cache's keys and its values."""
     token_axis, head_axis = (1, 2) if cache.layout == "NHD" else (2, 1)
+    pages = _coded(cache.k.shape[0])
     k, v = (
-        PagedTensor(x, x.shape[0], x.stride(0), x.stride(token_axis), x.stride(head_axis), x.stride(3), *rest)
+        PagedTensor(x, pages, x.stride(0), x.stride(token_axis), x.stride(head_axis), x.stride(3), *rest)
         for x, *rest in ((cache.k, cache.k_scale, cache.k_offset), (cache.v, cache.v_scale))
     )
     page_size = cache.page_size
@@ -90,7 +100,7 @@ def describe_rows(rows: Rows, gpu: Gpu) -> Described:
         return describe_tokens(rows.data[:, None])
     page, token, channel = rows.data.stride()
     token = V4Rows.row_bytes if isinstance(cache.format, V4Rows) else token
-    tensor = PagedTensor(rows.data, rows.data.shape[0], page, token, 0, channel, cache.scale)
+    tensor = PagedTensor(rows.data, _coded(rows.data.shape[0]), page, token, 0, channel, cache.scale)
     return _with_format(tensor, cache.format, cache.page_size, gpu)
 
 

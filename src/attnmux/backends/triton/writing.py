@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from attnmux.backends.triton.reading import exponents_of, row_pointers
+from attnmux.backends.triton.reading import exponents_of, pages_in, row_pointers
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -40,7 +40,7 @@ def _write(
     WIDTH: tl.constexpr,
 ) -> None:
     page, in_page = location // FORMAT.page_size, location % FORMAT.page_size
-    wanted = ((location >= 0) & (page < tensor.pages))[:, None]
+    wanted = ((location >= 0) & (page < pages_in(tensor)))[:, None]
     rows = row_pointers(tensor, page, in_page, head)[:, None]
     channels = tl.arange(0, WIDTH)[None, :]
     real = wanted & (channels < FORMAT.dim)

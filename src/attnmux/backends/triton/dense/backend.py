@@ -15,6 +15,7 @@ from attnmux.backends.triton.base import Config, TritonBackend
 from attnmux.backends.triton.dense.configs import config_for
 from attnmux.backends.triton.dense.kernel import DenseConstants, attend_kernel
 from attnmux.backends.triton.dense.score_mods import ScoreMods
+from attnmux.backends.triton.replay import Replayer
 from attnmux.backends.triton.results import Results, merge_splits
 from attnmux.backends.triton.schedule import PlanTensors, Scheduler, Tasks
 from attnmux.backends.triton.tensors import Described, describe_cache, describe_tokens, parts_of
@@ -66,17 +67,26 @@ class TritonDense(TritonBackend[GroupedSpec]):
             max_splits=self.gpu.processors,
         )
 
-    def prepare(self, plan: Plan) -> _Prepared:
+    def prepare(self, plan: Plan) -> Replayer[_Prepared]:
         scheduled = {decode: x.schedule(plan, self.device) for decode, x in self._schedulers.items()}
         phases = [(decode, tasks) for decode, tasks in scheduled.items() if len(tasks.table)]
         tensors = PlanTensors.of(plan, self.device)
-        return _Prepared(tensors, phases, plan.max_query_len * self._group, _has_gaps(plan))
+        prepared = _Prepared(tensors, phases, plan.max_query_len * self._group, _has_gaps(plan))
+        return Replayer(self.device, prepared)
 
-    def refresh(self, prepared: _Prepared, plan: Plan) -> None:
-        for _, tasks in prepared.phases:
+    def refresh(self, prepared: Replayer[_Prepared], plan: Plan) -> None:
+        for _, tasks in prepared.shared.phases:
             tasks.refresh(plan)
 
-    def attend(self, prepared: _Prepared, call: DenseCall) -> None:
+    def attend(self, prepared: Replayer[_Prepared], call: DenseCall) -> None:
+        given = call.q, call.k, call.v, call.out, call.lse, call.sinks, call.alibi_slopes
+        if (cache := call.cache) is None:
+            prepared.run(self._launch, (call,), given)
+        else:
+            codec = cache.k_scale, cache.v_scale, cache.k_offset
+            prepared.run(self._launch, (call,), given + codec, cache.layout)
+
+    def _launch(self, prepared: _Prepared, call: DenseCall) -> None:
         spec, cache, plan = self.spec, call.cache, prepared.plan
         k, v = map(describe_tokens, (call.k, call.v)) if cache is None else describe_cache(cache, self.gpu)
         values_in_keys = _is_view(call.v, call.k) and spec.value_dim <= spec.head_dim
@@ -86,7 +96,7 @@ class TritonDense(TritonBackend[GroupedSpec]):
             config, constants = self._settings[decode, values_in_keys]
             constants = constants._replace(layout_barrier=barrier, has_gaps=prepared.has_gaps)
             used_rows = min(config.block_m, prepared.max_rows)
-            results = Results.of(call.out, call.lse, split_tasks * spec.kv_heads * used_rows)
+            results = Results.of(self, call.out, call.lse, split_tasks * spec.kv_heads * used_rows)
             self.launch(
                 attend_kernel,
                 (len(tasks), spec.kv_heads),
@@ -103,8 +113,7 @@ class TritonDense(TritonBackend[GroupedSpec]):
                 num_warps=config.num_warps,
                 num_stages=config.num_stages,
             )
-            if split_tasks:
-                merge_splits(self, results, plan, tasks, used_rows, constants)
+            merge_splits(self, results, plan, tasks, used_rows, constants)
 
 
 def _has_gaps(plan: Plan) -> bool:

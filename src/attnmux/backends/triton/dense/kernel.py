@@ -8,7 +8,7 @@ import triton.language as tl
 from attnmux.backends.triton.dense.key_blocks import numbers_in_page, pages_of, share_of_keys
 from attnmux.backends.triton.dense.score_mods import load_row_terms, modify_scores
 from attnmux.backends.triton.online_softmax import LOG2_E, finalize, softmax_step
-from attnmux.backends.triton.reading import head_scale, load_queries, load_rows
+from attnmux.backends.triton.reading import head_scale, load_queries, load_rows, pages_in
 from attnmux.backends.triton.results import store_results
 from attnmux.backends.triton.schedule import locate, this_task
 from attnmux.backends.triton.tensors import Parts
@@ -100,7 +100,7 @@ def attend_kernel(
                 next_block += tl.where(next_block == full_first, jump, 0)
             next_page = pages_of(table, K_FORMAT, next_block, end, BLOCK_N)
             in_page, keys = numbers_in_page(table, K_FORMAT, block, BLOCK_N), block + tl.arange(0, BLOCK_N)
-            valid = tl.broadcast_to(page, BLOCK_N).to(tl.uint32) < k.pages  # A bad page is read as zeros.
+            valid = tl.broadcast_to(page, BLOCK_N).to(tl.uint32) < pages_in(k)  # A bad page reads as zeros.
             if MASKED:
                 valid &= (keys >= first) & (keys < end)
                 visible = (keys[None, :] >= lo[:, None]) & (keys[None, :] < hi[:, None])

@@ -15,6 +15,7 @@ from attnmux.backends.triton.linear.common import blocks_in
 from attnmux.backends.triton.linear.convolution import convolution_kernel
 from attnmux.backends.triton.linear.delta_chunked import delta_chunked_kernel, delta_weights_kernel
 from attnmux.backends.triton.linear.delta_recurrent import delta_recurrent_kernel
+from attnmux.backends.triton.replay import Replayer
 from attnmux.backends.triton.tensors import power_of_two
 from attnmux.plan import StatePlan
 from attnmux.specs import ConvSpec, LinearSpec
@@ -39,6 +40,10 @@ class _Sequences(NamedTuple):
     targets: torch.Tensor
     shortest: int
     longest: int
+
+
+_ByKernel = tuple[_Sequences | None, _Sequences | None]
+"""The sequences for the recurrent kernel, and those for the chunked one."""
 
 
 def _all_of(plan: StatePlan, device: torch.device) -> _Sequences:
@@ -96,8 +101,10 @@ class TritonLinear(TritonBackend[LinearSpec]):
             "KEY_BLOCK": self._key_block,
         }
 
-    def prepare(self, plan: StatePlan) -> tuple[_Sequences | None, _Sequences | None]:
-        """Gives the sequences for the recurrent kernel, and those for the chunked one."""
+    def prepare(self, plan: StatePlan) -> Replayer[_ByKernel]:
+        return Replayer(self.device, self._by_kernel(plan))
+
+    def _by_kernel(self, plan: StatePlan) -> _ByKernel:
         every = _all_of(plan, self.device)
         if plan.max_query_len <= _MAX_RECURRENT_LEN or self.spec.key_dim > _MAX_CHUNKED_KEY_DIM:
             return every, None
@@ -114,7 +121,10 @@ class TritonLinear(TritonBackend[LinearSpec]):
         is_recurrent = (plan.query_lens <= _MAX_RECURRENT_LEN) | (plan.targets[plan.query_starts] >= 0)
         return only(is_recurrent), only(~is_recurrent)
 
-    def attend(self, prepared: tuple[_Sequences | None, _Sequences | None], call: LinearCall) -> None:
+    def attend(self, prepared: Replayer[_ByKernel], call: LinearCall) -> None:
+        prepared.run(self._launch, (call,), (call.q, call.k, call.v, call.g, call.beta, call.state, call.out))
+
+    def _launch(self, prepared: _ByKernel, call: LinearCall) -> None:
         recurrent, chunked = prepared
         if chunked is not None:
             self._launch_chunked(chunked, call)
@@ -146,10 +156,10 @@ class TritonLinear(TritonBackend[LinearSpec]):
         spec, config, count = self.spec, self._chunk_config, len(sequences.lens)
         chunks, chunk = blocks_in(len(call.q), count, config.tokens), config.tokens
         between_kernels = (
-            call.q.new_empty(chunks, spec.key_heads, chunk, self._key_block),
-            call.q.new_empty(chunks, spec.value_heads, chunk, self._key_block),
-            call.q.new_empty(chunks, spec.value_heads, 2, chunk, chunk),
-            call.g.new_empty(chunks, spec.value_heads, 3, chunk),
+            self.scratch(chunks, spec.key_heads, chunk, self._key_block, dtype=call.q.dtype),
+            self.scratch(chunks, spec.value_heads, chunk, self._key_block, dtype=call.q.dtype),
+            self.scratch(chunks, spec.value_heads, 2, chunk, chunk, dtype=call.q.dtype),
+            self.scratch(chunks, spec.value_heads, 3, chunk),
         )
         self.launch(
             delta_weights_kernel,
@@ -182,10 +192,13 @@ class TritonLinear(TritonBackend[LinearSpec]):
 
 
 class TritonConvolution(TritonBackend[ConvSpec]):
-    def prepare(self, plan: StatePlan) -> _Sequences:
-        return _all_of(plan, self.device)
+    def prepare(self, plan: StatePlan) -> Replayer[_Sequences]:
+        return Replayer(self.device, _all_of(plan, self.device))
 
-    def attend(self, prepared: _Sequences, call: ConvCall) -> None:
+    def attend(self, prepared: Replayer[_Sequences], call: ConvCall) -> None:
+        prepared.run(self._launch, (call,), (call.x, call.weight, call.bias, call.state, call.out))
+
+    def _launch(self, prepared: _Sequences, call: ConvCall) -> None:
         spec, count = self.spec, len(prepared.lens)
         columns = power_of_two(max(spec.width - 1, 1))
         tokens = 1 if prepared.longest == 1 else max(columns, 16)

@@ -1,5 +1,6 @@
 """The host's side of sparse attention and of its indexer."""
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -7,6 +8,7 @@ import triton.language as tl
 
 from attnmux.backends.protocol import IndexerCall, SparseCall
 from attnmux.backends.triton.base import TritonBackend
+from attnmux.backends.triton.replay import Replayer
 from attnmux.backends.triton.results import Results, merge_splits
 from attnmux.backends.triton.schedule import PlanTensors, Scheduler, Tasks
 from attnmux.backends.triton.sparse.configs import score_config, sparse_config, sparse_parts
@@ -59,18 +61,24 @@ class TritonSparse(TritonBackend[SparseSpec]):
             max_splits=self.gpu.processors,
         )
 
-    def prepare(self, plan: SparsePlan) -> _PreparedSparse:
+    def prepare(self, plan: SparsePlan) -> Replayer[_PreparedSparse]:
         ranged, listed = (PlanTensors.of(x, self.device) if x else None for x in (plan.ranged, plan.listed))
         # Where there is a listed plan, it is its number of keys that decides the splits.
-        return _PreparedSparse(self._scheduler.schedule(plan.either, self.device), ranged, listed)
+        tasks = self._scheduler.schedule(plan.either, self.device)
+        return Replayer(self.device, _PreparedSparse(tasks, ranged, listed))
 
-    def refresh(self, prepared: _PreparedSparse, plan: SparsePlan) -> None:
-        prepared.tasks.refresh(plan.either)
+    def refresh(self, prepared: Replayer[_PreparedSparse], plan: SparsePlan) -> None:
+        prepared.shared.tasks.refresh(plan.either)
 
-    def attend(self, prepared: _PreparedSparse, call: SparseCall) -> None:
+    def attend(self, prepared: Replayer[_PreparedSparse], call: SparseCall) -> None:
+        # The formats of this family carry their own scales, so a cache has no tensor but its pages.
+        given = call.q, call.ranged.data, call.listed.data, call.indices, call.out, call.lse, call.sinks
+        prepared.run(self._launch, (call,), given)
+
+    def _launch(self, prepared: _PreparedSparse, call: SparseCall) -> None:
         spec, ((_, tasks, split_tasks), ranged, listed) = self.spec, prepared
         constants = self._constants._replace(has_range=bool(ranged), has_list=bool(listed))
-        results = Results.of(call.out, call.lse, split_tasks * spec.heads)
+        results = Results.of(self, call.out, call.lse, split_tasks * spec.heads)
         self.launch(
             attend_listed_kernel,
             (len(tasks), spec.heads // constants.group),
@@ -89,10 +97,9 @@ class TritonSparse(TritonBackend[SparseSpec]):
             num_warps=self._config.num_warps,
             num_stages=1,
         )
-        if split_tasks:
-            plan, group = ranged or listed, constants.group
-            assert plan is not None
-            merge_splits(self, results, plan, tasks, group, constants._replace(block_m=group))
+        plan, group = ranged or listed, constants.group
+        assert plan is not None
+        merge_splits(self, results, plan, tasks, group, constants._replace(block_m=group))
 
 
 class _PreparedIndexer(NamedTuple):
@@ -101,6 +108,8 @@ class _PreparedIndexer(NamedTuple):
     plan: PlanTensors
     widths: list[int]
     """The most candidates that a query has in each round of the top-k."""
+    groups: tuple[torch.Tensor, ...]
+    """The tasks, in groups whose scores exist at the same time."""
 
 
 class TritonIndexer(TritonBackend[IndexerSpec]):
@@ -121,7 +130,7 @@ class TritonIndexer(TritonBackend[IndexerSpec]):
         )
         self._segment = min(max(4 * power_of_two(spec.topk), 512), _MAX_SEGMENT)
 
-    def prepare(self, plan: Plan) -> _PreparedIndexer:
+    def prepare(self, plan: Plan) -> Replayer[_PreparedIndexer]:
         tokens = 1 if plan.max_query_len == 1 else self._constants.tokens
         tasks = Scheduler(_ANY_LENGTH, group=1, block_m=tokens).schedule(plan, self.device)
         widths = [max(plan.max_kv_len, 1)]
@@ -130,22 +139,25 @@ class TritonIndexer(TritonBackend[IndexerSpec]):
             widths.append(segments * self.spec.topk + min(rest, self.spec.topk))
         # Multiples of 16 keep the rows aligned, and keep Triton from compiling again for another length.
         widths = [-(-width // 16) * 16 for width in widths]
-        return _PreparedIndexer(tasks, PlanTensors.of(plan, self.device), widths)
+        groups = tasks.table.split(max(_MAX_SCORES // (tokens * widths[0]), 1))
+        return Replayer(
+            self.device, _PreparedIndexer(tasks, PlanTensors.of(plan, self.device), widths, groups)
+        )
 
-    def refresh(self, prepared: _PreparedIndexer, plan: Plan) -> None:
-        prepared.tasks.refresh(plan)
+    def refresh(self, prepared: Replayer[_PreparedIndexer], plan: Plan) -> None:
+        prepared.shared.tasks.refresh(plan)
 
-    def attend(self, prepared: _PreparedIndexer, call: IndexerCall) -> None:
-        tiles, tokens, widths = prepared.tasks.table, prepared.tasks.scheduler.block_m, prepared.widths
-        at_once = min(max(_MAX_SCORES // (tokens * widths[0]), 1), len(tiles))
-        scores = call.out.new_empty(at_once * tokens * widths[0])
+    def attend(self, prepared: Replayer[_PreparedIndexer], call: IndexerCall) -> None:
+        prepared.run(self._launch, (call,), (call.q, call.k.data, call.weights, call.out))
+
+    def _launch(self, prepared: _PreparedIndexer, call: IndexerCall) -> None:
+        tokens, widths = prepared.tasks.scheduler.block_m, prepared.widths
+        scratch = functools.partial(self.scratch, len(prepared.groups[0]) * tokens, dtype=torch.int32)
+        scores = scratch(widths[0])
         rounds = [Candidates(scores, scores, widths[0])]
-        for width in widths[1:]:
-            ranks, keys = call.out.new_empty(2, at_once * tokens * width)
-            rounds.append(Candidates(ranks, keys, width))
-        for some in tiles.split(at_once):
-            if widths[0] > self.spec.topk:
-                self._score(call, prepared.plan, some, tokens, rounds[0])
+        rounds += [Candidates(scratch(width), scratch(width), width) for width in widths[1:]]
+        for some in prepared.groups:
+            self._score(call, prepared.plan, some, tokens, rounds[0])
             self._choose(call.out, prepared.plan, some, tokens, rounds)
 
     def _score(
@@ -156,7 +168,7 @@ class TritonIndexer(TritonBackend[IndexerSpec]):
         splits = min(max(to_fill, -(-scores.width // _MAX_KEYS_OF_A_PROGRAM)), 65535)
         self.launch(
             score_kernel,
-            (len(tiles), splits),
+            (len(tiles), splits if scores.width > self.spec.topk else 0),
             describe_tokens(call.q)[0],
             call.weights,
             # As a constant, the stride tells the compiler that rows of 132 bytes can be loaded by words.

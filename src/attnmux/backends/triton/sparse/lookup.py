@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from attnmux.backends.triton.reading import load_rows
+from attnmux.backends.triton.reading import load_rows, pages_in
 
 
 @triton.jit
@@ -30,7 +30,7 @@ def find_rows(
         keys = keys.to(tl.uint32)  # Dividing is cheaper without a sign.
         table = plan.page_table + sequence.to(tl.int64) * table_stride
         page = tl.load(table + (keys // FORMAT.page_size).to(tl.int32), valid, other=-1)
-        in_page, valid = (keys % FORMAT.page_size).to(tl.int32), (page >= 0) & (page < tensor.pages)
+        in_page, valid = (keys % FORMAT.page_size).to(tl.int32), (page >= 0) & (page < pages_in(tensor))
     return page, in_page, valid
 
 
