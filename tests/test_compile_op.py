@@ -5,8 +5,10 @@ import copy
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._inductor.utils import get_first_incompatible_cudagraph_node
 
 import attnmux as am
+from attnmux import compile_op
 
 
 @pytest.fixture(autouse=True)
@@ -99,3 +101,11 @@ def test_bad_input_is_refused_when_it_comes():
         compiled(x, am.Batch([1], [1], [[1]]), cache)
     with torch.enable_grad(), pytest.raises(am.InputError, match="gradients"):
         compiled(x.requires_grad_(), am.Batch([1], [1], [[0]]), cache)
+
+
+def test_the_operator_declares_that_no_cuda_graph_may_hold_it():
+    """The handles are on the CPU, which would hide a missing tag from a test that compiles."""
+    graph, operator = torch.fx.Graph(), getattr(torch.ops, compile_op._library.ns).call.default
+    node = graph.call_function(operator, ("__call__", "", [], [], 0))
+    graph.output(())
+    assert get_first_incompatible_cudagraph_node(torch.fx.GraphModule({}, graph)) is node

@@ -144,6 +144,10 @@ def _run(
 
 
 _library = torch.library.Library("attnmux", "DEF")
-_library.define("call(str method, str signature, Tensor[] inputs, Tensor(a!)[] mutated, int results) -> ()")
+# The tag keeps it out of the compiler's CUDA graphs, which would replay one batch's plan for all.
+_library.define(
+    "call(str method, str signature, Tensor[] inputs, Tensor(a!)[] mutated, int results) -> ()",
+    tags=(torch.Tag.cudagraph_unsafe,),
+)
 _library.impl("call", _run, "CompositeExplicitAutograd")
 _library._register_fake("call", lambda *_: None)
