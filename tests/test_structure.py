@@ -59,7 +59,7 @@ def test_backends_and_the_vllm_plugin_use_only_what_is_published():
     attributes = {x.attr for tree in core for x in ast.walk(tree) if isinstance(x, ast.Attribute)}
     private = {name for name in attributes if re.match("_[a-z]", name)} - {"_replace", "_asdict"}
     assert {"_codecs", "_store", "_tokens"} <= private
-    pattern = r"attnmux\.(vllm|backends\.(cpu|mla|reference|sdpa|triton|vendors))"
+    pattern = r"attnmux\.(vllm|backends\.(cpu|gathering|mla|reference|sdpa|triton|varlen|vendors))"
     found = {name: private_names(tree, private) for name, tree in TREES.items() if re.match(pattern, name)}
     assert {name: used for name, used in found.items() if used} == {}
 

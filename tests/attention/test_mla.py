@@ -1,5 +1,6 @@
 """MLA against attention over the expanded keys and values."""
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -9,6 +10,7 @@ from quantisation import as_fp8
 
 import attnmux as am
 from attnmux.backends import mla
+from attnmux.batch import with_key_ranges
 
 SIZES = {"heads": 3, "latent_dim": 64, "rope_dim": 8, "nope_dim": 16, "value_dim": 12, "scale": 0.2}
 MIXED = [(1, 700), (90, 90), (0, 5), (2, 300), (70, 150), (1, 1)]
@@ -91,10 +93,32 @@ def test_fp8_is_attended_to_as_stored(build, dtype):
     assert attn.new_cache(2).nbytes == 2 * 16 * 72
 
 
-def test_a_long_past_is_expanded_in_pieces(build, monkeypatch):
-    monkeypatch.setattr(mla, "_MAX_EXPANDED", 1)
-    monkeypatch.setattr(mla, "_MIN_PIECE_KEYS", 32)
-    Latents(build(spec=am.MLASpec, **SIZES), MIXED).check()
+@pytest.mark.parametrize("elements", [1, 40_000])
+def test_a_long_past_is_expanded_by_heads_and_then_in_pieces(build, monkeypatch, elements):
+    monkeypatch.setattr(mla, "_MAX_EXPANDED_ON_CPU", elements)
+    monkeypatch.setattr(mla, "_KEYS_PER_QUERY", 1)
+    Latents(build(spec=am.MLASpec, **SIZES | {"heads": 6}), [*MIXED, (40, 300)]).check()
+
+
+@pytest.mark.parametrize("paged", [True, False])
+def test_prompts_are_expanded_together_as_on_a_gpu(monkeypatch, paged):
+    monkeypatch.setattr(mla, "_MAX_EXPANDED_ON_GPU", 60_000)
+    monkeypatch.setattr(mla, "_KEYS_PER_QUERY", 1)
+    monkeypatch.setattr(mla, "_is_cpu", lambda _: False)
+    attn = am.build(am.MLASpec(**SIZES | {"heads": 18}), backend="sdpa")
+    Latents(attn, [(30, 30), (1, 9), (20, 25), (2, 300), (40, 40), *MIXED]).check(paged=paged)
+
+
+def test_key_ranges_may_leave_a_query_nothing_in_a_piece(build, monkeypatch):
+    monkeypatch.setattr(mla, "_MAX_EXPANDED_ON_CPU", 1)
+    monkeypatch.setattr(mla, "_KEYS_PER_QUERY", 1)
+    case = Latents(build(spec=am.MLASpec, **SIZES), [(60, 200)])
+    lo, hi = np.array([[5, 190], [0, 0], [150, 200], [3, 20], [0, 200], [70, 100]] * 10).T
+    batch = with_key_ranges(am.Batch([60], [200]), lo, hi)
+    out = case.attn(case.q, case.kv[0], batch, up_proj=case.up_proj)
+    # A single query sees all of its sequence's keys.
+    case.query_lens, case.kv = [1] * 60, [case.kv[0][first:end] for first, end in zip(lo, hi)]
+    assert_close(out, case.expected()[0], roundings=2)
 
 
 def test_queries_before_the_first_key_see_nothing(build):

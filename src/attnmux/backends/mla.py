@@ -2,23 +2,32 @@
 
 Absorbed, the up-projection is applied to each query and each output, and the cache is attended to as one
 wide KV head. Expanded, it is applied to each key, and the heads are narrow.
+
+Expanded keys take 70 times the memory of DeepSeek V3's cache, so they are made for a few heads at a time.
+Heads are independent, so their results need no merging. Only a context that is both very long and far longer
+than its queries is also cut into pieces, whose results are merged by their log-sum-exp.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
+from attnmux.backends.gathering import Spans, gathered, packs, ranges, visible_spans
 from attnmux.backends.protocol import Backend, DenseCall, MLACall
-from attnmux.lse import merge
+from attnmux.batch import Integers
 from attnmux.plan import Plan
 from attnmux.specs import DenseSpec, MLASpec
 from attnmux.tensors import without_autocast
 
-# Keys are expanded in pieces of about this many elements, so memory does not follow the context.
-_MAX_EXPANDED = 1 << 25
-_MIN_PIECE_KEYS = 512
+# About this many elements of keys and values are expanded at once, on a CPU and on any other device.
+_MAX_EXPANDED_ON_CPU, _MAX_EXPANDED_ON_GPU = 1 << 25, 1 << 28
+_MAX_HEADS_ON_GPU = 16
+# A piece may have this many keys for each query, so that merging moves far less memory than expanding does.
+_KEYS_PER_QUERY = 8
 
 
 @dataclass(frozen=True)
@@ -31,23 +40,29 @@ class _Absorbed:
 
 @dataclass(frozen=True)
 class _Piece:
-    """Some keys of a sequence, and its queries that see any of them."""
+    """Keys that are expanded together, and the dense backend that attends to them for some heads."""
 
-    rows: slice
     locations: torch.Tensor
+    backend: Backend[DenseSpec]
     prepared: Any
 
 
-_Prepared = tuple[
-    _Absorbed | None, list[tuple[slice, list[_Piece]]]
-]  # An expanded sequence has rows and pieces.
+@dataclass(frozen=True)
+class _Expanded:
+    """Sequences that take the expanded form together: any number in one piece, or one in several."""
+
+    rows: slice
+    pieces: list[_Piece]
+
+
+_Prepared = tuple[_Absorbed | None, list[_Expanded]]
 
 
 class ComposedMLA(Backend[MLASpec]):
-    """An MLA backend that is made of two dense ones. A subclass may bring faster projections."""
+    """An MLA backend that is made of dense ones. A subclass may bring faster projections."""
 
     def compose(self, dense: Callable[[DenseSpec, torch.device], Backend[Any]]) -> Self:
-        """Make the two dense backends with `dense`. This must be called once, before any other method."""
+        """Make the dense backends with `dense`. This must be called once, before any other method."""
         spec, device = self.spec, self.device
         narrow = DenseSpec(
             heads=spec.heads,
@@ -58,7 +73,14 @@ class ComposedMLA(Backend[MLASpec]):
         )
         width = spec.latent_dim + spec.rope_dim
         wide = replace(narrow, kv_heads=1, head_dim=width, value_dim=spec.latent_dim, kv_dtype=spec.kv_dtype)
-        self._absorbed, self._expanded = dense(wide, device), dense(narrow, device)
+        self._absorbed = dense(wide, device)
+
+        counts = [count for count in range(1, spec.heads + 1) if spec.heads % count == 0]
+        if not _is_cpu(device):  # A kernel may be compiled for its number of heads, so no length changes it.
+            counts = [max(count for count in counts if count <= _MAX_HEADS_ON_GPU)]
+        # There is one for each number of heads that may be expanded together, from the fewest to the most.
+        self._causal = [dense(replace(narrow, heads=count, kv_heads=count), device) for count in counts]
+        self._unmasked = dense(replace(self._causal[0].spec, causal=False), device)
         return self
 
     def project(self, x: torch.Tensor, weights: torch.Tensor, out: torch.Tensor) -> None:
@@ -73,35 +95,35 @@ class ComposedMLA(Backend[MLASpec]):
     def prepare(self, plan: Plan) -> _Prepared:
         if plan.on_device:  # Expanding needs memory in proportion to lengths that the host cannot see.
             return _Absorbed(None, self._absorbed.prepare(plan)), []
-        absorbed, expanded = [], []
-        for sequence, (start, count) in enumerate(zip(plan.query_starts.tolist(), plan.query_lens.tolist())):
-            rows = slice(start, start + count)
-            if count > 1 and self._expanding_is_cheaper(plan.key_lo[rows], plan.key_hi[rows]):
-                expanded.append((rows, list(self._pieces(plan, sequence, rows))))
-            else:
-                absorbed.append(sequence)
-        return self._prepare_absorbed(plan, absorbed) if absorbed else None, expanded
+        if plan.max_query_len == 1:
+            return self._prepare_absorbed(plan, np.arange(len(plan.query_lens))), []
+        spans = visible_spans(plan)
+        expands = self._expanding_is_cheaper(plan, spans)
+        absorbed = None if expands.all() else self._prepare_absorbed(plan, np.flatnonzero(~expands))
+        spans = spans.at(np.flatnonzero(expands))
+        # On a CPU each sequence goes alone, since the bits of a matrix product may depend on its other rows.
+        shared = 0 if _is_cpu(self.device) else self._max_keys(self._causal[0])
+        return absorbed, [self._prepare_expanded(plan, spans.at(pack)) for pack in packs(spans.lens, shared)]
 
     def refresh(self, prepared: tuple[_Absorbed, object], plan: Plan) -> None:
         self._absorbed.refresh(prepared[0].prepared, plan)
 
-    def _expanding_is_cheaper(self, lo: torch.Tensor, hi: torch.Tensor) -> bool:
-        spec, pairs = self.spec, int((hi - lo).sum())
+    def _expanding_is_cheaper(self, plan: Plan, spans: Spans) -> NDArray[np.bool_]:
+        spec, starts, queries = self.spec, plan.query_starts.numpy(), plan.query_lens.numpy()
+        pairs_before = np.append(0, (plan.key_hi.numpy() - plan.key_lo.numpy()).cumsum(dtype=np.int64))
+        pairs = pairs_before[starts + queries] - pairs_before[starts]
         projection = spec.latent_dim * (spec.nope_dim + spec.value_dim)
-        absorbed = len(lo) * projection + pairs * 2 * spec.latent_dim
-        expanded = len(_span(lo, hi)) * projection + pairs * (spec.nope_dim + spec.value_dim)
-        return pairs > 0 and expanded < absorbed
+        absorbed = queries * projection + pairs * 2 * spec.latent_dim
+        expanded = spans.lens * projection + pairs * (spec.nope_dim + spec.value_dim)
+        return np.asarray((queries > 1) & (pairs > 0) & (expanded < absorbed))
 
-    def _prepare_absorbed(self, plan: Plan, sequences: list[int]) -> _Absorbed:
+    def _prepare_absorbed(self, plan: Plan, sequences: Integers) -> _Absorbed:
         lens = plan.query_lens[sequences]
-        tokens = int(lens.sum())
-        if tokens == len(plan.key_lo):
+        if int(lens.sum()) == len(plan.key_lo):
             return _Absorbed(None, self._absorbed.prepare(plan))
-        starts = lens.cumsum(0) - lens
-        shifts = (plan.query_starts[sequences] - starts).repeat_interleave(lens)
-        rows = torch.arange(tokens, device="cpu") + shifts
+        rows = torch.from_numpy(ranges(plan.query_starts.numpy()[sequences], lens.numpy()))
         packed = Plan(
-            query_starts=starts,
+            query_starts=lens.cumsum(0) - lens,
             query_lens=lens,
             kv_lens=plan.kv_lens[sequences],
             key_starts=plan.key_starts[sequences],
@@ -110,24 +132,29 @@ class ComposedMLA(Backend[MLASpec]):
             page_table=None if plan.page_table is None else plan.page_table[sequences],
             page_size=plan.page_size,
         )
-        return _Absorbed(rows.to(self.device), self._absorbed.prepare(packed))
+        return _Absorbed(rows.to(self.device, non_blocking=True), self._absorbed.prepare(packed))
 
-    def _pieces(self, plan: Plan, sequence: int, rows: slice) -> Iterator[_Piece]:
-        spec, lo, hi = self.spec, plan.key_lo[rows], plan.key_hi[rows]
-        per_key = spec.heads * (spec.nope_dim + spec.rope_dim + spec.value_dim)
-        size, span = max(_MAX_EXPANDED // per_key, _MIN_PIECE_KEYS), _span(lo, hi)
-        for first in span[::size]:
-            count = min(size, span.stop - first)
-            piece_lo, piece_hi = (lo - first).clamp(0, count), (hi - first).clamp(0, count)
-            sees = piece_lo < piece_hi
-            # The first piece takes every query, so that each gets a result.
-            skipped = 0 if first == span.start else int(sees.int().argmax())
-            zero, queries, keys = torch.tensor([[0], [len(lo) - skipped], [count]], device="cpu")
-            piece = Plan(
-                zero, queries, keys, zero, (piece_lo * sees)[skipped:], (piece_hi * sees)[skipped:], None, 1
+    def _max_keys(self, backend: Backend[DenseSpec]) -> int:
+        """How many keys fit in memory for this backend's heads, with two copies of their latent rows."""
+        dense, width = backend.spec, self.spec.latent_dim + self.spec.rope_dim
+        elements = _MAX_EXPANDED_ON_CPU if _is_cpu(self.device) else _MAX_EXPANDED_ON_GPU
+        return elements // (dense.heads * (dense.head_dim + dense.value_dim) + 2 * width)
+
+    def _prepare_expanded(self, plan: Plan, spans: Spans) -> _Expanded:
+        keys = int(spans.lens.sum())
+        backend = next((x for x in reversed(self._causal) if keys <= self._max_keys(x)), self._causal[0])
+        size = max(self._max_keys(backend), _KEYS_PER_QUERY * int(plan.query_lens[spans.sequences[0]]))
+        pieces = []
+        # Pieces are cut from the end. The last then holds every new token, and the others need no mask.
+        for skipped in range(0, keys, size):
+            end = spans.end - skipped
+            rows, piece, locations = gathered(
+                plan, spans._replace(first=np.maximum(end - size, spans.first), end=end)
             )
-            locations = plan.locations(sequence, torch.arange(first, first + count, device="cpu"))
-            yield _Piece(slice(skipped, None), locations.to(self.device), self._expanded.prepare(piece))
+            backend = self._unmasked if skipped else backend
+            locations = locations.to(self.device, non_blocking=True)
+            pieces.append(_Piece(locations, backend, backend.prepare(piece)))
+        return _Expanded(rows, pieces)
 
     def attend(self, prepared: _Prepared, call: MLACall) -> None:
         absorbed, expanded = prepared
@@ -135,9 +162,10 @@ class ComposedMLA(Backend[MLASpec]):
             self._attend_absorbed(absorbed, call)
         if expanded:
             up_proj = call.up_proj.to(self.expansion_dtype(call.up_proj.dtype))
-            for rows, pieces in expanded:
-                lse = None if call.lse is None else call.lse[rows]
-                self._attend_expanded(pieces, MLACall(call.q[rows], call.kv, up_proj, call.out[rows], lse))
+            for part in expanded:
+                q, out, lse = call.q[part.rows], call.out[part.rows], call.lse
+                lse = None if lse is None else lse[part.rows]
+                self._attend_expanded(part.pieces, MLACall(q, call.kv, up_proj, out, lse))
 
     def _attend_absorbed(self, absorbed: _Absorbed, call: MLACall) -> None:
         spec, rows = self.spec, absorbed.rows
@@ -159,34 +187,53 @@ class ComposedMLA(Backend[MLASpec]):
                 call.lse[rows] = lse
 
     def _attend_expanded(self, pieces: list[_Piece], call: MLACall) -> None:
-        """Attend to one sequence a piece at a time, and merge the results. `call` has only its rows."""
+        """Attend to each piece, and merge the results if there are several. `call` has only their rows."""
         if len(pieces) == 1:
-            self._attend_piece(pieces[0], call, call.out, call.lse)
+            self._attend_piece(pieces[0], call)
             return
-        part, part_lse = torch.empty_like(call.out), call.q.new_empty(call.q.shape[:2], dtype=torch.float32)
-        self._attend_piece(pieces[0], call, part, part_lse)
-        out, lse = part.to(torch.float32, copy=True), part_lse.clone()
+        part_lse = call.q.new_empty(call.q.shape[:2], dtype=torch.float32)
+        part = replace(call, lse=part_lse)
+        self._attend_piece(pieces[0], part)
+        out, lse = call.out.to(torch.float32, copy=True), part_lse.clone()
         for piece in pieces[1:]:
-            rows = piece.rows
-            self._attend_piece(piece, call, part[rows], part_lse[rows])
-            out[rows], lse[rows] = merge(out[rows], lse[rows], part[rows].float(), part_lse[rows])
+            self._attend_piece(piece, part)
+            _merge_into(out, lse, call.out, part_lse)
         call.out.copy_(out)
         if call.lse is not None:
             call.lse.copy_(lse)
 
-    def _attend_piece(
-        self, piece: _Piece, call: MLACall, out: torch.Tensor, lse: torch.Tensor | None
-    ) -> None:
-        spec, dtype = self.spec, call.q.dtype
+    def _attend_piece(self, piece: _Piece, call: MLACall) -> None:
+        spec, count = self.spec, piece.backend.spec.heads
         latent, rope = call.kv.gather(piece.locations).tensor_split([spec.latent_dim], dim=-1)
+        latent, rope = latent.to(call.up_proj.dtype), rope.to(call.q.dtype)[:, None].expand(-1, count, -1)
+        for first, weights in zip(range(0, spec.heads, count), call.up_proj.chunk(spec.heads // count)):
+            heads = slice(first, first + count)
+            # A backend needs a contiguous LSE. The copy keeps the rows of the sequences that it leaves alone.
+            lse = None if call.lse is None else call.lse[:, heads].contiguous()
+            k, v = self._expand(latent, rope, weights)
+            piece.backend.attend(
+                piece.prepared, DenseCall(call.q[:, heads], k, v, None, call.out[:, heads], lse)
+            )
+            del k, v  # They would otherwise stay in memory while the next ones are made.
+            if call.lse is not None and lse is not None and count < spec.heads:
+                call.lse[:, heads] = lse
+
+    def _expand(
+        self, latent: torch.Tensor, rope: torch.Tensor, weights: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The keys and values of some heads, from their `weights` and `rope` as [keys, heads, rope_dim]."""
         with without_autocast(self.device):
-            expanded = (latent.to(call.up_proj.dtype) @ call.up_proj.T).to(dtype)
-        k, v = expanded.unflatten(1, (spec.heads, -1)).tensor_split([spec.nope_dim], dim=-1)
-        k = torch.cat([k, rope.to(dtype)[:, None].expand(-1, spec.heads, -1)], dim=-1)
-        self._expanded.attend(piece.prepared, DenseCall(call.q[piece.rows], k, v, None, out, lse))
+            expanded = (latent @ weights.T).to(rope.dtype).unflatten(1, (rope.shape[1], -1))
+        k, v = expanded.tensor_split([self.spec.nope_dim], dim=-1)
+        return torch.cat([k, rope], dim=-1), v
 
 
-def _span(lo: torch.Tensor, hi: torch.Tensor) -> range:
-    """The keys from the first that any query sees to the last."""
-    end = int(hi.max())
-    return range(int(torch.where(hi > 0, lo, end).min()), end)
+def _is_cpu(device: torch.device) -> bool:
+    return device.type == "cpu"
+
+
+def _merge_into(out: torch.Tensor, lse: torch.Tensor, part: torch.Tensor, part_lse: torch.Tensor) -> None:
+    """Like `attnmux.merge`, but in place, which moves a third of the memory. Fully masked rows hold zeros."""
+    lead = torch.where(lse == part_lse, 0, lse - part_lse)[..., None]
+    out.mul_(lead.sigmoid()).addcmul_(part, lead.neg().sigmoid())
+    torch.logaddexp(lse, part_lse, out=lse)

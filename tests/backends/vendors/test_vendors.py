@@ -115,8 +115,8 @@ def check(attn, *lens, batch=None, **scenario):
 
 @pytest.mark.parametrize("name", ["fa3", "fa4", "flashinfer"])
 def test_mla_expands_a_long_context_in_pieces(mock_gpu, monkeypatch, name):
-    monkeypatch.setattr(mla, "_MAX_EXPANDED", 1)
-    monkeypatch.setattr(mla, "_MIN_PIECE_KEYS", 32)
+    monkeypatch.setattr(mla, "_MAX_EXPANDED_ON_CPU", 1)
+    monkeypatch.setattr(mla, "_KEYS_PER_QUERY", 1)
     attn = built(name, dataclasses.replace(MLA, heads=2))
     check(attn, (70, 70), (65, 96), (2, 40))
     check(attn, (45, 33), cached=False)

@@ -1,0 +1,80 @@
+"""Turning part of a plan on the host into a plan without a cache, over a copy of the keys that it sees."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from attnmux.batch import Integers
+from attnmux.options import MAX_LENGTH
+from attnmux.plan import Plan
+
+
+class Spans(NamedTuple):
+    """Some sequences of a plan, in its order, each with the keys from `first` up to `end`."""
+
+    sequences: Integers
+    first: Integers
+    end: Integers
+
+    @property
+    def lens(self) -> Integers:
+        return self.end - self.first
+
+    def at(self, index: slice | Integers) -> "Spans":
+        return Spans(*(x[index] for x in self))
+
+
+class Gathered(NamedTuple):
+    """The keys to copy for some spans, and the plan of a call on that copy.
+
+    Attributes:
+        rows: The rows of the original call that the new call has. Other sequences may lie among them.
+        plan: The new call's plan, which has no page table.
+        locations: int64, on the host: what the original call's `gather` needs to make the copy.
+    """
+
+    rows: slice
+    plan: Plan
+    locations: torch.Tensor
+
+
+def ranges(starts: Integers, lens: Integers) -> Integers:
+    """The numbers from `starts[i]` up to `starts[i] + lens[i]`, for each i in turn."""
+    shifts: Integers = np.repeat(starts - (lens.cumsum() - lens), lens)
+    return shifts + np.arange(len(shifts))
+
+
+def visible_spans(plan: Plan) -> Spans:
+    """Every sequence, with its keys from the first that any query sees to the last."""
+    lens = plan.query_lens.numpy()
+    rows, starts = ranges(plan.query_starts.numpy(), lens), lens.cumsum() - lens
+    lo, hi = plan.key_lo.numpy()[rows].astype(np.int64), plan.key_hi.numpy()[rows].astype(np.int64)
+    first, end = np.minimum.reduceat(np.where(hi, lo, MAX_LENGTH), starts), np.maximum.reduceat(hi, starts)
+    return Spans(np.arange(len(lens)), np.minimum(first, end), end)
+
+
+def packs(sizes: Integers, limit: int) -> Iterator[slice]:
+    """Cut a list into runs whose sizes add up to at most `limit`. A larger item gets a run to itself."""
+    ends, start = sizes.cumsum(), 0
+    while start < len(sizes):
+        stop = max(int(ends.searchsorted(ends[start] - sizes[start] + limit, "right")), start + 1)
+        yield slice(start, stop)
+        start = stop
+
+
+def gathered(plan: Plan, spans: Spans) -> Gathered:
+    """Plan a call on the spans' keys, back to back. Each query sees what its range shares with its span."""
+    starts, lens = plan.query_starts.numpy()[spans.sequences], plan.query_lens.numpy()[spans.sequences]
+    rows, own, kv_lens = slice(int(starts[0]), int(starts[-1] + lens[-1])), ranges(starts, lens), spans.lens
+    first, count = np.repeat(spans.first, lens), np.repeat(kv_lens, lens)
+    lo, hi = (np.clip(x.numpy()[own] - first, 0, count) for x in (plan.key_lo, plan.key_hi))
+    visible = np.zeros((2, rows.stop - rows.start), np.int32)
+    visible[:, own - rows.start] = np.stack([lo, hi]) * (lo < hi)
+
+    fields = starts - rows.start, lens, kv_lens, kv_lens.cumsum() - kv_lens, visible[0], visible[1]
+    query_starts, query_lens, key_lens, key_starts, key_lo, key_hi = map(torch.from_numpy, fields)
+    packed = Plan(query_starts, query_lens, key_lens, key_starts, key_lo, key_hi, None, 1)
+    owners, keys = map(torch.from_numpy, (np.repeat(spans.sequences, kv_lens), ranges(spans.first, kv_lens)))
+    return Gathered(rows, packed, plan.locations(owners, keys))
