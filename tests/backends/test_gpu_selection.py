@@ -111,8 +111,8 @@ def test_libraries_that_are_not_installed_are_passed_over_quietly(children, monk
         "triton",
         (dataclasses.replace(registry.find("triton", "dense"), modules=("no.triton",)),),
     )
-    selection, _ = on_gpu("sm90")
-    assert selection.decode.backend == "sdpa" and not children
+    selection, _ = on_gpu("sm90", validate=False)
+    assert selection.decode.backend == "varlen" and not children
     for name in ("fa3", "fa4", "flashinfer", "fa2", "triton"):
         assert selection.decode.rejected[name] == ("is not installed",)
     with pytest.warns(am.FallbackWarning, match=r"'FLASH_ATTN'.*is not installed \(pip install flash-attn"):

@@ -1,6 +1,7 @@
 """Which backend serves which sequences of a batch, and which one stores the new tokens."""
 
 import contextlib
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,7 @@ from attnmux.cache.pool import Store
 from attnmux.errors import SelectionError, warn_fallback
 from attnmux.plan import SparsePlan
 from attnmux.plan.metadata import AnyMetadata
-from attnmux.selection import Selection, resolve_fallback
+from attnmux.selection import Selection, resolve_fallback, resolve_without_cache
 from attnmux.specs.latent import LatentSpec
 
 ByPhase = dict[str, Backend[Any]]
@@ -81,6 +82,15 @@ class Dispatch:
         return (
             self._fallback("key_ranges", self.without_key_ranges) if self.without_key_ranges else self.chosen
         )
+
+    @functools.cached_property
+    def without_cache(self) -> ByPhase:
+        """The backends for calls without a cache. One that serves only those is probed at the first."""
+        phases = [phase for phase in PHASES if getattr(self._selection, phase)._without_cache]
+        if not phases:
+            return self.chosen
+        selection, loaded = resolve_without_cache(self._selection, self.device)
+        return self.chosen | {phase: loaded[getattr(selection, phase).backend] for phase in phases}
 
     def for_device_batch(self, phase: str) -> Backend[Any]:
         """The backend that serves a whole `Batch.on_device`.

@@ -4,7 +4,7 @@ from attnmux.attention.dispatch import Dispatch, PreparedBatch
 from attnmux.attention.graph_buffers import GraphBuffers
 from attnmux.batch import Batch, DeviceBatch, PerBatch
 from attnmux.options import debug_mode
-from attnmux.plan import Queries
+from attnmux.plan import Plan, Queries
 from attnmux.plan.builders import PlanBuilder
 
 
@@ -29,8 +29,10 @@ class Planner:
         )
 
     def _plan(self, batch: Batch, builder: PlanBuilder) -> PreparedBatch:
-        dispatch = self._dispatch
+        dispatch, metadata = self._dispatch, builder.on_host(Queries(batch))
         backends = dispatch.chosen if batch._key_ranges is None else dispatch.for_key_ranges()
-        prepared = dispatch.prepare(builder.on_host(Queries(batch)), backends["prefill"], backends["decode"])
+        if batch._key_ranges is None and isinstance(metadata.plan, Plan) and metadata.plan.page_table is None:
+            backends = dispatch.without_cache
+        prepared = dispatch.prepare(metadata, backends["prefill"], backends["decode"])
         prepared.may_fuse = [backend for backend, _ in prepared.parts] == [dispatch.chosen["decode"]]
         return prepared

@@ -6,7 +6,7 @@ The priorities follow vLLM's and LightLLM's orders, not measurements: `attnmux t
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from attnmux.backends.limits import Entry, Limits, parse_condition
+from attnmux.backends.limits import NO_CACHE, Condition, Entry, Limits, parse_condition
 from attnmux.options import MAX_PAGE_SIZE
 
 # Probes run with these set, so that a library does not download the kernels that it lacks.
@@ -64,6 +64,14 @@ def _vendor(
         switch=switch,
         large_batch=large_batch,
     )
+
+
+def _varlen(family: str, priority: int, *exceptions: tuple[Condition, int], **limits: Any) -> Entry:
+    """An entry of torch's own FlashAttention, which needs nothing installed."""
+    needs = [{"gpu": _NVIDIA, **_STEPS_OF_8}]
+    declared = Limits(devices=["cuda"], dtypes=["float16", "bfloat16"], requires=needs, **limits)
+    target = "attnmux.backends.varlen:load"
+    return Entry("varlen", target, (family,), priority, declared, priorities=exceptions, modules=("torch",))
 
 
 GPU_ENTRIES = (
@@ -198,6 +206,14 @@ GPU_ENTRIES = (
         dtypes=["float16", "bfloat16", "float32"],
         # Its chunks would multiply float32 as TF32.
         requires=[{"when": _PREFILL, "dtype": ["float16", "bfloat16"], "key_dim": range(1, 257)}],
+    ),
+    _varlen("vision", 310, features=["on_device"]),
+    _varlen(
+        "dense",
+        200,  # It copies a cache's keys in every call, where triton reads them in place.
+        (NO_CACHE, 310),
+        kv_dtypes=["auto", "fp8", "int8", "int4"],
+        features=["non_causal", "window", "sinks"],
     ),
     Entry(
         "triton",

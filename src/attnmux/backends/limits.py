@@ -26,6 +26,7 @@ REFERENCE = "reference"
 # These backends are tested on real hardware by the project, and so serve without a probe.
 TRUSTED = {name: f"attnmux.backends.{name}:load" for name in ("cpu", "sdpa", REFERENCE)}
 OTHER_DEVICE = "runs on "  # The reason for rejecting a backend of another device begins like this.
+NO_CACHE: Condition = (("cache", ("none",)),)  # This holds where priorities rank the calls without a cache.
 _FIELDS = dict.fromkeys(field.name for kind in SPECS for field in dataclasses.fields(kind))
 _FACTS = ("device", "gpu", "phase", "family", "group", *_FIELDS)
 

@@ -16,6 +16,14 @@
 
 from attnmux.selection.report import Selection
 from attnmux.selection.request import Options
-from attnmux.selection.resolver import check_options, resolve, resolve_fallback, select
+from attnmux.selection.resolver import check_options, resolve, resolve_fallback, resolve_without_cache, select
 
-__all__ = ["Options", "Selection", "check_options", "resolve", "resolve_fallback", "select"]
+__all__ = [
+    "Options",
+    "Selection",
+    "check_options",
+    "resolve",
+    "resolve_fallback",
+    "resolve_without_cache",
+    "select",
+]

@@ -29,6 +29,7 @@ class Choice:
     _detail: str = ""
     _rejected: tuple[tuple[str, tuple[str, ...]], ...] = ()
     _probe: str = ""
+    _without_cache: str | None = None  # Another backend that takes over the calls without a cache.
 
     @property
     def rejected(self) -> Mapping[str, tuple[str, ...]]:

@@ -1,5 +1,6 @@
 """Choosing each phase's backend from the registry. No backend is known here by name."""
 
+import itertools
 import logging
 from collections.abc import Callable
 from dataclasses import replace
@@ -114,6 +115,14 @@ def resolve_fallback(selection: Selection, device: "torch.device", feature: str)
     return _Resolver(selection._spec, local_platform(device), request).run(warn_fallback)
 
 
+def resolve_without_cache(selection: Selection, device: "torch.device") -> Resolved:
+    """Probes and loads the backends that outrank the chosen ones in calls without a cache."""
+    choices: dict[str, Choice] = {phase: getattr(selection, phase) for phase in PHASES}
+    named = {phase: Named(x._without_cache or x.backend, x.source) for phase, x in choices.items()}
+    request = Request(named, selection.layout, selection.page_size, selection._validate)
+    return _Resolver(selection._spec, local_platform(device), request).run(warn_fallback)
+
+
 def check_options(options: Options, warn: Callable[[str], None]) -> None:
     """Refuses invalid options and reports unknown names, as `resolve` will, before any spec is known."""
     any_spec = DenseSpec(heads=1, head_dim=1)
@@ -170,8 +179,8 @@ class _Resolver:
             self._follow_tuning(self.tuning)
         return self.prober.probe(self.setup) and self.prober.load(self.setup)
 
-    def _by_priority(self, phase: str) -> list[Entry]:
-        facts = facts_of(self.spec, self.platform.device_type, phase, self.platform.gpu)
+    def _by_priority(self, phase: str, **more_facts: str) -> list[Entry]:
+        facts = {**facts_of(self.spec, self.platform.device_type, phase, self.platform.gpu), **more_facts}
         return sorted(self.entries, key=lambda entry: -entry.priority_for(facts))
 
     def _choose(self) -> None:
@@ -273,12 +282,20 @@ class _Resolver:
                 outranked = "not timed by `attnmux tune`"
             if entry.name != winner.name and entry.name not in rejected:
                 rejected[entry.name] = self._reasons_against(phase, entry, cache_layout) or [outranked]
+        if without_cache := self._first_without_cache(phase) if source == "priority" else None:
+            rejected[without_cache] = [f"{outranked}, but serves the calls without a cache"]
         # Both phases list the backends in one order, so that the report can merge two equal choices.
         rejected |= {entry.name: rejected.pop(entry.name) for entry in self.entries if entry.name in rejected}
         rejected |= {name: [failure] for name, failure in self.broken_plugins.items()}
         detail = self.prober.loaded[winner.name].detail if winner.name in self.prober.loaded else ""
         reasons = tuple((name, tuple(why)) for name, why in rejected.items())
-        return Choice(winner.name, source, detail, reasons, self.prober.status(winner))
+        return Choice(winner.name, source, detail, reasons, self.prober.status(winner), without_cache)
+
+    def _first_without_cache(self, phase: str) -> str | None:
+        """The backend that outranks the chosen one in calls without a cache, if there is one."""
+        chosen = self.setup.backends[phase]
+        higher = itertools.takewhile(lambda x: x is not chosen, self._by_priority(phase, cache="none"))
+        return next((x.name for x in higher if not self._reasons_against(phase, x, self.cache_layout)), None)
 
     def _fallback_warnings(self) -> list[str]:
         """A message for each refused name, for each better backend that is broken, and for a lost layout."""
