@@ -116,7 +116,7 @@ def test_libraries_that_are_not_installed_are_passed_over_quietly(children, monk
     for name in ("fa3", "fa4", "flashinfer", "fa2", "triton"):
         assert selection.decode.rejected[name] == ("is not installed",)
     with pytest.warns(am.FallbackWarning, match=r"'FLASH_ATTN'.*is not installed \(pip install flash-attn"):
-        on_gpu("sm90", backend="FLASH_ATTN")
+        on_gpu("sm90", backend="FLASH_ATTN", validate=False)
 
 
 def test_doctor_starts_no_child_for_them(children, monkeypatch):
