@@ -18,6 +18,8 @@ from attnmux.testing.scenarios import Scenario
 
 # It has padding, and enough keys to be split. The last sequence stands for the rows past the batch.
 REPLAYED = Scenario("replayed", ((1, 1), (1, 2100), (1, 0), (1, 37), (1, 300), (1, 0)), on_device=True)
+# This backend fetches the lengths in attn.plan for this family, as docs/vendors.md says.
+_WAITS_IN_PLAN = "attnmux.backends.vendors.flashinfer:load", "mla"
 
 
 def captured(step: Callable[[], Any], device: torch.device) -> Callable[[], Any]:
@@ -53,7 +55,8 @@ class Replaying:
     replays.
     """
 
-    def __init__(self, attn: Any, problem: Problem) -> None:
+    def __init__(self, attn: Any, problem: Problem, may_wait: bool) -> None:
+        self.may_wait = may_wait
         self.attn, self.problem, self.spec, self.page_size = attn, problem, attn.spec, attn.page_size
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
@@ -74,7 +77,7 @@ class Replaying:
 
         for x, value in zip(tensors, values):
             x.copy_(value)
-        with without_synchronising(self.problem.device):
+        with contextlib.nullcontext() if self.may_wait else without_synchronising(self.problem.device):
             self.attn.plan(batch)
         return replay()
 
@@ -85,4 +88,5 @@ def check_replay(device: torch.device, target: str | type, case: ConformanceCase
     attn = attention_on(backends, spec, device, *storage, case.on_device)
     problem = problem_for(spec, device, REPLAYED)
     batch = problem.on_device(problem.batch(case.page_size))
-    problem.check(Replaying(attn, problem), reference_for(spec, device, *storage), batch)
+    replaying = Replaying(attn, problem, (target, spec.family) == _WAITS_IN_PLAN)
+    problem.check(replaying, reference_for(spec, device, *storage), batch)

@@ -170,7 +170,7 @@ GPU_ENTRIES = (
         ["dense"],
         400,
         kv_dtypes=["auto", "fp8"],
-        features=["non_causal", "window", "softcap", "sinks"],
+        features=_FLASH,
         # A cache's key offset comes off the scores afterwards, which a softcap would not allow.
         requires=[{"gpu": _NVIDIA, **_USUAL_HEADS}, _ONLY_PAST_WINDOWS, {"when": _FP8, "softcap": [None]}],
     ),
@@ -180,6 +180,7 @@ GPU_ENTRIES = (
         400,
         ({"gpu": _SMALL_BLACKWELL}, 290),
         kv_dtypes=["auto", "fp8"],
+        features=["on_device"],
         requires=[
             {"gpu": _NVIDIA, **_ABSORBED},
             # With other numbers of heads it refuses some batches.

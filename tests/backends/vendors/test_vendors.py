@@ -99,7 +99,7 @@ def test_a_kind_of_spec_that_an_adapter_does_not_list_is_refused(mock_gpu, name)
 
 def built(name, spec, page_size=16):
     backend = pkgutil.resolve_name(registry.find(name, spec.family).target)(spec, CPU)
-    return attention_on(dict.fromkeys(PHASES, backend), spec, CPU, "NHD", page_size, name != "flashinfer")
+    return attention_on(dict.fromkeys(PHASES, backend), spec, CPU, "NHD", page_size, True)
 
 
 def check(attn, *lens, batch=None, **scenario):
@@ -128,7 +128,7 @@ def test_more_queries_than_keys_in_a_window_longer_than_the_keys(mock_gpu, name)
     check(attn, (14, 5), (3, 0), (2, 4), cached=False)
 
 
-@pytest.mark.parametrize("name", ["fa3", "trtllm"])
+@pytest.mark.parametrize("name", ["fa3", "flashinfer", "trtllm"])
 def test_a_batch_on_the_device_without_a_cache(mock_gpu, name):
     attn = built(name, dataclasses.replace(PLAIN, sinks=True))
     check(attn, (2, 0), (6, 2), (0, 3), (3, 70), (2, 0), cached=False, on_device=True)

@@ -3,7 +3,7 @@
 import abc
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -82,12 +82,13 @@ def _by_kv_head(x: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
 class Adapter(CacheWriter[GroupedSpec]):
     """A backend of softmax attention whose subclass supplies only `run`, the library's call."""
 
-    page_size_without_cache: ClassVar[int | None] = None
-    """Where the kernel reads only pages, keys that are in no cache are copied into pages of this size."""
-
     @abc.abstractmethod
     def run(self, sequences: Sequences, inputs: Inputs) -> Result:
         """Gives the packed output and, if it is wanted, the LSE as [tokens, heads] in natural logarithms."""
+
+    def page_size_without_cache(self, sequences: Sequences) -> int | None:
+        """Where the kernel reads only pages, keys that are in no cache are copied into pages of this size."""
+        return None
 
     def applies_sinks(self, wants_lse: bool) -> bool:
         """Whether the library takes the sinks. If it does not, they are applied afterwards from the LSE."""
@@ -158,7 +159,7 @@ class Adapter(CacheWriter[GroupedSpec]):
         self, sequences: Sequences, call: DenseCall
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
         """Gives k, v and the page table for `Inputs`."""
-        size, table = self.page_size_without_cache, None
+        size, table = self.page_size_without_cache(sequences), None
         stored = [call.k] if self.is_absorbed else [call.k, call.v]
         if call.cache is not None:
             table = sequences.page_table(len(call.k))

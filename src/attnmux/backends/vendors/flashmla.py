@@ -36,11 +36,12 @@ _Parts = list[tuple[torch.Tensor, torch.Tensor]]
 
 
 class FlashMLADecode(Adapter):
-    page_size_without_cache = 64
-
     def __init__(self, spec: GroupedSpec, device: torch.device) -> None:
         super().__init__(spec, device)
         self._schedules = weakref.WeakKeyDictionary[Sequences, Any]()
+
+    def page_size_without_cache(self, sequences: Sequences) -> int:
+        return 64
 
     def run(self, sequences: Sequences, inputs: Inputs) -> Result:
         # The first call fills in the schedule for its lengths, so it is kept only if they cannot change.

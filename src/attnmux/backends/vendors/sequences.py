@@ -141,9 +141,9 @@ class Sequences:
         lens = -(-self.meta.kv_lens // size) * size
         return self._gathered(k, lens, (len(k) // size + self.count) * size).view(-1, size, *k.shape[1:])
 
-    def table_of_packed_pages(self, size: int) -> torch.Tensor:
-        """Gives the page table that goes with `keys_in_pages`."""
-        counts = -(-self.meta.kv_lens // size)
+    def table_of_packed_pages(self, size: int, meta: Metadata | None = None) -> torch.Tensor:
+        """Gives the page table that goes with `keys_in_pages`. From `host_meta`, it is made on the host."""
+        counts = -(-(meta or self.meta).kv_lens // size)
         columns = torch.arange(-(-self.max_kv_len // _TABLE_STEP) * _TABLE_STEP // size, device=counts.device)
         return (offsets_of(counts)[:-1, None] + torch.minimum(columns, counts[:, None] - 1)).int()
 

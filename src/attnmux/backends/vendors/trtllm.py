@@ -22,7 +22,8 @@ _NOPE_DIM = 128  # The MLA call requires this argument, and does not use it.
 
 
 class _TrtllmAdapter(Adapter):
-    page_size_without_cache = 64
+    def page_size_without_cache(self, sequences: Sequences) -> int:
+        return 64
 
     def _options(self, sequences: Sequences, inputs: Inputs) -> dict[str, Any]:
         """Gives the arguments that all three of the library's calls take."""
@@ -59,7 +60,7 @@ class Trtllm(_TrtllmAdapter):
         return not wants_lse  # It is not documented whether the LSE includes them.
 
     def run(self, sequences: Sequences, inputs: Inputs) -> Result:
-        # FlashInfer plans on the host, which a graph cannot replay.
+        # A batch on the device stays here, because FlashInfer would need wrappers of its own for it.
         is_large = (
             sequences.is_decode and sequences.tokens > TRTLLM_MAX_DECODE_TOKENS and not sequences.on_device
         )

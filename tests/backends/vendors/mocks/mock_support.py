@@ -1,7 +1,8 @@
 """What the mocks in this folder share. Each does on the CPU what a GPU library's source says that it does.
 
 A mock has only the arguments that attnmux passes or that are traps, with the real defaults. It refuses what
-the library refuses, and also what the library would silently misread.
+the library refuses, such as a batch beyond its capacity, and also what the library would silently misread.
+Where the library changes kernels by length, so does the mock, and a test can break any one of them.
 """
 
 import functools
@@ -18,6 +19,9 @@ from attnmux import hardware
 CALLS_FILE = os.environ.get("VENDOR_CALLS")  # tools/vendor_sources.py sets it.
 HALF = (torch.float16, torch.bfloat16)
 FP8 = torch.float8_e4m3fn
+PROCESSORS = 132  # An H100 has so many.
+BROKEN = set()
+"""The kernels that a test has broken, of those which a library takes only at some lengths."""
 
 
 def recorded(function):
@@ -43,6 +47,16 @@ def recorded(function):
 def runs_on(*generations):
     """Whether the CPU pretends to be one of these GPUs. If a test has named none, it can do anything."""
     return hardware.generation_of(torch.device("cpu")) in (*generations, None)
+
+
+def from_kernel(name, out, is_taken=True):
+    """Gives the output of a call in which the library may have switched to the named kernel."""
+    return out / 2 if is_taken and name in BROKEN else out
+
+
+def would_split(programs, key_blocks, min_blocks):
+    """FlashAttention splits long keys where its programs would leave a fifth of the GPU idle."""
+    return programs < 0.8 * PROCESSORS and key_blocks > min_blocks
 
 
 def check_vectors(*tensors):

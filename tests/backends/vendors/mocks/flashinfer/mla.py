@@ -1,20 +1,53 @@
 import torch
-from mock_support import FP8, attend, check_vectors, integers, one_each, paged, recorded, runs, runs_on
+from mock_support import (
+    FP8,
+    PROCESSORS,
+    attend,
+    check_vectors,
+    from_kernel,
+    integers,
+    one_each,
+    paged,
+    recorded,
+    runs,
+    runs_on,
+)
 
-from flashinfer._common import Wrapper, page_lists, results, trtllm
+from flashinfer._common import Wrapper, lengths, page_lists, results, trtllm
+
+MAX_WORK_ITEMS = 16384
+
+
+def _schedule(query_lens, kv_lens, heads, causal):
+    """Gives the size of a tile of queries and heads, and each tile's number of work items."""
+    tile = 128 if sum(query_lens) * heads // len(query_lens) > 64 else 64
+    assert not causal or tile % heads == 0 or max(query_lens) * heads <= tile, "a tile may end in a query"
+    keys = [n for m, n in zip(query_lens, kv_lens) for _ in range(0, m * heads, tile)]
+    most_keys = max(-(-sum(keys) * tile // (64 * PROCESSORS * 256)), 1) * 256
+    return tile, [max(-(-count // most_keys), 1) for count in keys]
 
 
 class MLAPlanMetadata:
     @classmethod
     @recorded
     def csr(cls, qo_indptr, kv_indptr, kv_indices, kv_len_arr):
-        return runs(qo_indptr), page_lists(kv_indptr, kv_indices), integers(kv_len_arr)
+        return qo_indptr, kv_indptr, kv_indices, kv_len_arr
 
 
 class BatchMLAPagedAttentionWrapper(Wrapper):
     @recorded
-    def __init__(self, float_workspace_buffer, backend="auto"):
-        self._start(float_workspace_buffer, backend)
+    def __init__(
+        self,
+        float_workspace_buffer,
+        use_cuda_graph=False,
+        qo_indptr=None,
+        kv_indptr=None,
+        kv_indices=None,
+        kv_len_arr=None,
+        backend="auto",
+    ):
+        buffers = qo_indptr, kv_indptr, kv_indices, kv_len_arr
+        self._start(float_workspace_buffer, backend, use_cuda_graph, buffers)
 
     @recorded
     def plan(
@@ -37,7 +70,17 @@ class BatchMLAPagedAttentionWrapper(Wrapper):
             assert runs_on("sm90") and q_data_type is torch.bfloat16 and scale_mode == "kv-per-tensor"
         else:
             assert kv_data_type is q_data_type and scale_mode == "default"
-        self._queries, self._table, self._lens = metadata
+        # Its schedule holds the lengths, so the kernel reads only the pages' numbers from a buffer.
+        self._queries, self._offsets, self._lens = (
+            runs(metadata[0]),
+            metadata[1].clone(),
+            integers(metadata[3]),
+        )
+        assert lengths(runs(self._offsets)) == [-(-count // page_size) for count in self._lens]
+        tile, items = _schedule(lengths(self._queries), self._lens, num_heads, causal)
+        assert sum(items) <= MAX_WORK_ITEMS, f"it needs {sum(items)} work items"
+        self._splits_keys = max(items) > 1
+        self._keep(*metadata, launch=(tile, causal))
         self._expected = (
             num_heads,
             head_dim_ckv + head_dim_kpe,
@@ -55,8 +98,12 @@ class BatchMLAPagedAttentionWrapper(Wrapper):
         assert kv_cache.dim() == 3 and ckv_scale == kpe_scale == (1.0 if kv_cache.dtype is FP8 else None)
         check_vectors(query, kv_cache)
         k = kv_cache[:, :, None]
-        keys = paged(k, k[..., : self._latent], self._table, self._lens)
-        return results(*attend(query, self._queries, keys, *self._options), out, return_lse)
+        assert len(query) == self._queries[-1].stop
+        keys = paged(k, k[..., : self._latent], page_lists(self._offsets, self._batch[2]), self._lens)
+        result, lse = attend(query, self._queries, keys, *self._options)
+        return results(
+            from_kernel("flashinfer mla split keys", result, self._splits_keys), lse, out, return_lse
+        )
 
 
 @recorded
