@@ -95,11 +95,12 @@ def test_merging_a_long_past_takes_at_most_a_fifth_of_the_traffic(monkeypatch, l
     assert 0 < merging <= 0.2 and meter.peak < 3e9
 
 
-def test_a_cpu_expands_no_more_than_its_budget(monkeypatch):
-    for keys in (700, 5 * K, 100 * K):
-        with monkeypatch.context() as patch:
-            meter, _ = prefill(patch, [(256, keys)], dataclasses.replace(V3, heads=16), is_cpu=True)
-        assert meter.peak < 3 * 2**25
+@pytest.mark.parametrize("heads", [16, 128])
+@pytest.mark.parametrize("lens", [(256, 700), (256, 3 * K), (256, 32 * K), (600, 5400), (K, 9 * K)])
+def test_a_cpu_keeps_to_its_smaller_budget_and_still_merges_little(monkeypatch, lens, heads):
+    meter, merging = prefill(monkeypatch, [lens], dataclasses.replace(V3, heads=heads), is_cpu=True)
+    results = lens[0] * heads * 128 * (2 + 4)
+    assert meter.peak - results < 3 * 2**25 and merging <= 0.2
 
 
 def test_many_prompts_share_one_call_for_each_group_of_heads(monkeypatch):

@@ -32,7 +32,7 @@ class Gathered(NamedTuple):
     Attributes:
         rows: The rows of the original call that the new call has. Other sequences may lie among them.
         plan: The new call's plan, which has no page table.
-        locations: int64, on the host: what the original call's `gather` needs to make the copy.
+        locations: int64, on the device: what the original call's `gather` needs to make the copy.
     """
 
     rows: slice
@@ -42,7 +42,7 @@ class Gathered(NamedTuple):
 
 def ranges(starts: Integers, lens: Integers) -> Integers:
     """The numbers from `starts[i]` up to `starts[i] + lens[i]`, for each i in turn."""
-    shifts: Integers = np.repeat(starts - (lens.cumsum() - lens), lens)
+    shifts: Integers = (starts - (lens.cumsum() - lens)).repeat(lens)
     return shifts + np.arange(len(shifts))
 
 
@@ -64,17 +64,20 @@ def packs(sizes: Integers, limit: int) -> Iterator[slice]:
         start = stop
 
 
-def gathered(plan: Plan, spans: Spans) -> Gathered:
+def gathered(plan: Plan, spans: Spans, device: torch.device) -> Gathered:
     """Plan a call on the spans' keys, back to back. Each query sees what its range shares with its span."""
     starts, lens = plan.query_starts.numpy()[spans.sequences], plan.query_lens.numpy()[spans.sequences]
     rows, own, kv_lens = slice(int(starts[0]), int(starts[-1] + lens[-1])), ranges(starts, lens), spans.lens
-    first, count = np.repeat(spans.first, lens), np.repeat(kv_lens, lens)
-    lo, hi = (np.clip(x.numpy()[own] - first, 0, count) for x in (plan.key_lo, plan.key_hi))
+    first, count = spans.first.repeat(lens), kv_lens.repeat(lens)
+    lo, hi = (
+        np.maximum(plan.key_lo.numpy()[own] - first, 0),
+        np.minimum(plan.key_hi.numpy()[own] - first, count),
+    )
     visible = np.zeros((2, rows.stop - rows.start), np.int32)
-    visible[:, own - rows.start] = np.stack([lo, hi]) * (lo < hi)
+    visible[:, own - rows.start] = np.array([lo, hi]) * (lo < hi)
 
     fields = starts - rows.start, lens, kv_lens, kv_lens.cumsum() - kv_lens, visible[0], visible[1]
     query_starts, query_lens, key_lens, key_starts, key_lo, key_hi = map(torch.from_numpy, fields)
     packed = Plan(query_starts, query_lens, key_lens, key_starts, key_lo, key_hi, None, 1)
-    owners, keys = map(torch.from_numpy, (np.repeat(spans.sequences, kv_lens), ranges(spans.first, kv_lens)))
-    return Gathered(rows, packed, plan.locations(owners, keys))
+    owners, keys = map(torch.from_numpy, (spans.sequences.repeat(kv_lens), ranges(spans.first, kv_lens)))
+    return Gathered(rows, packed, plan.locations(owners, keys).to(device, non_blocking=True))

@@ -4,8 +4,8 @@ Absorbed, the up-projection is applied to each query and each output, and the ca
 wide KV head. Expanded, it is applied to each key, and the heads are narrow.
 
 Expanded keys take 70 times the memory of DeepSeek V3's cache, so they are made for a few heads at a time.
-Heads are independent, so their results need no merging. Only a context that is both very long and far longer
-than its queries is also cut into pieces, whose results are merged by their log-sum-exp.
+Heads are independent, so their results need no merging. Only a long context that has far more keys
+than queries is also cut into pieces, whose results are merged by their log-sum-exp.
 """
 
 from collections.abc import Callable
@@ -26,7 +26,7 @@ from attnmux.tensors import without_autocast
 # About this many elements of keys and values are expanded at once, on a CPU and on any other device.
 _MAX_EXPANDED_ON_CPU, _MAX_EXPANDED_ON_GPU = 1 << 25, 1 << 28
 _MAX_HEADS_ON_GPU = 16
-# A piece may have this many keys for each query, so that merging moves far less memory than expanding does.
+# A piece has at least this many keys for each query, so that merging moves far less memory than expanding.
 _KEYS_PER_QUERY = 8
 
 
@@ -78,9 +78,12 @@ class ComposedMLA(Backend[MLASpec]):
         counts = [count for count in range(1, spec.heads + 1) if spec.heads % count == 0]
         if not _is_cpu(device):  # A kernel may be compiled for its number of heads, so no length changes it.
             counts = [max(count for count in counts if count <= _MAX_HEADS_ON_GPU)]
-        # There is one for each number of heads that may be expanded together, from the fewest to the most.
-        self._causal = [dense(replace(narrow, heads=count, kv_heads=count), device) for count in counts]
-        self._unmasked = dense(replace(self._causal[0].spec, causal=False), device)
+        self._head_counts = counts  # So many heads may be expanded together.
+        self._expanded = {
+            (count, causal): dense(replace(narrow, heads=count, kv_heads=count, causal=causal), device)
+            for count in counts
+            for causal in (True, False)
+        }
         return self
 
     def project(self, x: torch.Tensor, weights: torch.Tensor, out: torch.Tensor) -> None:
@@ -102,7 +105,7 @@ class ComposedMLA(Backend[MLASpec]):
         absorbed = None if expands.all() else self._prepare_absorbed(plan, np.flatnonzero(~expands))
         spans = spans.at(np.flatnonzero(expands))
         # On a CPU each sequence goes alone, since the bits of a matrix product may depend on its other rows.
-        shared = 0 if _is_cpu(self.device) else self._max_keys(self._causal[0])
+        shared = 0 if _is_cpu(self.device) else self._max_keys(self._head_counts[0])
         return absorbed, [self._prepare_expanded(plan, spans.at(pack)) for pack in packs(spans.lens, shared)]
 
     def refresh(self, prepared: tuple[_Absorbed, object], plan: Plan) -> None:
@@ -134,25 +137,24 @@ class ComposedMLA(Backend[MLASpec]):
         )
         return _Absorbed(rows.to(self.device, non_blocking=True), self._absorbed.prepare(packed))
 
-    def _max_keys(self, backend: Backend[DenseSpec]) -> int:
-        """How many keys fit in memory for this backend's heads, with two copies of their latent rows."""
-        dense, width = backend.spec, self.spec.latent_dim + self.spec.rope_dim
-        elements = _MAX_EXPANDED_ON_CPU if _is_cpu(self.device) else _MAX_EXPANDED_ON_GPU
-        return elements // (dense.heads * (dense.head_dim + dense.value_dim) + 2 * width)
+    def _max_keys(self, heads: int) -> int:
+        """How many keys may be expanded at once for so many heads, with two copies of their latent rows."""
+        spec, elements = self.spec, _MAX_EXPANDED_ON_CPU if _is_cpu(self.device) else _MAX_EXPANDED_ON_GPU
+        per_head = spec.nope_dim + spec.rope_dim + spec.value_dim
+        return elements // (heads * per_head + 2 * (spec.latent_dim + spec.rope_dim))
 
     def _prepare_expanded(self, plan: Plan, spans: Spans) -> _Expanded:
-        keys = int(spans.lens.sum())
-        backend = next((x for x in reversed(self._causal) if keys <= self._max_keys(x)), self._causal[0])
-        size = max(self._max_keys(backend), _KEYS_PER_QUERY * int(plan.query_lens[spans.sequences[0]]))
+        keys, queries = int(spans.lens.sum()), int(plan.query_lens.numpy()[spans.sequences].sum())
+        least, counts = min(keys, _KEYS_PER_QUERY * queries), self._head_counts
+        heads = max((count for count in counts if self._max_keys(count) >= least), default=counts[0])
+        size = max(self._max_keys(heads), least)
         pieces = []
         # Pieces are cut from the end. The last then holds every new token, and the others need no mask.
         for skipped in range(0, keys, size):
             end = spans.end - skipped
-            rows, piece, locations = gathered(
-                plan, spans._replace(first=np.maximum(end - size, spans.first), end=end)
-            )
-            backend = self._unmasked if skipped else backend
-            locations = locations.to(self.device, non_blocking=True)
+            cut = Spans(spans.sequences, np.maximum(end - size, spans.first), end)
+            rows, piece, locations = gathered(plan, cut, self.device)
+            backend = self._expanded[heads, not skipped]
             pieces.append(_Piece(locations, backend, backend.prepare(piece)))
         return _Expanded(rows, pieces)
 
@@ -205,7 +207,9 @@ class ComposedMLA(Backend[MLASpec]):
     def _attend_piece(self, piece: _Piece, call: MLACall) -> None:
         spec, count = self.spec, piece.backend.spec.heads
         latent, rope = call.kv.gather(piece.locations).tensor_split([spec.latent_dim], dim=-1)
-        latent, rope = latent.to(call.up_proj.dtype), rope.to(call.q.dtype)[:, None].expand(-1, count, -1)
+        if count < spec.heads:  # The rows are then converted once for all groups, and the originals freed.
+            latent, rope = latent.to(call.up_proj.dtype), rope.clone()
+        rope = rope.to(call.q.dtype)[:, None].expand(-1, count, -1)
         for first, weights in zip(range(0, spec.heads, count), call.up_proj.chunk(spec.heads // count)):
             heads = slice(first, first + count)
             # A backend needs a contiguous LSE. The copy keeps the rows of the sequences that it leaves alone.
@@ -223,8 +227,8 @@ class ComposedMLA(Backend[MLASpec]):
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """The keys and values of some heads, from their `weights` and `rope` as [keys, heads, rope_dim]."""
         with without_autocast(self.device):
-            expanded = (latent @ weights.T).to(rope.dtype).unflatten(1, (rope.shape[1], -1))
-        k, v = expanded.tensor_split([self.spec.nope_dim], dim=-1)
+            expanded = (latent.to(weights.dtype) @ weights.T).to(rope.dtype)
+        k, v = expanded.unflatten(1, (rope.shape[1], -1)).tensor_split([self.spec.nope_dim], dim=-1)
         return torch.cat([k, rope], dim=-1), v
 
 

@@ -20,6 +20,7 @@ from attnmux.tensors import without_autocast
 _MAX_TILE_QUERIES = 256
 _MAX_TILE_SCORES = 1 << 23
 _MAX_GATHERED = 1 << 21  # Decoding sequences gather at most this many elements of K at once.
+_GPU_FACTOR = 16  # The last two sizes suit a CPU's caches. A GPU needs this much more work to keep it busy.
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,11 @@ def load(spec: Spec, device: torch.device) -> Backend[Any]:
 
 
 class SdpaBackend(Backend[GroupedSpec]):
+    def __init__(self, spec: GroupedSpec, device: torch.device) -> None:
+        super().__init__(spec, device)
+        factor = 1 if device.type == "cpu" else _GPU_FACTOR
+        self._max_scores, self._max_gathered = _MAX_TILE_SCORES * factor, _MAX_GATHERED * factor
+
     def prepare(self, plan: Plan) -> list[_Group]:
         prefill = [[i] for i, length in enumerate(plan.query_lens.tolist()) if length > 1]
         return [self._group(plan, sequences) for sequences in (*prefill, *self._decode_groups(plan))]
@@ -66,7 +72,7 @@ class SdpaBackend(Backend[GroupedSpec]):
             if query_len == 1:
                 by_bits.setdefault(length.bit_length(), []).append(i)
         for bits, sequences in by_bits.items():
-            count = max(_MAX_GATHERED // (self.spec.kv_heads * self.spec.head_dim << bits), 1)
+            count = max(self._max_gathered // (self.spec.kv_heads * self.spec.head_dim << bits), 1)
             yield from (sequences[i : i + count] for i in range(0, len(sequences), count))
 
     def _group(self, plan: Plan, numbers: list[int]) -> _Group:
@@ -82,7 +88,7 @@ class SdpaBackend(Backend[GroupedSpec]):
         lo, hi = (lo - first).clamp(min=0), (hi - first).clamp(min=0)
         positions = plan.kv_lens[sequences] - len(steps) + steps - first
 
-        size = min(max(_MAX_TILE_SCORES // (self.spec.heads * count + 1), 16), _MAX_TILE_QUERIES)
+        size = min(max(self._max_scores // (self.spec.heads * count + 1), 16), _MAX_TILE_QUERIES)
         tiles = list(map(self._tile, *(x.split(size, dim=1) for x in (rows, positions, lo, hi))))
         square = len(steps) > 1 and bool(((lo == 0) & (hi == steps + 1)).all())
         return _Group(plan.locations(sequences, keys).to(self.device), tiles, square)

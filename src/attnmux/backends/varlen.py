@@ -74,11 +74,8 @@ class Varlen(CacheWriter[GroupedSpec]):
             return [_Pack(slice(None), None, self._kernel.prepare(plan))]
         spans = visible_spans(plan)
         sizes = np.maximum(spans.lens, self._max_keys // _MAX_SEQUENCES + 1)
-        parts = (gathered(plan, spans.at(pack)) for pack in packs(sizes, self._max_keys))
-        return [
-            _Pack(rows, locations.to(self.device, non_blocking=True), self._kernel.prepare(part))
-            for rows, part, locations in parts
-        ]
+        parts = (gathered(plan, spans.at(pack), self.device) for pack in packs(sizes, self._max_keys))
+        return [_Pack(rows, locations, self._kernel.prepare(part)) for rows, part, locations in parts]
 
     def refresh(self, prepared: list[_Pack], plan: Plan) -> None:
         self._kernel.refresh(prepared[0].prepared, plan)
