@@ -55,6 +55,13 @@ def generation_of(device: "torch.device") -> str | None:
     return str(found.gcnArchName).partition(":")[0] if torch.version.hip else f"sm{found.major}{found.minor}"
 
 
+def processors_of(device: "torch.device") -> int:
+    """A GPU's number of streaming multiprocessors (SMs) or compute units, or 0 for any other device."""
+    import torch
+
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 0
+
+
 def _processor() -> Hardware:
     try:
         with Path("/proc/cpuinfo").open(errors="replace") as lines:

@@ -5,9 +5,9 @@ import textwrap
 
 import pytest
 
+from attnmux.isolation.causes import is_shortage
 from attnmux.isolation.fingerprint import Fingerprint
 from attnmux.isolation.process import Child, ChildFailed
-from attnmux.isolation.worker import is_shortage
 
 
 @pytest.fixture
@@ -36,6 +36,8 @@ def test_arguments_and_variables_go_in_and_only_messages_come_out(child_running,
         ("os.write(1, b'oops'); os.abort()", "crashed with SIGABRT after printing 'oops'", True),
         ("raise ValueError('bad')", "exit code 1 after printing 'ValueError: bad'", True),
         ("raise MemoryError", "exit code 1", False),
+        ("raise OSError('CUDA-capable device(s) is/are busy or unavailable')", "exit code 1", False),
+        ("os.write(1, b'HIPBLAS_STATUS_NOT_INITIALIZED'); os.abort()", "SIGABRT", False),
         ("os.kill(os.getpid(), signal.SIGKILL)", "killed by SIGKILL", False),
     ],
 )

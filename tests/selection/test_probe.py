@@ -8,6 +8,7 @@ import sys
 import textwrap
 import threading
 import types
+from dataclasses import replace
 from pathlib import Path
 
 import faulty
@@ -18,8 +19,8 @@ import attnmux as am
 from attnmux import _native, hardware
 from attnmux.backends import registry
 from attnmux.isolation.fingerprint import stamp
-from attnmux.selection import disk_cache, probe
-from attnmux.selection.probe_runner import Outcome
+from attnmux.selection import disk_cache, probe, progress
+from attnmux.selection.probe_runner import ConformanceCase, Outcome
 from attnmux.selection.tuning import Setup
 
 SPEC = am.DenseSpec(heads=4, kv_heads=2, head_dim=16, dtype="bfloat16")
@@ -105,6 +106,24 @@ def test_a_hang_and_a_lack_of_memory_are_not_remembered(monkeypatch, children):
         assert warned(cause).decode.backend == "cpu"
     assert len(children) == 2 and all(child.poll() is not None for child in children)
     assert disk_cache.count("verdicts") == 0
+
+
+def test_a_device_that_the_child_cannot_use_gives_no_verdict(monkeypatch, children):
+    faulty.add("FailsOnRequest")
+    monkeypatch.setenv("FAILURE", "CUDA error: CUBLAS_STATUS_NOT_INITIALIZED when calling `cublasCreate`")
+    selection = warned("could not be probed: a child process cannot use the device.*ATTNMUX_VALIDATE=0")
+    assert backends(selection) == ("cpu", "cpu") and len(children) == 1 and disk_cache.count("verdicts") == 0
+
+
+def test_a_slow_probe_says_what_it_is_doing(monkeypatch, caplog):
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", 0.01)
+    monkeypatch.setenv("FAILURE", "hang")
+    monkeypatch.setenv("ATTNMUX_PROBE_TIMEOUT", "1")
+    faulty.add("FailsOnRequest", phases=["decode"])
+    warned("time limit")
+    assert all(f"probing backend 'failsonrequest' for {SPEC} on cpu" in line for line in caplog.messages)
+    assert "starting a child process" in caplog.text and "decode, without a cache" in caplog.messages[-1]
 
 
 def test_a_failure_at_import_lasts_until_the_code_changes(module, children):
@@ -248,7 +267,7 @@ def probes(monkeypatch, module):
     faulty.add("mine", "mine:Right")
     made = []
 
-    def run_cases(target, device, cases, fingerprint):
+    def run_cases(target, device, cases, fingerprint, begin_step):
         made.append(device)
         fingerprint.files[__file__] = stamp(__file__)
         yield from [Outcome(None)] * len(cases)
@@ -276,19 +295,28 @@ def test_what_a_verdict_is_keyed_by(probes, monkeypatch):
     assert not is_new()
 
 
-def test_each_device_of_a_mixed_machine_has_its_own_verdict(probes, monkeypatch):
-    cards = [types.SimpleNamespace(name=name, major=major) for name, major in (("old", 7), ("new", 9))]
+def test_identical_gpus_share_a_verdict_and_others_do_not(probes, monkeypatch):
+    kinds = [("old", 7), ("new", 9), ("new", 9)]
+    cards = [types.SimpleNamespace(name=name, major=major, uuid=i) for i, (name, major) in enumerate(kinds)]
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: cards[device.index])
     monkeypatch.setattr(hardware, "hardware_of", hardware.hardware_of.__wrapped__)
-    for index in (0, 1, 0, 1):
+    for index in (0, 1, 2, 0, 1):
         prober = probe.Prober(SPEC, torch.device("cuda", index), None)
         assert prober.probe(Setup({"decode": registry.find("mine", "dense")}, "NHD", 16))
     assert probes == ["cuda:0", "cuda:1"]
     keys = [json.loads(file.read_text())["key"] for file in disk_cache.folder().glob("verdicts/*.json")]
     assert sorted(key["device"][:3] for key in keys) == [
-        ["cuda:0", "old", "major 7"],
-        ["cuda:1", "new", "major 9"],
+        ["cuda", "new", "major 9"],
+        ["cuda", "old", "major 7"],
     ]
+
+
+def test_a_pass_without_the_long_batches_does_not_count(probes, monkeypatch):
+    with monkeypatch.context() as patch:
+        stock = ConformanceCase.for_backend
+        patch.setattr(ConformanceCase, "for_backend", lambda *x: replace(stock(*x), long=False))
+        am.select(SPEC)
+    assert am.select(SPEC).decode.backend == "mine" and len(probes) == 2 == disk_cache.count("verdicts")
 
 
 def test_a_damaged_verdict_costs_a_probe(probes):

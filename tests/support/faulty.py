@@ -209,13 +209,26 @@ class FailsOnRequest(Right):
                 time.sleep(1000)
             case "allocate":
                 torch.empty(1 << 60, dtype=torch.uint8)
+            case str(words):
+                raise RuntimeError(words)
         super().attend(plan, call)
 
 
 class WrongWhenLong(Right):
-    """Is wrong only on sequences that are longer than those of a probe."""
+    """Is wrong only in the last row, from 2,000 queries or 8,000 keys on."""
 
     def attend(self, plan, call):
         super().attend(plan, call)
-        if plan.kv_lens.max() > 600:
-            call.out[plan.query_starts] *= 2
+        if plan.max_query_len >= 2000 or getattr(plan, "max_kv_len", 0) >= 8000:
+            call.out[plan.query_starts + plan.query_lens - 1] *= 2
+
+
+class Races(Right):
+    """Its first value moves a little from each call to the next."""
+
+    calls = 0
+
+    def attend(self, plan, call):
+        super().attend(plan, call)
+        self.calls += 1
+        call.out[plan.query_starts[0], 0, 0] *= 1 + 0.01 * (self.calls % 2)

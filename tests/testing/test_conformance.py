@@ -28,8 +28,8 @@ LINEAR = am.LinearSpec(key_heads=1, value_heads=2, key_dim=8, value_dim=8, dtype
 MLA = am.MLASpec(heads=2, latent_dim=16, rope_dim=4, nope_dim=8, value_dim=8, scale=0.3)
 
 
-def run_case(target, spec, stage="decode", thorough=False):
-    CaseRunner(target, torch.device("cpu"), ConformanceCase(spec, "NHD", 16, stage, True, thorough)).run()
+def run_case(target, spec, stage="decode", **fields):
+    CaseRunner(target, torch.device("cpu"), ConformanceCase(spec, "NHD", 16, stage, True, **fields)).run()
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,6 @@ def test_a_fault_in_the_fused_call_alone_is_found_on_contiguous_inputs(fault, sp
     ("fault", "cause"),
     [
         ("MultipliesByStale", "NaN in unused"),
-        ("WrongWhenLong", "long"),
         ("FusesAsIfContiguous", "strided inputs, in its fused call"),
     ],
 )

@@ -48,6 +48,7 @@ def _vendor(
     *exceptions: tuple[Mapping[str, Any], int],
     switch: str | None = None,
     large_batch: int = 0,
+    long_prompt: int = 0,
     **limits: Any,
 ) -> Entry:
     """The entry of a GPU library. Each exception is a condition, and the priority where that holds."""
@@ -63,6 +64,7 @@ def _vendor(
         modules=tuple(modules),
         switch=switch,
         large_batch=large_batch,
+        long_prompt=long_prompt,
     )
 
 
@@ -193,6 +195,7 @@ GPU_ENTRIES = (
         "flashqla",
         ["linear"],
         450,
+        long_prompt=32_900,  # Its `auto_cp` splits prompts this long wherever it splits any of 32K.
         phases=["prefill"],
         requires=[
             {"gpu": [*_HOPPER, *_BLACKWELL, *_SMALL_BLACKWELL], "key_dim": [128], "value_dim": [128]},
@@ -236,6 +239,7 @@ GPU_ENTRIES = (
         ),
         install="pip install triton",
         modules=("triton",),
+        deterministic=True,
         interpreter="TRITON_INTERPRET",
     ),
 )

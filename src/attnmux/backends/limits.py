@@ -124,6 +124,8 @@ class Entry:
         modules: Its library counts as installed only if all of these modules are there.
         switch: An environment variable that can turn it off.
         large_batch: From this many decoding sequences on it runs other code, which the probe must reach too.
+        long_prompt: The same for the number of tokens in a prompt.
+        deterministic: Whether two runs of a call must give the same bits.
         interpreter: An environment variable under which it also runs on the CPU, slowly, if it is named.
     """
 
@@ -137,6 +139,8 @@ class Entry:
     modules: tuple[str, ...] = ()
     switch: str | None = None
     large_batch: int = 0
+    long_prompt: int = 0
+    deterministic: bool = False
     interpreter: str | None = None
 
     @property

@@ -18,7 +18,7 @@ from attnmux.bench.backends import backends_declaring
 from attnmux.bench.timer import Result, time_calls
 from attnmux.errors import AttnmuxError, InputError, SelectionError, describe
 from attnmux.hardware import device_with_values
-from attnmux.isolation.worker import is_shortage
+from attnmux.isolation.causes import is_shortage
 from attnmux.model_specs.layer_groups import specs_of
 from attnmux.options import LAYOUTS, validate_mode
 from attnmux.selection import disk_cache, plugins, select, tuning

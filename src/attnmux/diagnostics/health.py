@@ -14,7 +14,7 @@ from attnmux.backends.gpu_registry import OFFLINE
 from attnmux.backends.limits import wrong_device
 from attnmux.backends.registry import Entry
 from attnmux.hardware import generation_of
-from attnmux.isolation.worker import is_shortage
+from attnmux.isolation.causes import is_shortage
 from attnmux.options import VARIABLES, probe_timeout
 from attnmux.selection import plugins
 from attnmux.selection.loading import LOAD_FAILURE, is_not_installed, switched_off, unavailable

@@ -21,8 +21,9 @@ from typing import IO, Any, Self
 import cloudpickle
 
 from attnmux.errors import describe
+from attnmux.isolation.causes import is_transient
 from attnmux.isolation.fingerprint import Fingerprint, locate
-from attnmux.isolation.worker import REPORT_PREFIX, is_shortage
+from attnmux.isolation.worker import REPORT_PREFIX
 
 _START_SECONDS = 300.0  # Importing torch from a cold network disk is not the fault of the code under test.
 _PROGRAM = (
@@ -143,13 +144,13 @@ class Child:
         words = f" after printing {before_dump.splitlines()[-1][-300:]!r}" if before_dump else ""
         code = self._process.returncode
         if code >= 0:
-            return ChildFailed(f"ended its process with exit code {code}{words}", not is_shortage(output))
+            return ChildFailed(f"ended its process with exit code {code}{words}", not is_transient(output))
         name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
         if name in _OUTSIDE_SIGNALS:
             return ChildFailed(
                 f"was killed by {name}{', as when memory runs out' * (name == 'SIGKILL')}{words}"
             )
-        return ChildFailed(f"crashed with {name}{words}", not is_shortage(output))
+        return ChildFailed(f"crashed with {name}{words}", not is_transient(output))
 
     def _send_job(self, pipe: IO[bytes]) -> None:
         with contextlib.suppress(OSError), pipe:

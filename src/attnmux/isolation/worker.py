@@ -12,7 +12,6 @@ import os
 import pickle
 import pkgutil
 import sys
-import traceback
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from typing import Any
@@ -20,8 +19,6 @@ from typing import Any
 from attnmux.isolation.fingerprint import find_module, site_folders, stamp
 
 REPORT_PREFIX = b"attnmux-report "
-_OUT_OF_MEMORY = ("out of memory", "allocate memory", "bad_alloc", "alloc_failed", "memoryerror")
-_OUT_OF_DISK = ("no space left", "quota exceeded")
 
 
 def main() -> None:
@@ -43,13 +40,6 @@ def main() -> None:
         faulthandler.dump_traceback_later(seconds + 10, exit=True)
         reporter.send("message", message)
     os._exit(0)  # Threads and exit handlers that the tested code left behind could hold the process.
-
-
-def is_shortage(cause: BaseException | str) -> bool:
-    """Whether an error tells of a lack of memory or disk space, which is not the fault of the code."""
-    if not isinstance(cause, str):  # A traceback's source lines are left out, since they may say anything.
-        cause = "".join(traceback.format_exception(cause, limit=0))
-    return any(words in cause.lower() for words in (*_OUT_OF_MEMORY, *_OUT_OF_DISK))
 
 
 class _Reporter:

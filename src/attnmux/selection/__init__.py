@@ -8,6 +8,7 @@
     tuning         timings stored by `attnmux tune`, which override the order of priority
     probe          tests a chosen backend against the reference, and remembers the verdict
     probe_runner   runs those tests in a child process
+    progress       says what a slow probe is doing
     loading        imports a chosen backend
     report         the result, `Selection`
 

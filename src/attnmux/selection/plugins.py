@@ -122,7 +122,7 @@ def _declared_by(point: metadata.EntryPoint) -> tuple[list[Entry], str | None]:
 
 def run_in_child(target: str) -> Iterator[Any]:
     """Runs an entry point. Its one answer is the new entries, the failure, and whether that is lasting."""
-    from attnmux.isolation.worker import is_shortage
+    from attnmux.isolation.causes import is_transient
 
     yield "ready"
     before = registry.every_entry()
@@ -131,7 +131,7 @@ def run_in_child(target: str) -> Iterator[Any]:
         if callable(found) and not isinstance(found, type):
             found()
     except BaseException as error:
-        yield [], describe(error), not is_shortage(error)
+        yield [], describe(error), not is_transient(error)
         return
     rows = [_as_row(entry) for entry in registry.every_entry() if entry not in before]
     yield rows, None if rows else "it must name a function that calls attnmux.register", True

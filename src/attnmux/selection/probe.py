@@ -29,6 +29,7 @@ from attnmux.selection.probe_runner import (
     run_cases,
     stages_for,
 )
+from attnmux.selection.progress import Progress
 from attnmux.selection.tuning import Setup
 from attnmux.specs import Spec
 
@@ -135,11 +136,16 @@ class Prober:
         if not is_remembered:
             # A pickle differs from one process to the next, so its verdict is of no use to others.
             is_shared = pickled is None
-            with record.lock(60 + 4 * probe_timeout()) if is_shared else contextlib.nullcontext():
+            subject = f"backend {entry.name!r} for {self._spec} on {device}"
+            with (
+                Progress(subject, "waiting for another process, which runs the same probe") as progress,
+                record.lock(60 + 4 * probe_timeout()) if is_shared else contextlib.nullcontext(),
+            ):
                 verdicts, fingerprint = self._recall(record)  # Another process may have probed meanwhile.
                 to_remember = dict(verdicts)
                 cases = [replace(case, stage=stage) for stage in _pending(stages, verdicts)]
-                with contextlib.closing(run_cases(entry.target, str(device), cases, fingerprint)) as outcomes:
+                outcomes = run_cases(entry.target, str(device), cases, fingerprint, progress.begin)
+                with contextlib.closing(outcomes):
                     while pending := _pending(stages, verdicts):
                         outcome = next(outcomes)
                         verdicts[pending[0]] = outcome.failure
@@ -171,14 +177,17 @@ def _pending(stages: list[str], verdicts: Verdicts) -> list[str]:
 
 
 def _key(target: str, pickled: bytes | None, case: ConformanceCase, device: "torch.device") -> dict[str, Any]:
-    """All that a verdict depends on, apart from the files in its fingerprint."""
+    """All that a verdict depends on, apart from the files in its fingerprint.
+
+    A device counts by what it is and not by its number, so identical GPUs share a verdict.
+    """
     import torch
 
     origin = locate(target.partition(":")[0]) if pickled is None else hashlib.sha256(pickled).hexdigest()
     return {
-        "backend": [target, origin, case.key_ranges, case.on_device],
-        "spec": [type(case.spec).__name__, vars(case.spec), case.layout, case.page_size],
-        "device": [str(device), *hardware.hardware_of(device)],
+        "backend": [target, origin],
+        "case": vars(case) | {"spec": [type(case.spec).__name__, vars(case.spec)]},
+        "device": [device.type, *hardware.hardware_of(device)],
         "software": [sys.prefix, sys.version, torch.__version__, torch.version.git_version],
         "variables": {name: os.environ[name] for name in _KEYED_VARIABLES if name in os.environ},
     }

@@ -5,19 +5,23 @@ by an import string, since `testing` imports torch and is built on selection.
 """
 
 import sys
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from attnmux.backends.gpu_registry import OFFLINE
 from attnmux.backends.registry import Entry
 from attnmux.errors import AttnmuxError, describe
+from attnmux.isolation.causes import is_unreachable
 from attnmux.isolation.fingerprint import Fingerprint, locate, origin_of
 from attnmux.options import probe_timeout
 from attnmux.selection.loading import LOAD_FAILURE
 from attnmux.specs import Spec
 
 MIXED = "mixed"
+_NO_VERDICT = "could not be probed: "
+UNREACHABLE = f"{_NO_VERDICT}a child process cannot use the device: "
+"""The failure of a case that could not run begins like this. It says nothing about the backend."""
 _IN_CHILD = "attnmux.testing.runner:run_in_child"
 
 
@@ -31,6 +35,9 @@ class ConformanceCase:
         thorough: Whether to add the slower batches, which the conformance suite runs and a probe does not.
         on_device: Whether the backend declares this feature.
         large_batch: A number of decoding sequences at which the backend takes another path, or 0.
+        long: Whether to add the batches of thousands of tokens, which a probe runs.
+        long_prompt: The length of a prompt at which the backend takes another path, or 0.
+        deterministic: Whether two runs of a call must give the same bits, and not only agree.
     """
 
     spec: Spec
@@ -41,17 +48,33 @@ class ConformanceCase:
     thorough: bool = False
     on_device: bool = False
     large_batch: int = 0
+    long: bool = False
+    long_prompt: int = 0
+    deterministic: bool = False
 
     @classmethod
     def for_backend(cls, entry: Entry, spec: Spec, layout: str, page_size: int, stage: str) -> Self:
         """The case that a probe runs, given what the backend declares."""
         key_ranges, on_device = (name in entry.limits.features for name in ("key_ranges", "on_device"))
         return cls(
-            spec, layout, page_size, stage, key_ranges, on_device=on_device, large_batch=entry.large_batch
+            spec,
+            layout,
+            page_size,
+            stage,
+            key_ranges,
+            on_device=on_device,
+            large_batch=entry.large_batch,
+            long=True,
+            long_prompt=entry.long_prompt,
+            deterministic=entry.deterministic,
         )
 
+    @property
+    def stage_in_words(self) -> str:
+        return "a batch of both phases" if self.stage == MIXED else self.stage
+
     def failed(self, cause: str) -> str:
-        return f"failed in {'a batch of both phases' if self.stage == MIXED else self.stage}: {cause}"
+        return f"failed in {self.stage_in_words}: {cause}"
 
 
 class Outcome(NamedTuple):
@@ -60,7 +83,7 @@ class Outcome(NamedTuple):
     Attributes:
         failure: What went wrong, or None for a pass.
         lasting: Whether the result holds for as long as the code's files stay the same, so that it may be
-            remembered. It is false for a time-out, a lack of memory and the like.
+            remembered. It is false for a time-out, a lack of memory, a busy device and the like.
         detail: The backend's `detail`.
     """
 
@@ -79,11 +102,16 @@ def stages_for(phases: Sequence[str]) -> list[str]:
 
 
 def run_cases(
-    target: str, device: str, cases: Sequence[ConformanceCase], fingerprint: Fingerprint | None = None
+    target: str,
+    device: str,
+    cases: Sequence[ConformanceCase],
+    fingerprint: Fingerprint | None = None,
+    begin_step: Callable[[str], None] = lambda _: None,
 ) -> Generator[Outcome, None, None]:
     """Yields an outcome for each case. A crash or a hang fails one case, and a new child runs the rest.
 
-    The code that the children load is added to `fingerprint`. Raises CannotProbe.
+    The code that the children load is added to `fingerprint`, and `begin_step` is told what they are doing.
+    Raises CannotProbe.
     """
     from attnmux.isolation.process import Child, ChildFailed, interpreter
 
@@ -98,9 +126,11 @@ def run_cases(
         child = Child(_IN_CHILD, (pickled or target, device, remaining), module, seconds, OFFLINE)
         child.fingerprint = fingerprint or child.fingerprint
         # If the child ends now, this many cases fail, with a message that starts with this prefix.
-        affected, prefix = len(remaining), "could not be probed: "
+        affected, prefix = len(remaining), _NO_VERDICT
         try:
+            begin_step("starting a child process")
             with child:
+                begin_step("importing the backend")
                 prefix = LOAD_FAILURE
                 match child.receive():
                     case ["unimportable", why, _] if pickled is not None:
@@ -117,12 +147,19 @@ def run_cases(
                         raise ChildFailed(why, lasting)
                 for case in remaining:
                     affected, prefix = 1, case.failed("it ")
-                    failure, lasting, detail, needs_new_child = child.receive()
+                    while isinstance(message := child.receive(), str):
+                        begin_step(f"{case.stage_in_words}, {message}")
+                    failure, lasting, detail, needs_new_child = message
+                    if failure and failure.startswith(UNREACHABLE):
+                        yield from [Outcome(failure, lasting=False)] * (len(cases) - done)
+                        return
                     done += 1
                     yield Outcome(failure, lasting and is_from_files, detail)
                     if needs_new_child:
                         break
         except ChildFailed as ended:
+            if is_unreachable(str(ended)):  # Another child would fare no better.
+                affected, prefix = len(cases) - done, UNREACHABLE
             done += affected
             yield from [Outcome(f"{prefix}{ended}", ended.lasting and is_from_files)] * affected
 

@@ -16,6 +16,7 @@ from attnmux.selection import plugins
 from attnmux.selection.cache_layout import CacheLayout
 from attnmux.selection.loading import is_not_installed, switched_off, unavailable
 from attnmux.selection.probe import Prober
+from attnmux.selection.probe_runner import UNREACHABLE
 from attnmux.selection.report import OTHER_FAMILY, Choice, Selection
 from attnmux.selection.request import Named, Options, Request, read_request
 from attnmux.selection.tuning import Setup, Tuning
@@ -337,6 +338,13 @@ class _Resolver:
     def _instead(self, name: str, phases: list[str]) -> str:
         """The end of a warning about a backend: what serves its phases in its place."""
         uses = (f"{self.setup.backends[phase].name} for {phase}" for phase in reversed(phases))
-        is_old = any(entry.name in self.prober.remembered for entry in registry.named(name))
-        hint = " This verdict is a remembered one; `attnmux cache clear` forgets it." if is_old else ""
-        return f"Using {' and '.join(uses)} instead.{hint}"
+        return f"Using {' and '.join(uses)} instead.{self._probe_hint(name)}"
+
+    def _probe_hint(self, name: str) -> str:
+        """What the user can do about a backend's failure, where the backend may not be to blame."""
+        names, prober = {entry.name for entry in registry.named(name)}, self.prober
+        if names & prober.remembered:
+            return " This verdict is a remembered one; `attnmux cache clear` forgets it."
+        if any(x in names and why.startswith(UNREACHABLE) for (x, _), why in prober.failures.items()):
+            return " Where a GPU admits only one process, ATTNMUX_VALIDATE=0 serves without a probe."
+        return ""

@@ -2,13 +2,14 @@
 
 The probe, `attnmux tune` and `attnmux bench` share the modules below it:
 
-    suite        the conformance cases that cover what a backend declares
-    scenarios    the batches that a case runs, as sequence lengths and switches
-    modifiers    the table of spec fields that change the scores or the mask
-    problems     a scenario's random inputs, and the check of a backend's results on them
-    comparing    tolerances
-    attentions   attentions on given backends, without selection
-    runner       runs a case, in this process or in a child
+    suite              the conformance cases that cover what a backend declares
+    scenarios          the batches that a case runs, as sequence lengths and switches
+    modifiers          the table of spec fields that change the scores or the mask
+    problems           a scenario's random inputs, and the check of a backend's results on them
+    comparing          tolerances
+    chunked_reference  the delta rule for long prompts
+    attentions         attentions on given backends, without selection
+    runner             runs a case, in this process or in a child
 """
 
 from dataclasses import dataclass

@@ -8,6 +8,7 @@ from attnmux.attention import Attention, assemble
 from attnmux.backends import reference
 from attnmux.backends.limits import PHASES
 from attnmux.backends.protocol import Backend
+from attnmux.backends.reference.common import Definition
 from attnmux.selection.report import Choice, Selection
 from attnmux.specs import Spec
 
@@ -33,6 +34,11 @@ def attention_on(
     return attn
 
 
-def reference_for(spec: Spec, device: torch.device, layout: str, page_size: int) -> Any:
-    """An attention of the spec's own family, on the reference backend."""
-    return attention_on({}, spec, device, layout, page_size)
+def reference_for(
+    spec: Spec, device: torch.device, layout: str, page_size: int, sample: torch.Tensor | None = None
+) -> Any:
+    """An attention of the spec's own family, on the reference backend. `sample` is as in `Definition`."""
+    backend = reference.load(spec, device)
+    if isinstance(backend, Definition):
+        backend.sample = sample
+    return attention_on(dict.fromkeys(PHASES, backend), spec, device, layout, page_size)

@@ -1,6 +1,7 @@
 """Comparing a backend's numbers with the reference's."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 
@@ -18,7 +19,7 @@ class Mismatch(AttnmuxError, AssertionError):
 
 def _row_errors(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
     """Each row's error, relative to its norm, or to the median norm if terms happen to cancel in that row."""
-    actual, expected = (x.cpu().double().flatten(1) for x in (actual, expected))
+    actual, expected = (x.to(actual.device, torch.float32).flatten(1) for x in (actual, expected))
     sizes = expected.norm(dim=1)
     errors: torch.Tensor = (actual - expected).norm(dim=1) / sizes.clamp(min=float(sizes.median()) + 1e-6)
     return errors
@@ -28,16 +29,38 @@ def agrees(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> bo
     return not actual.numel() or bool((_row_errors(actual, expected) <= tolerance).all())
 
 
-def compare(what: str, actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> None:
-    """Raises Mismatch, naming the worst row of `what`, unless every row is within the tolerance."""
+def compare(
+    what: str,
+    actual: torch.Tensor,
+    expected: torch.Tensor,
+    tolerance: float,
+    rows: Sequence[int] | None = None,
+) -> None:
+    """Raises Mismatch, naming the worst row of `what`, unless every row is within the tolerance.
+
+    If the tensors are a sample, `rows` has the number of each of their rows.
+    """
     if agrees(actual, expected, tolerance):
         return
     errors = _row_errors(actual, expected)
-    if not errors.isfinite().all():
-        row = int((~errors.isfinite()).nonzero()[0])
-        raise Mismatch(f"row {row} of {what} is unwritten or holds NaN or infinity")
-    row, error = int(errors.argmax()), errors.max()
+    check_finite(what, errors[:, None], rows)
+    row, error = _first(errors == errors.max(), rows), errors.max()
     raise Mismatch(f"row {row} of {what} has a relative error of {error:.2g}, above {tolerance:g}")
+
+
+def _first(flags: torch.Tensor, rows: Sequence[int] | None = None) -> int:
+    """The number of the first row that has a flag."""
+    return int(flags.nonzero()[0, 0]) if rows is None else rows[_first(flags)]
+
+
+def check_finite(what: str, actual: torch.Tensor, rows: Sequence[int] | None = None) -> None:
+    if (is_bad := ~actual.isfinite().flatten(1).all(1)).any():
+        raise Mismatch(f"row {_first(is_bad, rows)} of {what} is unwritten or holds NaN or infinity")
+
+
+def compare_bits(what: str, actual: torch.Tensor, expected: torch.Tensor) -> None:
+    if (differs := (actual != expected).flatten(1).any(1)).any():
+        raise Mismatch(f"row {_first(differs)} of {what} has other bits")
 
 
 def compare_stored(what: str, actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> None:
@@ -48,8 +71,8 @@ def compare_stored(what: str, actual: torch.Tensor, expected: torch.Tensor, tole
     compare(what, actual / sizes, expected / sizes, tolerance)
 
 
-def compare_lse(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> None:
-    """Raises Mismatch unless the two log-sum-exps, [tokens, heads], are close."""
+def compare_lse(actual: torch.Tensor, expected: torch.Tensor, tolerance: float, rows: Sequence[int]) -> None:
+    """Raises Mismatch unless the two log-sum-exps, [tokens, heads], are close. `rows` is as in `compare`."""
     actual, expected = actual.cpu().double(), expected.cpu().double()
 
     def close_to(wanted: torch.Tensor) -> torch.Tensor:
@@ -60,4 +83,5 @@ def compare_lse(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) 
     if close_to(expected / math.log(2)).all():
         raise Mismatch("its LSE is in base 2, and must be a natural logarithm")
     row, head = (~close).nonzero()[0].tolist()
-    raise Mismatch(f"its LSE in row {row} is {actual[row, head]:.5g}, and must be {expected[row, head]:.5g}")
+    found, wanted = actual[row, head], expected[row, head]
+    raise Mismatch(f"its LSE in row {rows[row]} is {found:.5g}, and must be {wanted:.5g}")

@@ -19,21 +19,22 @@ class Modifier(NamedTuple):
     Attributes:
         on: The field's value in the suite's specs.
         off: The value that turns it off.
-        tensors: Makes the keyword arguments that a call needs when the modifier is on. It is given a function
-            that draws a float32 tensor of shape [heads] from the standard normal distribution.
+        tensors: Makes the keyword arguments that a call needs when the modifier is on. It is given a float32
+            tensor of shape [heads] from the standard normal distribution, and the number of keys that must
+            still have weight.
     """
 
     on: object
     off: object
-    tensors: Callable[[Callable[[], torch.Tensor]], dict[str, torch.Tensor]] = lambda _: {}
+    tensors: Callable[[torch.Tensor, int], dict[str, torch.Tensor]] = lambda *_: {}
 
 
 MODIFIERS = {
     "window": Modifier(21, None),
     "chunk": Modifier(32, None),
     "softcap": Modifier(20.0, None),
-    "alibi": Modifier(True, False, lambda per_head: {"alibi_slopes": 0.1 * per_head().abs() + 0.02}),
-    "sinks": Modifier(True, False, lambda per_head: {"sinks": 4 + per_head()}),
+    "alibi": Modifier(True, False, lambda x, keys: {"alibi_slopes": (x.abs() + 0.2) / keys}),
+    "sinks": Modifier(True, False, lambda x, _: {"sinks": 4 + x}),
 }
 """By the name of the spec's field, which is also the name of the feature in `Limits`."""
 

@@ -4,7 +4,7 @@ import pickle
 import pkgutil
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,16 +13,25 @@ from attnmux.backends.limits import PHASES
 from attnmux.backends.protocol import Backend
 from attnmux.batch import DeviceBatch
 from attnmux.errors import InputError, describe
-from attnmux.isolation.worker import is_shortage
+from attnmux.hardware import processors_of
+from attnmux.isolation.causes import is_transient, is_unreachable
 from attnmux.selection.loading import LOAD_FAILURE, Target, load
-from attnmux.selection.probe_runner import MIXED, ConformanceCase
-from attnmux.specs import DenseSpec
+from attnmux.selection.probe_runner import MIXED, UNREACHABLE, ConformanceCase
+from attnmux.specs import DenseSpec, Spec
 from attnmux.testing.attentions import attention_on, reference_for
 from attnmux.testing.comparing import Mismatch
 from attnmux.testing.problems import problem_for
 from attnmux.testing.problems.base import FAR_OUTSIDE, Problem
 from attnmux.testing.problems.softmax import GroupedProblem
 from attnmux.testing.scenarios import Scenario, scenarios_for
+
+_ODD_LAYER = ", in a second layer with other options and strided inputs"
+
+
+class _Loaded(NamedTuple):
+    attn: Attention[Any]
+    reference: Attention[Any]
+    may_fuse: bool
 
 
 class CaseRunner:
@@ -31,51 +40,63 @@ class CaseRunner:
     def __init__(self, target: Target, device: torch.device, case: ConformanceCase) -> None:
         self._target, self._device, self._case = target, device, case
         self._last_scenario: Scenario | None = None
+        self._loaded: dict[Spec, _Loaded] = {}
         self.detail = ""
 
-    @torch.no_grad()
+    def scenarios(self) -> Iterator[tuple[Spec, Scenario]]:
+        return scenarios_for(self._case, processors_of(self._device))
+
     def run(self) -> None:
         """Raises Mismatch for a wrong result, and lets the backend's own exceptions through."""
-        case, device, loaded_for = self._case, self._device, None
-        for spec, scenario in scenarios_for(case):
-            if spec != loaded_for:
-                backend, loaded_for = load(self._target, spec, device), spec
-                self.detail = str(backend.detail)
-                backends = dict.fromkeys(PHASES if case.stage == MIXED else [case.stage], backend)
-                attn = attention_on(backends, spec, device, case.layout, case.page_size, case.on_device)
-                reference = reference_for(spec, device, case.layout, case.page_size)
-                # Only the backend that writes, which is the decode backend, is ever asked to fuse.
-                has_fuse = getattr(backend.prepare_fused, "__func__", None) is not Backend.prepare_fused
-                may_fuse = has_fuse and isinstance(spec, DenseSpec) and "decode" in backends
-            if may_fuse or not scenario.for_fusing:
-                self._last_scenario = scenario
-                self._run_scenario(scenario, attn, reference, may_fuse)
+        for spec, scenario in self.scenarios():
+            self.run_scenario(spec, scenario)
 
-    def _run_scenario(
-        self, scenario: Scenario, attn: Attention[Any], reference: Attention[Any], may_fuse: bool
-    ) -> None:
-        batch = None
-        for layer in range(2):
-            problem = problem_for(attn.spec, self._device, scenario, layer)
-            where = scenario.name + (", in a second layer with strided inputs" if problem.is_strided else "")
+    @torch.no_grad()
+    def run_scenario(self, spec: Spec, scenario: Scenario) -> None:
+        """Like `run`, for one of `scenarios`."""
+        attn, reference, may_fuse = self._loaded[spec] = self._loaded.get(spec) or self._load(spec)
+        if scenario.for_fusing and not may_fuse:
+            return
+        self._last_scenario, batch = scenario, None
+        for layer in scenario.layers:
+            problem = problem_for(spec, self._device, scenario, layer)
+            where = scenario.name + (_ODD_LAYER if problem.is_strided else "")
             try:
                 if scenario.on_device:
                     check_on_device(problem, attn, reference)
                     continue
                 batch = batch or problem.batch(attn.page_size)
-                problem.check(attn, reference, batch)
+                out = problem.check(attn, reference, batch)
+                if scenario.long and layer == 0:
+                    problem.check_second_run(out, attn, reference, batch, self._case.deterministic)
                 # To stay quick, a probe gives a fused call only contiguous inputs and short sequences.
                 is_affordable = self._case.thorough or (layer == 0 and max(problem.kv_lens) <= 1024)
-                if may_fuse and scenario.cached and is_affordable and isinstance(problem, GroupedProblem):
+                is_fusable = may_fuse and scenario.cached and not scenario.long
+                if is_fusable and is_affordable and isinstance(problem, GroupedProblem):
                     where += ", in its fused call"
                     _check_fused_call(problem, attn, reference)
             except Mismatch as mismatch:
                 raise Mismatch(self._case.failed(f"{mismatch} ({where})")) from None
 
+    def _load(self, spec: Spec) -> _Loaded:
+        case, device = self._case, self._device
+        backend = load(self._target, spec, device)
+        self.detail = str(backend.detail)
+        backends = dict.fromkeys(PHASES if case.stage == MIXED else [case.stage], backend)
+        # Only the backend that writes, which is the decode backend, is ever asked to fuse.
+        has_fuse = getattr(backend.prepare_fused, "__func__", None) is not Backend.prepare_fused
+        return _Loaded(
+            attention_on(backends, spec, device, case.layout, case.page_size, case.on_device),
+            reference_for(spec, device, case.layout, case.page_size),
+            may_fuse=has_fuse and isinstance(spec, DenseSpec) and "decode" in backends,
+        )
+
     def failure(self, error: BaseException) -> str:
         """The text of the verdict, for an error that `run` raised."""
         if isinstance(error, Mismatch):
             return str(error)
+        if is_unreachable(error):
+            return UNREACHABLE + describe(error)
         if self._last_scenario is None:
             return LOAD_FAILURE + describe(error)
         return self._case.failed(f"it raised {describe(error)} ({self._last_scenario.name})")
@@ -97,7 +118,7 @@ def _check_fused_call(problem: GroupedProblem, attn: Attention[Any], reference: 
     expected = problem.call(reference, batch, cache, write=False)
     problem.compare(result, expected)
     for write in (True, False):
-        problem.call(attn, batch, cache, write=write, out=(out := problem.unwritten(*problem.out_shape())))
+        problem.call(attn, batch, cache, write=write, out=(out := problem.unwritten()))
         problem.compare(out, expected)
 
 
@@ -136,8 +157,9 @@ def run_in_child(target: str | bytes, device_name: str, cases: Sequence[Conforma
     """The child's side of `probe_runner.run_cases`. `target` is an import string or a pickle.
 
     After "ready", the first message is ["imported"], or else "absent" (there is no such package) or
-    "unimportable", with the cause and whether that is lasting. Then each case has a message: the fields of
-    its `Outcome`, and whether the remaining cases need a new child.
+    "unimportable", with the cause and whether that is lasting. Then each case has the name of each
+    scenario as it begins, and last a list: the fields of its `Outcome`, and whether the remaining cases need
+    a new child.
     """
     device = torch.empty(0, device=device_name).device
     if device.index:
@@ -148,16 +170,18 @@ def run_in_child(target: str | bytes, device_name: str, cases: Sequence[Conforma
     except BaseException as error:
         package = None if isinstance(target, bytes) else re.split("[.:]", target)[0]
         is_absent = package is not None and isinstance(error, ModuleNotFoundError) and error.name == package
-        yield "absent" if is_absent else "unimportable", describe(error), not is_shortage(error)
+        yield "absent" if is_absent else "unimportable", describe(error), not is_transient(error)
         return
     yield ["imported"]
     for case in cases:
         runner, failure, lasting = CaseRunner(factory, device, case), None, True
         try:
-            runner.run()
+            for spec, scenario in runner.scenarios():
+                yield scenario.name
+                runner.run_scenario(spec, scenario)
         except BaseException as error:
             failure = runner.failure(error)
             # An InputError is about one of the user's settings, and not about the backend's code.
-            lasting = not (is_shortage(error) or isinstance(error, InputError))
+            lasting = not (is_transient(error) or isinstance(error, InputError))
         # After some errors an accelerator fails every later call of the process.
         yield failure, lasting, runner.detail, failure is not None and device.type != "cpu"

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from attnmux.selection.probe_runner import MIXED, ConformanceCase
@@ -12,6 +13,8 @@ Lens = tuple[tuple[int, int], ...]
 """Each sequence's (query_len, kv_len)."""
 _MAX_ELEMENTS = 1 << 25  # The reference is too slow where keys times heads times head size exceeds this.
 _SHORT_KEY_LIMITS = {"window": 24, "chunk": 32, "topk": 128}
+_LONG_PROMPT, _LONG_CONTEXT = 2100, 8200
+_TILE_ROWS = 128  # A prefill kernel's program takes about this many heads of tokens.
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,9 @@ class Scenario:
         ordinary: Whether this is a step as engines make them, for timing: it has no padding slots, no
             snapshots and no repeated indices.
         for_fusing: Whether only a backend that overrides `Backend.prepare_fused` needs this scenario.
+        long: Whether the sequences are long. Only a sample of rows is then compared with the reference, the
+            inputs give far keys a weight that shows, and layer 0 is run twice.
+        layers: The layers to run, which `Problem` describes.
     """
 
     name: str
@@ -42,10 +48,12 @@ class Scenario:
     indexed: bool = True
     ordinary: bool = False
     for_fusing: bool = False
+    long: bool = False
+    layers: tuple[int, ...] = (0, 1)
 
 
-def scenarios_for(case: ConformanceCase) -> Iterator[tuple[Spec, Scenario]]:
-    """The scenarios of a case, each with the spec to run it on.
+def scenarios_for(case: ConformanceCase, processors: int = 0) -> Iterator[tuple[Spec, Scenario]]:
+    """The scenarios of a case, each with the spec to run it on. `processors` is a GPU's number of SMs.
 
     That is the case's own spec, but a long window, chunk or top k is also tried at a short length. Among
     thousands of keys, one too few would drown in rounding, and a vast window would never be reached.
@@ -58,6 +66,9 @@ def scenarios_for(case: ConformanceCase) -> Iterator[tuple[Spec, Scenario]]:
         changes = " and ".join(f"{name} {value}" for name, value in shorter.items())
         for scenario in _beyond_key_limits(spec, case.stage):
             yield spec, replace(scenario, name=f"{scenario.name}, with {changes}")
+    if case.long and case.stage != MIXED:
+        long = _long_decode if case.stage == "decode" else _long_prefill
+        yield from ((case.spec, scenario) for scenario in long(case, processors))
 
 
 def _scenarios(case: ConformanceCase) -> Iterator[Scenario]:
@@ -73,10 +84,9 @@ def _scenarios(case: ConformanceCase) -> Iterator[Scenario]:
     if not has_cache:
         lens = (*lens, *((queries, queries) for queries, _ in lens))
 
-    # A call cannot mix uncached tokens, which are unquantised, with quantised compressed entries.
-    has_quantised_entries = isinstance(spec, SparseSpec) and spec.ratio and spec.kv_dtype != "auto"
-    serves_uncached = not (is_stateful or has_quantised_entries)
-    if serves_uncached:
+    if case.stage != MIXED and getattr(spec, "softcap", None):  # Coming first, it lets the fault be named.
+        yield Scenario("with scores near the softcap", lens, at_softcap=True)
+    if serves_uncached := _serves_uncached(spec):
         yield Scenario("without a cache", lens, cached=False)
     if has_cache:
         yield Scenario("with a cache", lens)
@@ -89,8 +99,6 @@ def _scenarios(case: ConformanceCase) -> Iterator[Scenario]:
     few = 1 if case.stage == "decode" else 6
     if isinstance(spec, DenseSpec):
         yield Scenario("with queries that see no key", ((few, 0), (few, few // 2), (few, 9)), cached=False)
-        if spec.softcap:
-            yield Scenario("with scores near the softcap", lens, at_softcap=True)
     if isinstance(spec, SparseSpec):
         yield Scenario("without indices", lens, indexed=False)
     if case.key_ranges and not is_stateful:
@@ -104,11 +112,58 @@ def _scenarios(case: ConformanceCase) -> Iterator[Scenario]:
         if case.thorough and has_cache and serves_uncached:
             yield Scenario("with a batch on the device and no cache", padded, cached=False, on_device=True)
     if case.thorough:
-        long = ((1, 2100), (1, 5), (1, 1025)) if case.stage == "decode" else ((300, 300), (130, 1100))
-        yield Scenario("with long sequences", long, cached=has_cache)
+        longer = ((1, 2100), (1, 5), (1, 1025)) if case.stage == "decode" else ((300, 300), (130, 1100))
+        yield Scenario("with every row of longer sequences", longer, cached=has_cache)
         yield Scenario("with many sequences", tuple((few, few + 5 * i) for i in range(33)), cached=has_cache)
         if has_cache and spec.kv_dtype == "auto":
             yield Scenario("with NaN in unused storage", lens, stale=math.nan)
+
+
+def _serves_uncached(spec: Spec) -> bool:
+    # A call cannot mix uncached tokens, which are unquantised, with quantised compressed entries.
+    has_quantised_entries = isinstance(spec, SparseSpec) and spec.ratio and spec.kv_dtype != "auto"
+    return not (isinstance(spec, LinearSpec | ConvSpec) or has_quantised_entries)
+
+
+def _long_decode(case: ConformanceCase, processors: int) -> Iterator[Scenario]:
+    spec = case.spec
+    long = partial(Scenario, cached=not isinstance(spec, VisionSpec), long=True)
+    tokens = _LONG_CONTEXT * _tokens_per_key(spec)
+    yield long(f"over {_LONG_CONTEXT:,} keys", ((1, tokens), (1, 1025)))
+    if isinstance(spec, SparseSpec):
+        yield long("over many keys without indices", ((1, tokens),), indexed=False, layers=(0,))
+    if processors:
+        lens = tuple((1, 1 + 411 * i % 2000) for i in range(_sequences_to_fill(spec, processors)))
+        yield long(f"with {len(lens)} long sequences", lens, layers=(0,))
+
+
+def _long_prefill(case: ConformanceCase, processors: int) -> Iterator[Scenario]:
+    """A prompt takes much memory and time, so each kind of call gets one layer of it."""
+    spec = case.spec
+    long = partial(Scenario, cached=not isinstance(spec, VisionSpec), long=True)
+    # A few heads need several prompts to give a softmax kernel more programs than there are SMs.
+    count = 1 + processors * _TILE_ROWS // (_LONG_PROMPT * getattr(spec, "heads", _TILE_ROWS))
+    prompts = tuple((_LONG_PROMPT + i, _LONG_PROMPT + i) for i in range(count))
+    yield long(f"with a prompt of {_LONG_PROMPT:,} tokens", prompts, layers=(0,))
+    if _serves_uncached(spec):
+        yield long(f"with {_LONG_PROMPT:,} tokens and no cache", prompts, cached=False, layers=(1,))
+    if tokens := case.long_prompt:
+        yield long(f"with {tokens:,} tokens after a past", ((tokens, tokens + 9),), layers=(0,))
+    # Kernels split the keys of so few queries. On a B200 this is just enough for FlashInfer to choose cuDNN.
+    yield long("with a chunk of a long prompt", ((127, 2 * _LONG_PROMPT * _tokens_per_key(spec)),))
+    if processors and isinstance(spec, LinearSpec):  # Its programs follow the sequences, and not the tokens.
+        lens = tuple((300 + i, 300 + 2 * i) for i in range(_sequences_to_fill(spec, processors)))
+        yield long(f"with {len(lens)} prompts", lens, layers=(0,))
+
+
+def _tokens_per_key(spec: Spec) -> int:
+    return spec.ratio if isinstance(spec, IndexerSpec) else 1
+
+
+def _sequences_to_fill(spec: Spec, processors: int) -> int:
+    """Enough sequences for more programs than SMs, if each head of a sequence's cache has a program."""
+    heads: int = getattr(spec, "kv_heads", None) or getattr(spec, "value_heads", 1)
+    return processors // heads + 2
 
 
 def _key_limits(spec: Spec) -> dict[str, int]:
@@ -121,7 +176,7 @@ def _beyond_key_limits(spec: Spec, stage: str) -> Iterator[Scenario]:
     """For each key limit that the reference can afford, sequences that are a little longer than it."""
     for name, limit in _key_limits(spec).items():
         if limit * getattr(spec, "heads", 1) * spec._head_size() <= _MAX_ELEMENTS:
-            tokens = limit * (spec.ratio if isinstance(spec, IndexerSpec) else 1)
+            tokens = limit * _tokens_per_key(spec)
             end = tokens + max(tokens // 8, 40)
             lens: Lens = ((1, end),) if stage == "decode" else ((9, end),)
             if tokens <= 256:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from attnmux.backends.protocol import Backend, SpecT
 from attnmux.plan import Plan
 
 _QUERIES_AT_ONCE = 64  # Tiles exist only so that long prompts fit in memory.
@@ -12,6 +13,21 @@ _QUERIES_AT_ONCE = 64  # Tiles exist only so that long prompts fit in memory.
 
 def exact(x: torch.Tensor) -> torch.Tensor:
     return x.to(torch.float32 if x.device.type == "mps" else torch.float64)  # MPS has no float64.
+
+
+class Definition(Backend[SpecT]):
+    """A reference in which each row of the result stands alone, so that it can compute only some.
+
+    Attributes:
+        sample: A flag on the CPU for each row of a call, or None for all rows. The others stay unwritten.
+    """
+
+    sample: torch.Tensor | None = None
+
+    def rows_of(self, start: int, count: int) -> torch.Tensor:
+        """The rows to compute, of a sequence that has `count` from `start` on."""
+        rows = torch.arange(start, start + count, device="cpu")
+        return rows if self.sample is None else rows[self.sample[rows]]
 
 
 class Tile(NamedTuple):
@@ -27,10 +43,11 @@ class Tile(NamedTuple):
     distance: torch.Tensor
 
 
-def tiles(plan: Plan, device: torch.device) -> Iterator[Tile]:
+def tiles(plan: Plan, definition: Definition[SpecT]) -> Iterator[Tile]:
+    device = definition.device
     sequences = zip(plan.query_starts.tolist(), plan.query_lens.tolist(), plan.kv_lens.tolist())
     for sequence, (start, query_len, kv_len) in enumerate(sequences):
-        for rows in torch.arange(start, start + query_len, device="cpu").split(_QUERIES_AT_ONCE):
+        for rows in definition.rows_of(start, query_len).split(_QUERIES_AT_ONCE):
             keys = torch.arange(kv_len, device="cpu")
             visible = (keys >= plan.key_lo[rows, None]) & (keys < plan.key_hi[rows, None])
             # A key that none of these queries sees may have no page, or hold NaN.

@@ -2,15 +2,15 @@
 
 import torch
 
-from attnmux.backends.protocol import Backend, IndexerCall, SparseCall
-from attnmux.backends.reference.common import exact, softmax, tiles
+from attnmux.backends.protocol import IndexerCall, SparseCall
+from attnmux.backends.reference.common import Definition, exact, softmax, tiles
 from attnmux.plan import Plan, SparsePlan
 from attnmux.specs import IndexerSpec, SparseSpec
 
 
-class ReferenceIndexer(Backend[IndexerSpec]):
+class ReferenceIndexer(Definition[IndexerSpec]):
     def attend(self, prepared: Plan, call: IndexerCall) -> None:
-        for tile in tiles(prepared, self.device):
+        for tile in tiles(prepared, self):
             k, keys = exact(call.k.gather(tile.locations)), tile.keys.to(self.device)
             for row, visible in zip(tile.rows.tolist(), tile.visible):
                 scores = exact(call.weights[row]) @ torch.relu(exact(call.q[row]) @ k[visible].T)
@@ -20,11 +20,11 @@ class ReferenceIndexer(Backend[IndexerSpec]):
                 call.out[row, : len(best)] = keys[visible][best].sort().values
 
 
-class ReferenceSparse(Backend[SparseSpec]):
+class ReferenceSparse(Definition[SparseSpec]):
     def attend(self, prepared: SparsePlan, call: SparseCall) -> None:
         plan = prepared.either
         for sequence, (start, count) in enumerate(zip(plan.query_starts.tolist(), plan.query_lens.tolist())):
-            for row in range(start, start + count):
+            for row in self.rows_of(start, count).tolist():
                 kv = exact(torch.cat(_rows_seen(prepared, call, sequence, row)))
                 weights, lse = softmax(self.spec.scale * exact(call.q[row]) @ kv.T, call.sinks)
                 call.out[row] = weights @ kv[:, : self.spec.value_dim]

@@ -13,27 +13,31 @@ from numpy.typing import NDArray
 from attnmux.attention import Attention
 from attnmux.batch import Batch
 from attnmux.specs import Spec
-from attnmux.testing.comparing import TOLERANCE, compare
+from attnmux.testing.comparing import TOLERANCE, Mismatch, compare, compare_bits
 from attnmux.testing.scenarios import Scenario
 
 SpecT = TypeVar("SpecT", bound=Spec)
 Ints = NDArray[np.int64]
 FAR_OUTSIDE = (1 << 31) - 1
 """A page or slot that no cache has."""
+_SAMPLE_STEP = 31  # It is prime, so that the sample meets every place in a kernel's tiles.
 
 
 class Problem(abc.ABC, Generic[SpecT]):
     """One layer's random inputs for a scenario, with the check of a backend's results on them.
 
     The inputs do not depend on a layout or a page size. As in a model, the layers of a scenario share one
-    batch, and each has other inputs. An even layer's are contiguous, and it asks for the LSE. An odd layer's
-    have gaps in every axis, and it takes the other side of each option: no LSE, int64 metadata, no bias.
+    batch, and each has other inputs. An even layer's call is a model's usual one, so that a backend which
+    compiles is tested on the very kernels that will serve. An odd layer's inputs have gaps in every axis, and
+    it takes the other side of each option: the LSE, int64 metadata, no bias.
 
     `attn` and `cache` have the types of the spec's family, which is why their annotation is `Any` here.
 
     Attributes:
         tokens: The number of queries in the batch.
         positions: Each query's position in its sequence. It is negative where queries outnumber keys.
+        checked_rows: The rows of the result that are compared with the reference's. In a long scenario they
+            are a sample, which has each sequence's first and last.
     """
 
     def __init__(self, spec: SpecT, device: torch.device, scenario: Scenario, layer: int = 0) -> None:
@@ -44,6 +48,11 @@ class Problem(abc.ABC, Generic[SpecT]):
         self.past_lens = [keys - queries for queries, keys in scenario.lens]
         self.tokens = sum(self.query_lens)
         self.positions: Ints = np.concatenate(list(map(np.arange, self.past_lens, self.kv_lens)))
+        step = _SAMPLE_STEP if scenario.long else 1
+        bounds = itertools.pairwise([0, *itertools.accumulate(self.query_lens)])
+        self.checked_rows = [
+            row for start, end in bounds if start < end for row in (*range(start, end - 1, step), end - 1)
+        ]
         self.generator = torch.Generator().manual_seed(layer)
         self.make_inputs()
 
@@ -66,19 +75,43 @@ class Problem(abc.ABC, Generic[SpecT]):
         """Calls the attention on this problem's inputs."""
 
     @abc.abstractmethod
-    def check(self, attn: Attention[Any], reference: Attention[Any], batch: Batch) -> None:
-        """Raises Mismatch unless both give the same results. They must have one layout and page size."""
+    def out_shape(self) -> tuple[int, ...]: ...
+
+    @abc.abstractmethod
+    def check(self, attn: Attention[Any], reference: Attention[Any], batch: Batch) -> torch.Tensor:
+        """Gives the output of `attn`, or raises Mismatch unless both give the same results.
+
+        The two must have one layout and page size.
+        """
+
+    def check_second_run(
+        self,
+        first: torch.Tensor,
+        attn: Attention[Any],
+        reference: Attention[Any],
+        batch: Batch,
+        exactly: bool,
+    ) -> None:
+        """Raises Mismatch unless the same call gives the output `first` again. This is how a race shows."""
+        second = self.call(attn, batch, self.cache(reference), out=self.unwritten())
+        try:
+            if exactly:
+                compare_bits("the output", second, first)
+            else:
+                self.compare(second, first)
+        except Mismatch as mismatch:
+            raise Mismatch(f"two runs of one call differ: {mismatch}") from None
 
     def compare(self, result: torch.Tensor, expected: torch.Tensor) -> None:
         """Raises Mismatch unless a call's result is as good as the reference's."""
         compare("the output", result, expected, self.tolerance)
 
     def normal(self, *shape: int, scale: float = 1, dtype: torch.dtype | None = None) -> torch.Tensor:
-        return self.as_input(scale * torch.randn(shape, generator=self.generator), dtype)
+        return self.as_input(torch.randn(shape, generator=self.generator).mul_(scale), dtype)
 
-    def unwritten(self, *shape: int) -> torch.Tensor:
+    def unwritten(self) -> torch.Tensor:
         """A tensor for `out`. It holds NaN, so that a row which the backend leaves alone shows."""
-        return self.as_input(torch.full(shape, torch.nan))
+        return self.as_input(torch.full(self.out_shape(), torch.nan, dtype=self.dtype, device=self.device))
 
     def as_input(self, values: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
         """The values on the device, with this layer's strides, and by default in the spec's dtype."""

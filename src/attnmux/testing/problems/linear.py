@@ -1,6 +1,5 @@
 """Problems of the linear family: the gated delta rule and its convolution."""
 
-import abc
 import itertools
 from typing import Any
 
@@ -10,6 +9,8 @@ from attnmux.attention import Attention
 from attnmux.batch import Batch
 from attnmux.cache import StateCache
 from attnmux.specs import ConvSpec, LinearSpec
+from attnmux.testing.attentions import attention_on
+from attnmux.testing.chunked_reference import ChunkedReference
 from attnmux.testing.comparing import compare_stored
 from attnmux.testing.problems.base import Problem, SpecT
 
@@ -19,17 +20,15 @@ _MAX_SNAPSHOTS = 5
 class _StatefulProblem(Problem[SpecT]):
     """A problem whose cache holds one state for each sequence, in a slot."""
 
-    @abc.abstractmethod
-    def out_shape(self) -> tuple[int, ...]: ...
-
     def _slots(self) -> tuple[list[int], list[list[int]], int]:
         """Each sequence's slot, its snapshot slots, and the number of slots that the cache needs.
 
-        Slot 0 is left unused. In a test's host batch, the second and third sequences take snapshots if they
-        are short, and the fourth is padding.
+        Slot 0 must stay as it is, and sequences without keys name it. In a test's host batch, the second
+        and third sequences take snapshots if they are short, and the fourth is padding.
         """
-        count = len(self.query_lens)
-        slots, spare = list(range(count, 0, -1)), itertools.count(count + 1)
+        count = sum(length > 0 for length in self.kv_lens)
+        free, spare = itertools.count(count, -1), itertools.count(count + 1)
+        slots = [next(free) if length else 0 for length in self.kv_lens]
         snapshots: list[list[int]] = [[] for _ in slots]
         if not self.scenario.ordinary and not self.scenario.on_device:
             for i, length in enumerate(self.query_lens):
@@ -58,11 +57,12 @@ class _StatefulProblem(Problem[SpecT]):
                 state[slot] = torch.randn(state.shape[1:], generator=generator) / 2
         return StateCache(state)
 
-    def check(self, attn: Attention[Any], reference: Attention[Any], batch: Batch) -> None:
+    def check(self, attn: Attention[Any], reference: Attention[Any], batch: Batch) -> torch.Tensor:
         cache, wanted = self.cache(reference), self.cache(reference)
-        out = self.call(attn, batch, cache, out=self.unwritten(*self.out_shape()))
+        out: torch.Tensor = self.call(attn, batch, cache, out=self.unwritten())
         self.compare(out, self.call(reference, batch, wanted))
         compare_stored("the state's slots", cache.state, wanted.state, self.tolerance)
+        return out
 
 
 class LinearProblem(_StatefulProblem[LinearSpec]):
@@ -76,6 +76,15 @@ class LinearProblem(_StatefulProblem[LinearSpec]):
         # The heads range from those that remember a whole chunk to those that forget within a token.
         self.g = -g.abs() * torch.logspace(-2, 0, spec.value_heads, device=self.device)
         self.beta = beta.sigmoid()
+        if self.scenario.long:  # The first heads then remember thousands of tokens.
+            slow = torch.logspace(-1.5, 0, spec.value_heads, device=self.device)
+            self.g, self.beta = self.g * slow, self.beta * slow
+
+    def check(self, attn: Attention[Any], reference: Attention[Any], batch: Batch) -> torch.Tensor:
+        if self.scenario.long:
+            backends: dict[str, Any] = {"prefill": ChunkedReference(self.spec, self.device)}
+            reference = attention_on(backends, self.spec, self.device, attn.layout, attn.page_size)
+        return super().check(attn, reference, batch)
 
     def out_shape(self) -> tuple[int, ...]:
         return self.tokens, self.spec.value_heads, self.spec.value_dim

@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,7 +15,15 @@ from attnmux.errors import InputError
 from attnmux.specs import MLASpec, SparseSpec
 from attnmux.specs.softmax import GroupedSpec
 from attnmux.testing.attentions import reference_for
-from attnmux.testing.comparing import STORED_TOLERANCE, Mismatch, agrees, compare_lse, compare_stored
+from attnmux.testing.comparing import (
+    STORED_TOLERANCE,
+    Mismatch,
+    agrees,
+    check_finite,
+    compare,
+    compare_lse,
+    compare_stored,
+)
 from attnmux.testing.modifiers import MODIFIERS, modifiers_of
 from attnmux.testing.problems.base import Ints, Pages, Problem, SpecT
 
@@ -112,22 +119,35 @@ class PagedProblem(Problem[SpecT]):
             return
         pages, wanted = Pages(self.counts, reference.page_size), PagedProblem.cache(self, reference)
         wanted.write(*self.new_rows, pages.locations[self.is_new])
+        if all(map(torch.equal, self.stored(cache), self.stored(wanted))):
+            return
         found, expected = (x._gather(pages.everywhere.to(self.device)) for x in (cache, wanted))
         for pair in zip(found, expected) if len(self.rows) > 1 else [(found, expected)]:
             compare_stored("the cache after the write", *pair, STORED_TOLERANCE[self.spec.kv_dtype])
 
 
 class SoftmaxProblem(PagedProblem[SoftmaxSpecT]):
-    """A problem whose results are an output and an LSE. A subclass's `make_inputs` calls `make_queries`."""
+    """A problem whose results are an output and an LSE. A subclass's `make_inputs` calls `make_queries`.
+
+    Among thousands of keys a few take nearly all the weight, and a block that is lost elsewhere would drown
+    in the tolerance. So in a long scenario every other head has queries near zero, and weighs all keys
+    alike. Losing b of n keys then changes its output by sqrt(b / n), which is 6% for 32 of 8,200. These heads
+    are compared apart from the others, whose outputs are far larger.
+    """
 
     def make_queries(self, dim: int, spread: float = 2) -> None:
         """Sets `q` so that scores have this standard deviation. Even weights would hide a wrong mask."""
         scale = min(max(spread / (self.spec.scale * dim**0.5), 1e-3), 1e3)
         self.q = self.normal(self.tokens, self.spec.heads, dim, scale=scale)
+        if self.scenario.long:
+            self.q[:, int(self.is_strided) :: 2] /= 32
 
     def make_modifier_tensors(self) -> None:
-        per_head = partial(self.normal, self.spec.heads, dtype=torch.float32)
-        self._modifier_tensors = {x: MODIFIERS[x].tensors(per_head) for x in modifiers_of(self.spec)}
+        keys = 2 * max(self.kv_lens) if self.scenario.long else 10
+        self._modifier_tensors = {
+            name: MODIFIERS[name].tensors(self.normal(self.spec.heads, dtype=torch.float32), keys)
+            for name in modifiers_of(self.spec)
+        }
 
     def modifier_arguments(self, spec: SoftmaxSpecT) -> dict[str, torch.Tensor]:
         """The keyword arguments for the modifiers of `spec`, which may have fewer than this problem's."""
@@ -136,30 +156,46 @@ class SoftmaxProblem(PagedProblem[SoftmaxSpecT]):
     def out_shape(self) -> tuple[int, int, int]:
         return self.tokens, self.spec.heads, self.spec.value_dim
 
-    def check(self, attn: Attention[Any], reference: Attention[Any], batch: Batch) -> None:
-        cache, out = self.cache(reference), self.unwritten(*self.out_shape())
-        result = self.call(attn, batch, cache, out=out, return_lse=not self.is_strided)
+    def check(self, attn: Attention[Any], reference: Attention[Any], batch: Batch) -> torch.Tensor:
+        cache, out, rows = self.cache(reference), self.unwritten(), self.checked_rows
+        result = self.call(attn, batch, cache, out=out, return_lse=self.is_strided)
         self.check_writes(cache, reference)
+        check_finite("the output", out)
+        reference = self.sampled(reference) if self.scenario.long else reference
         # The reference reads what the backend stored, so that two ways of rounding are not compared.
         expected, lse = self.call(reference, batch, cache, write=False, return_lse=True)
         try:
-            self.compare(out, expected)
+            self._compare_rows(out[rows], expected[rows], rows)
         except Mismatch as mismatch:
             faults = () if self.scenario.on_device else self.known_faults(reference, batch)
             for words, faulty, faulty_batch in faults:
                 with contextlib.suppress(InputError):
-                    if agrees(out, self.call(faulty, faulty_batch, cache, write=False), self.tolerance):
+                    wrong = self.call(faulty, faulty_batch, cache, write=False)
+                    if all(agrees(out[rows, x], wrong[rows, x], self.tolerance) for x in self._head_sets()):
                         raise Mismatch(f"it {words}: {mismatch}") from None
             raise
-        if not self.is_strided:
-            compare_lse(result[1], lse, self.tolerance)
+        if self.is_strided:
+            compare_lse(result[1][rows], lse[rows], self.tolerance, rows)
+        return out
+
+    def compare(self, result: torch.Tensor, expected: torch.Tensor) -> None:
+        self._compare_rows(result, expected, None)
+
+    def _compare_rows(self, result: torch.Tensor, expected: torch.Tensor, rows: list[int] | None) -> None:
+        for heads in self._head_sets():
+            compare("the output", result[:, heads], expected[:, heads], self.tolerance, rows)
+
+    def _head_sets(self) -> list[slice]:
+        return [slice(0, None, 2), slice(1, None, 2)] if self.scenario.long else [slice(None)]
 
     def known_faults(self, reference: Attention[Any], batch: Batch) -> Iterator[Fault]:
         """Common faults of backends. If a wrong output matches one of them, the failure names it."""
         for name in modifiers_of(self.spec):
-            yield f"ignores the spec's {name}", self.changed(reference, name, MODIFIERS[name].off), batch
+            yield f"ignores the spec's {name}", self.sampled(reference, **{name: MODIFIERS[name].off}), batch
 
-    def changed(self, reference: Attention[Any], field: str, value: object) -> Any:
-        """The reference for a spec that differs from this problem's in one field."""
-        spec = replace(reference.spec, **{field: value})
-        return reference_for(spec, self.device, reference.layout, reference.page_size)
+    def sampled(self, reference: Attention[Any], **fields: object) -> Any:
+        """A reference that computes only the checked rows, for this problem's spec with these fields."""
+        sample = torch.zeros(self.tokens, dtype=torch.bool)
+        sample[self.checked_rows] = True
+        spec = replace(reference.spec, **fields)
+        return reference_for(spec, self.device, reference.layout, reference.page_size, sample)

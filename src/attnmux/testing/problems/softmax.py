@@ -60,7 +60,7 @@ class GroupedProblem(SoftmaxProblem[GroupedSpec]):
     def known_faults(self, reference: Attention[Any], batch: Batch) -> Iterator[Fault]:
         spec = self.spec
         yield from super().known_faults(reference, batch)
-        yield "ignores the spec's scale", self.changed(reference, "scale", None), batch
+        yield "ignores the spec's scale", self.sampled(reference, scale=None), batch
         top_left = np.concatenate([np.arange(length) for length in self.query_lens])
         ranges = visible_range(top_left, self.range_ends(), spec.causal, spec.window, spec.chunk)
         yield "aligns causality top-left, not with the last key", reference, with_key_ranges(batch, *ranges)

@@ -10,9 +10,11 @@ from attnmux.batch import Batch
 from attnmux.cache import LatentCache
 from attnmux.specs import IndexerSpec, SparseSpec
 from attnmux.testing.attentions import reference_for
-from attnmux.testing.comparing import Mismatch
+from attnmux.testing.comparing import Mismatch, check_finite
 from attnmux.testing.problems.base import Pages
 from attnmux.testing.problems.paged import PagedProblem, SoftmaxProblem
+
+_UNWRITTEN = -2
 
 
 class SparseProblem(SoftmaxProblem[SparseSpec]):
@@ -80,13 +82,19 @@ class IndexerProblem(PagedProblem[IndexerSpec]):
     def call(self, attn: Any, batch: Batch, cache: Any, **options: Any) -> Any:
         return attn(self.q, *self.given_rows(cache, write=True), self.weights, batch, cache, **options)
 
-    def check(self, attn: Attention[Any], reference: Attention[Any], batch: Batch) -> None:
-        cache = self.cache(reference)
-        out = self.as_input(torch.full((self.tokens, self.spec.topk), -2), torch.int32)
+    def out_shape(self) -> tuple[int, int]:
+        return self.tokens, self.spec.topk
+
+    def unwritten(self) -> torch.Tensor:
+        return self.as_input(torch.full(self.out_shape(), _UNWRITTEN), torch.int32)
+
+    def check(self, attn: Attention[Any], reference: Attention[Any], batch: Batch) -> torch.Tensor:
+        cache, out = self.cache(reference), self.unwritten()
         self.call(attn, batch, cache, out=out)
         self.check_writes(cache, reference)
         locations = Pages(self.counts, reference.page_size).locations.to(self.device)
         self._check_choice(out, self.rows[0] if cache is None else cache._gather(locations))
+        return out
 
     def compare(self, result: torch.Tensor, expected: torch.Tensor) -> None:
         if not torch.equal(result, expected):
@@ -98,9 +106,11 @@ class IndexerProblem(PagedProblem[IndexerSpec]):
     def _check_choice(self, chosen: torch.Tensor, stored_keys: torch.Tensor) -> None:
         """`stored_keys` are those of all sequences, as they come back from the cache."""
         chosen, keys = chosen.cpu().long(), stored_keys.cpu().double().split(self.counts)
-        q, weights, (lo, hi) = self.q.cpu().double(), self.weights.cpu().double(), self.key_ranges()
-        for row, sequence in enumerate(np.repeat(np.arange(len(keys)), self.query_lens)):
-            scores = weights[row] @ torch.relu(q[row] @ keys[sequence][lo[row] : hi[row]].T)
+        check_finite("the indices", torch.where(chosen == _UNWRITTEN, torch.nan, 0))
+        rows, (lo, hi) = self.checked_rows, self.key_ranges()
+        sequences = np.repeat(np.arange(len(keys)), self.query_lens)
+        for row, q, weights in zip(rows, *(x[rows].cpu().double() for x in (self.q, self.weights))):
+            scores = weights @ torch.relu(q @ keys[sequences[row]][lo[row] : hi[row]].T)
             self._check_row(row, chosen[row], scores, int(lo[row]))
 
     def _check_row(self, row: int, chosen: torch.Tensor, scores: torch.Tensor, first: int) -> None:
@@ -110,6 +120,8 @@ class IndexerProblem(PagedProblem[IndexerSpec]):
         in_range = bool(((picked >= 0) & (picked < len(scores))).all())
         if not in_range or (picked.diff() <= 0).any() or (chosen[count:] != -1).any():
             raise Mismatch(f"row {row} of the indices must hold {count} visible keys, ascending, and then -1")
-        slack = self.tolerance * scores.abs().max() if count else 0
-        if count and scores[picked].min() < scores.topk(count).values[-1] - slack:
+        if not count:
+            return
+        best_left_out = scores.index_fill(0, picked, -torch.inf).max()
+        if scores[picked].min() < best_left_out - self.tolerance * scores.abs().max():
             raise Mismatch(f"row {row} of the indices names a key that is not among the best {count}")
