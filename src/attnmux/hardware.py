@@ -37,10 +37,14 @@ def hardware_of(device: "torch.device") -> Hardware:
     found = module.get_device_properties(device)  # type: ignore[union-attr]
     facts = ("major", "minor", "gcnArchName", "multi_processor_count", "total_memory")
     features = ", ".join(f"{name} {getattr(found, name)}" for name in facts if hasattr(found, name))
-    drivers = [getattr(found, "driver_version", ""), *(_text(Path(file)) for file in _DRIVER_FILES)]
     # A driver that shows no version of its own is part of the operating system.
-    driver = next(filter(None, drivers), platform.release()).partition("\n")[0]
+    driver = getattr(found, "driver_version", "") or gpu_driver() or platform.release()
     return Hardware(found.name, features, driver)
+
+
+def gpu_driver() -> str:
+    """The version of NVIDIA's or AMD's driver, or "" if neither is loaded. This does without torch."""
+    return next(filter(None, (_text(Path(file)) for file in _DRIVER_FILES)), "").partition("\n")[0]
 
 
 @functools.cache

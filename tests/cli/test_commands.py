@@ -9,12 +9,13 @@ from pathlib import Path
 
 import faulty
 import pytest
+import torch
 
 import attnmux as am
 from attnmux import hardware, options
 from attnmux.backends import registry
 from attnmux.cli import reports
-from attnmux.diagnostics import check
+from attnmux.diagnostics import check, health
 from attnmux.selection import disk_cache
 from attnmux.selection.probe_runner import Outcome
 
@@ -71,6 +72,28 @@ def test_doctor_without_a_problem_but_with_a_useless_cache_folder(command):
     disk_cache.folder().write_text("")
     code, out, _ = command("doctor")
     assert code == 0 and "No problem found" in out and "cache folder cannot be written" in out
+
+
+@pytest.mark.parametrize(
+    ("cause", "mend"),
+    [
+        ("AcceleratorError: CUDA-capable device(s) is/are busy or unavailable", "holds the GPU exclusively"),
+        ("RuntimeError: Failed to find C compiler. Please specify via CC", "install gcc"),
+        ("CalledProcessError: Command '['/usr/bin/gcc', '/tmp/x/cuda_utils.c']' returned non-zero", "-dev "),
+    ],
+)
+def test_doctor_does_not_blame_a_backend_for_the_state_of_a_gpu_machine(command, monkeypatch, cause, mend):
+    keep_only("sdpa")
+    monkeypatch.setattr(health, "run_cases", lambda *_: [Outcome(f"failed in decode: it raised {cause}")])
+    assert mend in json.loads(command("doctor", "--json")[1])["problems"][0]["mend"]
+
+
+def test_doctor_tells_of_a_gpu_that_torch_does_not_find(command, monkeypatch):
+    keep_only()
+    monkeypatch.setattr(hardware, "gpu_driver", lambda: "NVRM version: 580")
+    monkeypatch.setattr(health, "local_devices", lambda: [torch.device("cpu")])
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert re.search(r"version: 580.* finds no GPU\n  unset CUDA_VISIBLE_DEVICES", command("doctor")[1])
 
 
 def test_doctor_knows_every_variable():

@@ -14,6 +14,7 @@ import transformers
 from PIL import ExifTags, Image
 from small_models import make
 
+from attnmux.cli import generate
 from attnmux.generation import images, prompts
 
 
@@ -57,6 +58,19 @@ def test_the_answer_is_greedy_templated_and_alone_on_stdout(run, folder):
     assert "prefill and decode: cpu" in err and "the answers are the same" in err
     for who in ("attnmux", "transformers"):
         assert re.search(rf"{who}: +prefill 11 tokens at [\d,]+ tokens/s, decode 7 at [\d,.]+ tokens/s", err)
+
+
+def test_a_comparison_times_no_call_that_is_the_first_of_its_shapes(run, folder, monkeypatch):
+    """A GPU compiles at such a call."""
+    calls, stock = [], generate.timed_generate
+
+    def noting(model, prompt, streamer=None, **options):
+        calls.append((model.config._attn_implementation, prompt.shape[1], options["max_new_tokens"]))
+        return stock(model, prompt, streamer, **options)
+
+    monkeypatch.setattr(generate, "timed_generate", noting)
+    assert run(folder, "--prompt", "[b]hi[/b]", "--max-new-tokens", 8, "--compare")[0] == 0
+    assert calls == [(name, 11, tokens) for name in ("attnmux", "sdpa") for tokens in (3, 8)]
 
 
 def test_options_reach_the_selection(run, folder):

@@ -122,6 +122,11 @@ class KeepsFirstQueries(Right):
         super().attend(prepared["plan"], dataclasses.replace(call, q=prepared.setdefault("q", call.q)))
 
 
+class KeepsQueriesOfEachForm(KeepsFirstQueries):
+    def attend(self, prepared, call):
+        super().attend(prepared.setdefault(call.q.stride(), dict(prepared)), call)
+
+
 class ClobbersOtherRows(Right):
     def attend(self, plan, call):
         call.out.zero_()

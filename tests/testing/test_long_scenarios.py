@@ -74,6 +74,11 @@ def test_a_second_run_is_compared_in_the_rows_outside_the_sample_too():
         problem.check_second_run(first, reference, reference, batch, exactly=False)
 
 
+def test_a_backend_that_reuses_an_earlier_layers_tensors_is_found():
+    with pytest.raises(Mismatch, match="in two layers of one form"):
+        CaseRunner("faulty:KeepsQueriesOfEachForm", CPU, probe_of("cpu", DENSE, "decode")).run()
+
+
 def problem_of(spec, *lens, **scenario):
     problem = problem_for(spec, CPU, Scenario("", lens, **{"long": True} | scenario))
     return problem, reference_for(spec, CPU, "NHD", 16)

@@ -54,6 +54,7 @@ class Dispatch:
         self.on_device = [self.chosen[phase] for phase in _phases_where(selection, "on_device", True)]
         self.without_key_ranges = _phases_where(selection, "key_ranges", False)
         self._fallbacks: dict[tuple[str, ...], ByPhase] = {}
+        self._refusals: dict[str, str] = {}
         self._write = "write_rows" if isinstance(selection._spec, LatentSpec) else "write"
         self.store: Store = getattr(self.chosen["decode"], self._write)
 
@@ -108,8 +109,14 @@ class Dispatch:
     def _fallback(self, feature: str, phases: list[str]) -> ByPhase:
         """The fallback is selected at the first batch that needs it, since most programs never have one."""
         key = (feature, *phases)
+        if feature in self._refusals:
+            raise SelectionError(self._refusals[feature])
         if key not in self._fallbacks:
-            selection, loaded = resolve_fallback(self._selection, self.device, feature)
+            try:
+                selection, loaded = resolve_fallback(self._selection, self.device, feature)
+            except SelectionError as error:  # Asking again might cost a probe in every call.
+                self._refusals[feature] = str(error)
+                raise
             names = {phase: getattr(selection, phase).backend for phase in phases}
             lacking = " and ".join(dict.fromkeys(repr(self.names[phase]) for phase in phases))
             uses = " and ".join(f"{name} for {phase}" for phase, name in names.items())

@@ -148,6 +148,11 @@ class Entry:
         """Whether it serves without a probe."""
         return self.target == TRUSTED.get(self.name)
 
+    @property
+    def is_generic(self) -> bool:
+        """Whether it is a built-in backend for any device, which is not made to be fast on a GPU."""
+        return self.trusted and self.limits.devices is None
+
     def priority_for(self, facts: Facts) -> int:
         return next((priority for when, priority in self.priorities if _holds(when, facts)), self.priority)
 

@@ -56,8 +56,15 @@ def generate(
         return timed_generate(model, prompt, streamer, max_new_tokens=max_new_tokens, **inputs, **options)
 
     def warm_up() -> None:
-        """Read the weights from disk and select the backends, neither of which should be timed."""
-        timed_generate(model, prompt[:, -2:], max_new_tokens=2, **options)
+        """Read the weights from disk, select the backends and compile, none of which should be timed.
+
+        A GPU's kernels are compiled, loaded and tuned for the shapes that they meet, so it takes the whole
+        prompt to warm them up. On a CPU that is worth its time only for a comparison.
+        """
+        if compare or device.type != "cpu":
+            timed_generate(model, prompt, max_new_tokens=min(max_new_tokens, 3), **inputs, **options)
+        else:
+            timed_generate(model, prompt[:, -2:], max_new_tokens=2, **options)
 
     seed = torch.seed()
     warm_up()
@@ -65,7 +72,7 @@ def generate(
     tell("\n".join(map(str, shown)) or "attnmux serves no layer of this model.")
     ours = answer(TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True))
     for selection in selections(model):
-        if selection not in shown:  # The warm-up does not reach a vision tower.
+        if selection not in shown:  # A short warm-up does not reach a vision tower.
             tell(str(selection))
     tell(f"attnmux:      {ours}")
     if compare:

@@ -117,6 +117,11 @@ def _advice(report: dict[str, Any]) -> Iterator[Finding]:
         if threads["torch"] > math.ceil(allowed):
             cause = f"torch runs {threads['torch']} threads, but this process may use {allowed:g} cores"
             yield {"cause": cause, "mend": f"export OMP_NUM_THREADS={max(int(allowed), 1)}"}
+    if [x["device"] for x in report["devices"]] == ["cpu"] and (driver := hardware.gpu_driver()):
+        cause = f"there is a GPU driver ({driver}), but torch {report['versions'].get('torch')} finds no GPU"
+        hidden = [name for name in ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES") if name in os.environ]
+        reinstall = f"{sys.executable} -m pip install --force-reinstall torch  # a build for this driver"
+        yield {"cause": cause, "mend": f"unset {' '.join(hidden)}" if hidden else reinstall}
     if failure := report["cache"]["failure"]:
         cause = f"the cache folder cannot be written ({failure}), so each process probes anew"
         yield {"cause": cause, "mend": 'export ATTNMUX_CACHE_DIR="$(mktemp -d)"'}

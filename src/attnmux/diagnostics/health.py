@@ -14,12 +14,15 @@ from attnmux.backends.gpu_registry import OFFLINE
 from attnmux.backends.limits import wrong_device
 from attnmux.backends.registry import Entry
 from attnmux.hardware import generation_of
-from attnmux.isolation.causes import is_shortage
+from attnmux.isolation.causes import is_shortage, is_unreachable
 from attnmux.options import VARIABLES, probe_timeout
 from attnmux.selection import plugins
 from attnmux.selection.loading import LOAD_FAILURE, is_not_installed, switched_off, unavailable
 from attnmux.selection.probe_runner import Outcome, run_cases
 from attnmux.testing.suite import samples_for
+
+# Triton builds a small module when it starts. These are in its errors if it lacks a compiler or Python.h.
+_NO_COMPILER = ("Failed to find C compiler", "Python.h", "cuda_utils", "hip_utils")
 
 
 def local_devices() -> list[torch.device]:
@@ -79,6 +82,13 @@ def _mend(entry: Entry, device: torch.device, cause: str, owner: metadata.Distri
         return f"{entry.install} && attnmux cache clear"
     if variable := next((name for name in VARIABLES if name in cause), None):
         return f"unset {variable}"
+    if is_unreachable(cause):
+        return (
+            "attnmux doctor  # once no other process holds the GPU exclusively; nvidia-smi shows which does"
+        )
+    if any(words in cause for words in _NO_COMPILER):
+        headers = f"python{sys.version_info.major}.{sys.version_info.minor}-dev"
+        return f"sudo apt-get install gcc {headers} && attnmux cache clear  # or your system's equivalent"
     if is_shortage(cause) or "SIGKILL" in cause:
         return "attnmux doctor  # once memory and disk space are free"
     if not cause.startswith(LOAD_FAILURE):

@@ -40,7 +40,8 @@ def enable(
 
     Backends are selected when a layer is first called, because only then are its shapes known. A layer or a
     call that attnmux cannot serve, such as one that needs gradients or attention weights, runs on
-    transformers' own attention, with one `FallbackWarning` for each reason.
+    transformers' own attention, with one `FallbackWarning` for each reason. So does a layer on a GPU that
+    would otherwise fall to the backend "sdpa" or "reference", unless `backend` names that.
 
     Args:
         model: A `transformers.PreTrainedModel`, or a module that contains one.
@@ -78,7 +79,9 @@ def enable(
 
     disable(model)
     for item in found:
-        layer = LayerState(state, item.name, choose_handler(item.module), compat.fallback_for(item.owner))
+        fallback, was_ours = compat.fallback_for(item.owner), _names_attnmux(item)
+        stock = compat.default_for(type(item.module)) if was_ours else fallback
+        layer = LayerState(state, item.name, choose_handler(item.module), fallback, stock)
         vars(item.module)[LAYER_ATTRIBUTE] = layer
         if item.reason is None:
             _patch_layer(item.module, layer)
@@ -225,7 +228,11 @@ def _layers(model: torch.nn.Module) -> list[LayerState]:
 
 
 def _is_enabled(item: AttentionModule) -> bool:
-    return layer_of(item.module) is not None or compat.implementation_of(item.owner.config) == NAME
+    return layer_of(item.module) is not None or _names_attnmux(item)
+
+
+def _names_attnmux(item: AttentionModule) -> bool:
+    return compat.implementation_of(item.owner.config) == NAME
 
 
 def _try_two_tokens(model: torch.nn.Module, found: list[AttentionModule]) -> None:

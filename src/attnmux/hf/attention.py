@@ -14,10 +14,10 @@ from attnmux.hf.batching.handler import serve_step
 from attnmux.hf.batching.step import Step, StepMask
 from attnmux.hf.cache.layers import install_hook, replace_layers
 from attnmux.hf.call import Call
-from attnmux.hf.compat import code_of, has_compressor, has_latent
+from attnmux.hf.compat import code_of, default_for, has_compressor, has_latent
 from attnmux.hf.fallback import run_fallback
 from attnmux.hf.families import compressed, dense, latent, sparse, vision_windows
-from attnmux.hf.state import LAYER_ATTRIBUTE, LayerState, ModelState, Unsupported, layer_of
+from attnmux.hf.state import LAYER_ATTRIBUTE, LayerState, ModelState, NoBackend, Unsupported, layer_of
 from attnmux.selection import Options
 
 _by_config: weakref.WeakValueDictionary[int, ModelState] = weakref.WeakValueDictionary()
@@ -62,8 +62,9 @@ def attend(
     try:
         return handler(call), None
     except Unsupported as reason:
-        layer.report_unsupported(str(reason), f"on transformers' {layer.fallback} attention")
-    return run_fallback(call)
+        implementation = layer.stock if isinstance(reason, NoBackend) else layer.fallback
+        layer.report_unsupported(str(reason), f"on transformers' {implementation} attention")
+    return run_fallback(call, implementation)
 
 
 def _first_call(module: torch.nn.Module) -> LayerState:
@@ -76,7 +77,9 @@ def _first_call(module: torch.nn.Module) -> LayerState:
         Options(layout="auto", page_size="auto")
     )
     name = type(module).__name__ + ("" if index is None else f" {index}")
-    layer = vars(module)[LAYER_ATTRIBUTE] = LayerState(model, name, choose_handler(module), "eager")
+    layer = vars(module)[LAYER_ATTRIBUTE] = LayerState(
+        model, name, choose_handler(module), "eager", default_for(type(module))
+    )
     if isinstance(module, torch.nn.Module):
         install_hook(model, module, replace_layers)
     return layer

@@ -15,7 +15,7 @@ from attnmux.hf.cache.layers import CacheUpdate
 from attnmux.hf.compat import code_of, weights_are_wanted
 from attnmux.hf.lazy import LazyTensor
 from attnmux.hf.masks import ARBITRARY_MASK, KeyRanges, LazyMask, without_mask
-from attnmux.hf.state import LayerState, Unsupported
+from attnmux.hf.state import LayerState, NoBackend, Unsupported
 from attnmux.lse import merge
 from attnmux.specs import Spec
 
@@ -147,7 +147,7 @@ class Call(NamedTuple):
                 return attend(batches[0], **sinks)  # type: ignore[no-any-return]
             first, lse = attend(batches[0], return_lse=True, **sinks)
         except SelectionError as error:
-            raise Unsupported(f"padding or an irregular mask ({error})") from None
+            raise NoBackend(f"padding or an irregular mask ({error})") from None
         out: torch.Tensor = first.float()
         # A sink counts once, so the other parts get one that has no weight.
         sinks = {name: torch.full_like(tensor, -torch.inf) for name, tensor in sinks.items()}

@@ -12,6 +12,7 @@ the code of a model's modules, to recognise each kind of layer by its structure 
 import functools
 import importlib
 import inspect
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
@@ -131,6 +132,15 @@ def fallback_for(model: PreTrainedModel) -> str:
     """
     is_eager = implementation_of(model.config) in ("eager", NAME)
     return "sdpa" if not is_eager and getattr(model, "_supports_sdpa", False) else "eager"
+
+
+@cache_by_class
+def default_for(kind: type) -> str:
+    """What transformers would choose for a module of this class, judging by the models in its file."""
+    members = vars(sys.modules[kind.__module__]).values() if kind.__module__ in sys.modules else ()
+    models = [x for x in members if isinstance(x, type) and issubclass(x, PreTrainedModel)]
+    own = [getattr(x, "_supports_sdpa", False) for x in models if x.__module__ == kind.__module__]
+    return "sdpa" if own and all(own) else "eager"
 
 
 def sdpa_attention() -> Function:

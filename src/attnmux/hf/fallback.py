@@ -9,13 +9,13 @@ from attnmux.hf.lazy import materialise
 from attnmux.hf.masks import LazyMask
 
 
-def run_fallback(call: Call) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """Raises `SelectionError` where no implementation would give the right result."""
-    layer, module, q, k, v, mask, _, positional, keywords = call
+def run_fallback(call: Call, wanted: str) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """`wanted` is "eager" or "sdpa". Raises `SelectionError` where neither would give the right result."""
+    _, module, q, k, v, mask, _, positional, keywords = call
     name, eager = type(module).__name__, code_of(type(module)).eager
     # sdpa has no softcap or sinks, and in some versions drops them without a word.
     needs_eager = [option for option in ("softcap", "s_aux", "sinks") if keywords.get(option) is not None]
-    if eager is not None and (layer.fallback == "eager" or needs_eager):
+    if eager is not None and (wanted == "eager" or needs_eager):
         implementation, function = "eager", eager
     elif needs_eager:
         raise SelectionError(f"{name} passes {needs_eager[0]} and has no eager attention to fall back on")

@@ -26,6 +26,10 @@ class Unsupported(Exception):
     """
 
 
+class NoBackend(Unsupported):
+    """The call is an ordinary one, but selection has no backend for it that is worth using."""
+
+
 class ModelState:
     """One model's options, the attentions that its layers share, and what `disable` has to undo.
 
@@ -38,8 +42,8 @@ class ModelState:
         self.kv_dtype = one_of("kv_dtype", kv_dtype, KV_DTYPES)
         self.hooks: list[RemovableHandle] = []
         self.switched: list[tuple[PreTrainedConfig, str | None]] = []
-        self._options = options._replace(strict=strict_mode(options.strict))
-        self._attentions: dict[tuple[object, ...], Attention[Any] | str] = {}
+        self._options = options._replace(strict=strict_mode(options.strict), needs_gpu_kernel=True)
+        self._attentions: dict[tuple[object, ...], Attention[Any] | Unsupported] = {}
         self._warned: set[str] = set()
         # No spec is known before the first call, but a misspelt option should not wait for that.
         check_options(self._options, self._warn_once)
@@ -55,25 +59,25 @@ class ModelState:
         key = (spec_type, device, *fields.items(), *overrides.items())
         if (attn := self._attentions.get(key)) is None:
             attn = self._attentions[key] = self._build(spec_type, device, fields, overrides)
-        if isinstance(attn, str):
-            raise Unsupported(attn)
+        if isinstance(attn, Unsupported):
+            raise type(attn)(*attn.args)  # The stored one must hold no traceback, and so no tensors.
         return attn
 
     def _build(
         self, spec_type: type[Spec], device: torch.device, fields: dict[str, Any], overrides: dict[str, Any]
-    ) -> Attention[Any] | str:
+    ) -> Attention[Any] | Unsupported:
         """The attention, or else the reason why there is none."""
         try:
             spec = spec_type(**fields)
         except InputError as error:
-            return f"a spec that attnmux refuses ({error})"
+            return Unsupported(f"a spec that attnmux refuses ({error})")
         options = self._options._replace(**overrides)
         try:
             return assemble(spec, device, *resolve(spec, local_platform(device), options, self._warn_once))
         except SelectionError as error:
             if options.strict:
                 raise
-            return str(error)
+            return NoBackend(str(error))
 
     def report_fallback(self, problem: str, remedy: str, topic: str | None = None) -> None:
         """Raise `SelectionError` if strict. Otherwise warn, once for each topic or else for each text."""
@@ -98,6 +102,7 @@ class LayerState:
     Attributes:
         handler: The `serve` function in `families/` that gets each `Call` of this module.
         fallback: The implementation that runs what attnmux cannot, "eager" or "sdpa".
+        stock: The one that runs where there is no backend, which is what would run without attnmux.
         notes: For `explain`, what did not run as asked and why. The dict is used as an ordered set.
         served_by: For `explain`, the attentions that have run here, and whether each has used pages.
         fast_decode: `DecodeStep.run` of the last call, if the next call may be able to repeat it.
@@ -107,6 +112,7 @@ class LayerState:
     name: str
     handler: Callable[..., torch.Tensor]
     fallback: str
+    stock: str
     notes: dict[str, None] = field(default_factory=dict)
     served_by: dict[Attention[Any], bool] = field(default_factory=dict)
     indexer_kv_dtype: str = "auto"

@@ -35,7 +35,7 @@ class ConformanceCase:
         thorough: Whether to add the slower batches, which the conformance suite runs and a probe does not.
         on_device: Whether the backend declares this feature.
         large_batch: A number of decoding sequences at which the backend takes another path, or 0.
-        long: Whether to add the batches of thousands of tokens, which a probe runs.
+        long: Whether to add the batches of thousands of tokens, which a probe runs. `thorough` implies it.
         long_prompt: The length of a prompt at which the backend takes another path, or 0.
         deterministic: Whether two runs of a call must give the same bits, and not only agree.
     """

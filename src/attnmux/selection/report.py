@@ -89,6 +89,7 @@ class Selection:
     _page_size_source: str
     _strict: bool = field(default=False, compare=False)
     _validate: bool | None = field(default=None, compare=False)
+    _needs_gpu_kernel: bool = field(default=False, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
         """The selection as plain data, ready for `json.dumps`.

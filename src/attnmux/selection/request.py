@@ -21,13 +21,19 @@ _NO_SCOPE = ""
 
 
 class Options(NamedTuple):
-    """The options of `build` and `select`, as the caller passed them."""
+    """The options of `build` and `select`, as the caller passed them.
+
+    Attributes:
+        needs_gpu_kernel: Whether it is a SelectionError that a generic backend, such as sdpa, would serve on
+            a GPU without being named. It is for a caller that has something faster to fall back on.
+    """
 
     backend: str | None = None
     layout: str | None = None
     page_size: int | str | None = None
     strict: bool | None = None
     validate: bool | None = None
+    needs_gpu_kernel: bool = False
 
 
 class Named(NamedTuple):
@@ -48,6 +54,7 @@ class Request(NamedTuple):
             code may rely on the shape of its cache.
         tunable_page_size: The same for the page size.
         feature: A feature that a batch needs, on top of those of the spec.
+        needs_gpu_kernel: As in `Options`.
     """
 
     named: dict[str, Named]
@@ -59,11 +66,12 @@ class Request(NamedTuple):
     tunable_layout: bool = False
     tunable_page_size: bool = False
     feature: str | None = None
+    needs_gpu_kernel: bool = False
 
 
 def read_request(family: str, options: Options) -> Request:
     """Raises InputError for an invalid option or variable."""
-    backend, layout, page_size, strict, validate = options
+    backend, layout, page_size, strict, validate, needs_gpu_kernel = options
     named = _names_by_phase(family, backend, "argument")
     if len(named) < len(PHASES):
         named = _names_by_phase(family, variable("ATTNMUX_BACKEND"), "ATTNMUX_BACKEND") | named
@@ -77,6 +85,7 @@ def read_request(family: str, options: Options) -> Request:
         validate=validate_mode(validate),
         tunable_layout=layout is not None and _is_auto(layout) and _is_auto(from_variable),
         tunable_page_size=page_size is not None and _is_auto(page_size),
+        needs_gpu_kernel=needs_gpu_kernel,
     )
 
 

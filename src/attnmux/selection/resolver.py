@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from attnmux.backends import registry
-from attnmux.backends.limits import PHASES, facts_of, unmet, wrong_device
+from attnmux.backends.limits import OTHER_DEVICE, PHASES, facts_of, unmet, wrong_device
 from attnmux.backends.registry import Entry
 from attnmux.errors import InputError, SelectionError, warn_caller, warn_fallback
 from attnmux.hardware import Platform, local_platform, named_platform
@@ -32,6 +32,7 @@ Resolved = tuple[Selection, "dict[str, Backend[Any]]"]
 _logger = logging.getLogger("attnmux")
 # Decode chooses first: it reads the whole cache for each token, so the layout matters most to it.
 _PHASE_ORDER = ("decode", "prefill")
+_OUTRANKED = "lower priority than "
 
 
 def select(
@@ -105,7 +106,8 @@ def resolve(
 def resolve_fallback(selection: Selection, device: "torch.device", feature: str) -> Resolved:
     """Chooses again, for batches that need a feature which a chosen backend lacks. The cache stays the same.
 
-    Raises SelectionError if no backend has the feature, or if one that lacks it was named under `strict`.
+    Raises SelectionError if no backend has the feature, if one that lacks it was named under `strict`, or as
+    `Options.needs_gpu_kernel` says.
     """
     for choice in (selection.prefill, selection.decode):
         entry = registry.find(choice.backend, selection._spec.family)
@@ -113,6 +115,7 @@ def resolve_fallback(selection: Selection, device: "torch.device", feature: str)
         if lacks_feature and selection._strict and choice.source not in ("priority", "tuning"):
             raise SelectionError(f"backend {choice.backend} does not support {feature}")
     request = Request({}, selection.layout, selection.page_size, selection._validate, feature=feature)
+    request = request._replace(needs_gpu_kernel=selection._needs_gpu_kernel)
     return _Resolver(selection._spec, local_platform(device), request).run(warn_fallback)
 
 
@@ -159,6 +162,8 @@ class _Resolver:
     def run(self, warn: Callable[[str], None]) -> Resolved:
         while not self._attempt():
             pass
+        if self.request.needs_gpu_kernel and self.platform.device_type == "cuda":
+            self._refuse_generic_backends()
         for message in self._fallback_warnings():
             warn(message)
         for name, reason in self.prober.unprobed.items():
@@ -169,7 +174,7 @@ class _Resolver:
         sources = self.layout_source, self.page_size_source
         options = self.request.strict, self.request.validate
         selection = Selection(prefill, decode, *cache, self.spec, self.platform.name, *sources, *options)
-        return selection, self.prober.loaded
+        return replace(selection, _needs_gpu_kernel=self.request.needs_gpu_kernel), self.prober.loaded
 
     def _attempt(self) -> bool:
         self._choose()
@@ -179,6 +184,23 @@ class _Resolver:
         if self.tuning is not None:
             self._follow_tuning(self.tuning)
         return self.prober.probe(self.setup) and self.prober.load(self.setup)
+
+    def _refuse_generic_backends(self) -> None:
+        """The error says in one line what stands in the way of each backend that is made for this GPU."""
+        for phase, chosen in self.setup.backends.items():
+            if not chosen.is_generic or phase in self.named:
+                continue
+            by_reason: dict[str, list[str]] = {}
+            for name, reasons in self._explain(phase).rejected.items():
+                if not reasons[0].startswith((OTHER_DEVICE, OTHER_FAMILY, _OUTRANKED)):
+                    entry = registry.find(name, self.spec.family)
+                    reason = (unavailable(entry) if entry else None) or ", ".join(reasons)
+                    by_reason.setdefault(reason, []).append(name)
+            causes = "; ".join(f"{', '.join(names)}: {reason}" for reason, names in by_reason.items())
+            hints = "".join(dict.fromkeys(self._probe_hint(name) for name, _ in self.prober.failures))
+            where = f"{phase} on {self.platform.name}"
+            message = f"{where} would fall to {chosen.name}, which is slow on a GPU ({causes}).{hints}"
+            raise SelectionError(message.removesuffix("."))
 
     def _by_priority(self, phase: str, **more_facts: str) -> list[Entry]:
         facts = {**facts_of(self.spec, self.platform.device_type, phase, self.platform.gpu), **more_facts}
@@ -270,7 +292,7 @@ class _Resolver:
         winner, named = setup.backends[phase], self.named.get(phase)
         best = self._tuned_seconds(phase, winner)
         source = named.source if named else "tuning" if best else "priority"
-        outranked = f"{source} names {winner.name}" if named else f"lower priority than {winner.name}"
+        outranked = f"{source} names {winner.name}" if named else _OUTRANKED + winner.name
         if best:  # The reasons that were noted before tuning may have been about another cache.
             rejected = {name: why for name, why in rejected.items() if not registry.named(name)}
             cache_layout = CacheLayout(

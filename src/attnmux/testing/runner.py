@@ -58,6 +58,7 @@ class CaseRunner:
         if scenario.for_fusing and not may_fuse:
             return
         self._last_scenario, batch = scenario, None
+        earlier: list[object] = []  # While these live, a later layer's tensors have other addresses.
         for layer in scenario.layers:
             problem = problem_for(spec, self._device, scenario, layer)
             where = scenario.name + (_ODD_LAYER if problem.is_strided else "")
@@ -67,6 +68,8 @@ class CaseRunner:
                     continue
                 batch = batch or problem.batch(attn.page_size)
                 out = problem.check(attn, reference, batch)
+                if layer + 2 in scenario.layers:
+                    earlier += [problem, out, problem.cache(reference)]
                 if scenario.long and layer == 0:
                     problem.check_second_run(out, attn, reference, batch, self._case.deterministic)
                 # To stay quick, a probe gives a fused call only contiguous inputs and short sequences.

@@ -66,7 +66,7 @@ def scenarios_for(case: ConformanceCase, processors: int = 0) -> Iterator[tuple[
         changes = " and ".join(f"{name} {value}" for name, value in shorter.items())
         for scenario in _beyond_key_limits(spec, case.stage):
             yield spec, replace(scenario, name=f"{scenario.name}, with {changes}")
-    if case.long and case.stage != MIXED:
+    if (case.long or case.thorough) and case.stage != MIXED:
         long = _long_decode if case.stage == "decode" else _long_prefill
         yield from ((case.spec, scenario) for scenario in long(case, processors))
 
@@ -111,6 +111,8 @@ def _scenarios(case: ConformanceCase) -> Iterator[Scenario]:
         yield Scenario("with a batch on the device", padded, cached=has_cache, on_device=True)
         if case.thorough and has_cache and serves_uncached:
             yield Scenario("with a batch on the device and no cache", padded, cached=False, on_device=True)
+    if case.long or case.thorough:  # A backend may reuse what it worked out for a layer of the same form.
+        yield Scenario("in two layers of one form", lens[1:3], cached=has_cache, layers=(0, 2))
     if case.thorough:
         longer = ((1, 2100), (1, 5), (1, 1025)) if case.stage == "decode" else ((300, 300), (130, 1100))
         yield Scenario("with every row of longer sequences", longer, cached=has_cache)

@@ -44,18 +44,15 @@ def cases_for(entry: Entry, device_type: str, gpu: str | None = None) -> list[Co
                 thorough = is_main and cache == default
                 for stage in stages_for(phases):
                     case = ConformanceCase.for_backend(entry, spec, *cache, stage)
-                    cases.append(replace(case, thorough=True) if thorough else _quick(case))
+                    large_batch = case.large_batch if thorough else 0
+                    cases.append(replace(case, thorough=thorough, long=False, large_batch=large_batch))
     return cases
 
 
 def samples_for(entry: Entry, device_type: str, gpu: str | None = None) -> list[ConformanceCase]:
     """One quick case for each class of spec: on the smallest heads, and of both phases where it can be."""
     cases = sorted(cases_for(entry, device_type, gpu), key=lambda x: (x.spec._head_size(), x.stage != MIXED))
-    return list({type(case.spec): _quick(case) for case in reversed(cases)}.values())
-
-
-def _quick(case: ConformanceCase) -> ConformanceCase:
-    return replace(case, thorough=False, long=False, large_batch=0)
+    return list({type(case.spec): replace(case, thorough=False) for case in reversed(cases)}.values())
 
 
 def title_of(case: ConformanceCase) -> str:
