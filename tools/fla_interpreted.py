@@ -10,7 +10,6 @@ import os
 import sys
 from dataclasses import replace
 from pathlib import Path
-from unittest import mock
 
 import torch
 import vendor_sources
@@ -19,7 +18,7 @@ from attnmux.backends import registry
 from attnmux.testing.runner import CaseRunner
 from attnmux.testing.suite import cases_for, title_of
 
-NEEDED = {"fla": vendor_sources.SOURCES["fla"], "einops": "einops==0.8.2"}
+NEEDED = vendor_sources.FLA, "einops==0.8.2"
 
 
 class LoopIndex(int):
@@ -34,8 +33,7 @@ class LoopIndex(int):
 def main(folder: str) -> None:
     sources = Path(folder).resolve()
     sources.mkdir(parents=True, exist_ok=True)
-    with mock.patch.dict(vendor_sources.SOURCES, NEEDED):
-        sys.path[:0] = [str(vendor_sources.download(module, sources, {})) for module in NEEDED]
+    sys.path[:0] = [str(vendor_sources.download(source, sources, {})) for source in NEEDED]
     os.environ |= {"TRITON_INTERPRET": "1", "FLA_CACHE_RESULTS": "0"}
     from triton.runtime.autotuner import Autotuner
 

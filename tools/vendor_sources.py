@@ -13,32 +13,40 @@ import subprocess
 import sys
 import tempfile
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+Source = str | tuple[str, str, str]
+"""A wheel's requirement, or a repository with a commit and a folder in it."""
+
 FLASH_ATTENTION = "https://github.com/Dao-AILab/flash-attention"
-# Each module comes from a wheel, or from a repository, at a commit and in a folder of it.
-SOURCES = {
+FLA = "fla-core==0.6.2"
+MSLK = "https://github.com/meta-pytorch/MSLK", "a4182284fbc4c5205d9427b923a0e999c48b03a7", "."  # 1.3.0-rc1
+# Each release is a module with its source, and then any source whose functions it passes off as its own.
+RELEASES: list[tuple[str, *tuple[Source, ...]]] = [
     # This is release 2.8.3.post1. It has no wheel, and pip runs a source package in order to fetch it.
-    "flash_attn": (FLASH_ATTENTION, "a8aa52b1ab3e9ca574c8a33b3f35afc017ffa2e2", "."),
-    "flash_attn_interface": (FLASH_ATTENTION, "0251105a2fb19d2957484b7f023cd8c115286ced", "hopper"),
-    "flash_attn.cute": "flash-attn-4==4.0.0b36",
-    "flashinfer": "flashinfer-python==0.7.2.post1",
-    "flash_mla": ("https://github.com/deepseek-ai/FlashMLA", "9241ae3ef9bac614dd25e45e507e089f888280e0", "."),
-    "fla": "fla-core==0.6.2",
-    "flash_qla": "flash-qla==0.1.3",
-    "xformers": "xformers==0.0.35",
-}
+    ("flash_attn", (FLASH_ATTENTION, "a8aa52b1ab3e9ca574c8a33b3f35afc017ffa2e2", ".")),
+    ("flash_attn_interface", (FLASH_ATTENTION, "0251105a2fb19d2957484b7f023cd8c115286ced", "hopper")),
+    ("flash_attn.cute", "flash-attn-4==4.0.0b43"),
+    ("flashinfer", "flashinfer-python==0.7.8"),
+    (
+        "flash_mla",
+        ("https://github.com/deepseek-ai/FlashMLA", "9241ae3ef9bac614dd25e45e507e089f888280e0", "."),
+    ),
+    ("fla", FLA),
+    ("flash_qla", "flash-qla==0.1.3"),
+    ("xformers", "xformers==0.0.35"),  # `attnmux doctor` advises this one.
+    ("xformers", "xformers==0.0.36", MSLK),
+]
 # These functions hand their keywords on to another, whose signature is the one that counts.
 _DECODER = "flashinfer.BatchDecodeWithPagedKVCacheWrapper"
 FORWARDED = {f"{_DECODER}.plan": f"{_DECODER}._plan_impl"}
 
 
-def download(module: str, folder: Path, clones: Mapping[str, str]) -> Path:
-    """Fetches a module's source if need be, and gives the folder that it would be imported from."""
-    source = SOURCES[module]
-    target = folder / (source if isinstance(source, str) else f"{module}-{source[1]}")
+def download(source: Source, folder: Path, clones: Mapping[str, str]) -> Path:
+    """Fetches a source if need be, and gives the folder that it would be imported from."""
+    target = folder / (source if isinstance(source, str) else f"{Path(source[0]).name}-{source[1]}")
     if not target.exists():
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             unpack = _unpack_wheel if isinstance(source, str) else _unpack_commit
@@ -72,9 +80,11 @@ def _python_files(archive: Path, folder: Path) -> Path:
     return folder
 
 
-def _file_of(root: Path, parts: list[str]) -> Path | None:
-    path = root.joinpath(*parts)
-    return next((x for x in (path / "__init__.py", path.with_suffix(".py")) if x.is_file()), None)
+def _file_of(roots: Sequence[Path], parts: list[str]) -> Path | None:
+    paths = (root.joinpath(*parts) for root in roots)
+    return next(
+        (x for path in paths for x in (path / "__init__.py", path.with_suffix(".py")) if x.is_file()), None
+    )
 
 
 def _statements(body: list[ast.stmt]) -> Iterator[ast.stmt]:
@@ -86,12 +96,12 @@ def _statements(body: list[ast.stmt]) -> Iterator[ast.stmt]:
             yield node
 
 
-def definition(root: Path, parts: list[str]) -> ast.stmt | None:
+def definition(roots: Sequence[Path], parts: list[str]) -> ast.stmt | None:
     """Finds the definition of a dotted name, following the imports by which a package offers it."""
-    count = next((n for n in range(len(parts) - 1, 0, -1) if _file_of(root, parts[:n])), None)
+    count = next((n for n in range(len(parts) - 1, 0, -1) if _file_of(roots, parts[:n])), None)
     if count is None:
         return None
-    file, (name, *members) = _file_of(root, parts[:count]), parts[count:]
+    file, (name, *members) = _file_of(roots, parts[:count]), parts[count:]
     package = parts[:count] if file.name == "__init__.py" else parts[: count - 1]
     for node in _statements(ast.parse(file.read_bytes()).body):
         if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name == name:
@@ -104,7 +114,7 @@ def definition(root: Path, parts: list[str]) -> ast.stmt | None:
             if (alias.asname or alias.name) in (name, "*"):
                 base = package[: len(package) + 1 - node.level] if node.level else []
                 origin = [*base, *filter(None, (node.module or "").split("."))]
-                if found := definition(root, [*origin, name if alias.name == "*" else alias.name, *members]):
+                if found := definition(roots, [*origin, name if alias.name == "*" else alias.name, *members]):
                     return found
     return None
 
@@ -124,10 +134,10 @@ def signature_of(function: ast.FunctionDef) -> inspect.Signature:
 
 
 def faults_of(
-    root: Path, name: str, positional: int, keywords: list[str], defaults: dict[str, str]
+    roots: Sequence[Path], name: str, positional: int, keywords: list[str], defaults: dict[str, str]
 ) -> list[str]:
     """Checks one recorded call, and the defaults that its mock has, against the real signature."""
-    found = [definition(root, x.split(".")) for x in (name, FORWARDED.get(name, name))]
+    found = [definition(roots, x.split(".")) for x in (name, FORWARDED.get(name, name))]
     if not all(found):
         return ["there is no such function"]
     signature = signature_of(found[-1])
@@ -161,17 +171,17 @@ def recorded_calls(folder: Path) -> list[list[Any]]:
 def main(path: str, *pairs: str) -> None:
     folder, clones = Path(path).resolve(), dict(pair.split("=", 1) for pair in pairs)
     folder.mkdir(parents=True, exist_ok=True)
-    roots = {module: download(module, folder, clones) for module in SOURCES}
+    releases = [(module, [download(x, folder, clones) for x in sources]) for module, *sources in RELEASES]
     calls, faults = recorded_calls(folder), []
-    for module, root in roots.items():
+    for module, roots in releases:
         its_calls = [
             call
             for call in calls
-            if max((x for x in SOURCES if call[0].startswith(f"{x}.")), key=len) == module
+            if max((x for x, _ in releases if call[0].startswith(f"{x}.")), key=len) == module
         ]
-        faults += [f"{call[0]}: {fault}" for call in its_calls for fault in faults_of(root, *call)]
+        faults += [f"{roots[0].name}: {call[0]}: {x}" for call in its_calls for x in faults_of(roots, *call)]
         faults += [] if its_calls else [f"{module}: no test calls it"]
-        print(f"{root.name}: {len(its_calls)} forms of call")
+        print(f"{roots[0].name}: {len(its_calls)} forms of call")
     sys.exit("\n".join(dict.fromkeys(faults)) or None)
 
 
