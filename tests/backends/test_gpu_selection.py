@@ -69,6 +69,11 @@ def test_limits_and_priorities_differ_by_gpu_phase_and_cache():
     assert selection.decode.rejected["trtllm"] == ("needs gpu sm100 or sm103, not sm80",)
 
 
+def test_fa4_leaves_decode_to_triton_only_where_it_cannot_split_keys(monkeypatch):
+    monkeypatch.setattr(registry, "_entries", {name: registry.named(name) for name in ("fa4", "triton")})
+    assert chosen("h100") == ("fa4", "triton") and chosen("b200") == ("fa4", "fa4")
+
+
 def test_a_registered_backend_states_such_limits_too():
     requires = [{"gpu": ["sm90", "gfx942"]}, {"when": {"phase": ["decode"]}, "group": range(1, 9, 2)}]
     am.register("mine", "a:B", families=["dense"], priority=1000, limits=am.Limits(requires=requires))

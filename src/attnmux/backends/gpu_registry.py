@@ -37,7 +37,8 @@ _LIBRARIES = {  # Each has the command that installs it, and the modules that sh
     "flashmla": ("pip install --no-build-isolation .  # in a clone of FlashMLA", "flash_mla"),
     "fla": ("pip install fla-core", "fla.ops"),
     "flashqla": ("pip install flash-qla", "flash_qla"),
-    "xformers": ("pip install xformers", "xformers"),
+    # Later releases take their kernels from mslk, for which pip finds only an empty package by default.
+    "xformers": ("pip install xformers==0.0.35", "xformers"),
 }
 
 
@@ -138,7 +139,9 @@ GPU_ENTRIES = (
         "fa4",
         ["dense", "vision"],
         440,
-        (_DECODE, 390),  # On Hopper it cannot split a long context.
+        # On Hopper it cannot split a long context, so a small batch would leave most of the GPU idle.
+        ({**_DECODE, "gpu": _HOPPER, "family": ["dense"]}, 290),
+        (_DECODE, 390),
         features=_FLASH,
         preferred_layout="NHD",
         preferred_page_size=128,

@@ -4,9 +4,11 @@ import dataclasses
 import os
 import pickle
 import pkgutil
+import subprocess
 
 import pytest
 import torch
+import vendor_sources
 
 import attnmux as am
 from attnmux.backends import mla, registry
@@ -194,3 +196,43 @@ def test_triton_writes_the_cache_which_can_still_be_pickled(mock_gpu, monkeypatc
     check(attn, (1, 3))
     cache = attn.new_cache(1)
     assert pickle.loads(pickle.dumps(cache)).nbytes == cache.nbytes
+
+
+@pytest.mark.parametrize(("name", "spec", "page_size"), [("fa3", PLAIN, 16), ("flashmla", MLA, 64)])
+@pytest.mark.parametrize("failing", ["__init__", "launch"])
+def test_torch_writes_the_cache_if_triton_cannot_build(mock_gpu, monkeypatch, name, spec, page_size, failing):
+    def fail(*_, **__):
+        tries.append(None)
+        raise subprocess.CalledProcessError(1, ["gcc", "cuda_utils.c"])
+
+    tries = []
+    monkeypatch.setattr(
+        pkgutil.resolve_name("attnmux.backends.vendors.writing"), "triton_runs_on", lambda _: True
+    )
+    monkeypatch.setattr(pkgutil.resolve_name("attnmux.backends.triton.base:TritonBackend"), failing, fail)
+    attn = built(name, dataclasses.replace(spec, dtype="float16"), page_size)
+    with pytest.warns(
+        am.FallbackWarning, match="Triton cannot write the cache, so torch does.*gcc"
+    ) as warned:
+        check(attn, (1, 3))
+        check(attn, (1, 70), (1, 1))
+    assert len(tries) == len(warned) == 1
+
+
+def test_xformers_without_mslk_says_what_to_install(mock_gpu, monkeypatch):
+    """From 0.0.36 on, its package `fmha` is then empty."""
+    monkeypatch.delattr(pkgutil.resolve_name("xformers.ops.fmha"), "memory_efficient_attention_forward")
+    advised = registry.find("xformers", "vision").install.split()[-1]
+    with pytest.raises(ImportError, match=f"mslk.* or {advised}$"):
+        built("xformers", VISION)
+    assert ("xformers", advised) in vendor_sources.RELEASES
+
+
+def test_flashmla_cuts_a_batch_that_its_scheduler_cannot_hold(mock_gpu, monkeypatch):
+    adapter, library = map(pkgutil.resolve_name, ["attnmux.backends.vendors.flashmla", "flash_mla"])
+    assert adapter._SEQUENCES_AT_ONCE <= library.MAX_SEQUENCES
+    monkeypatch.setattr(adapter, "_SEQUENCES_AT_ONCE", 2)
+    monkeypatch.setattr(library, "MAX_SEQUENCES", 2)
+    attn, lens = built("flashmla", MLA, 64), [(1, 3), (1, 70), (1, 1), (1, 9), (1, 64)]
+    check(attn, *lens)
+    check(attn, *lens, (1, 0), on_device=True)

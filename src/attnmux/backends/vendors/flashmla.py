@@ -31,6 +31,7 @@ from attnmux.specs.softmax import GroupedSpec
 
 _HEADS_STEP, _KEYS_STEP = 64, 128  # The sparse kernels take heads and keys only in such multiples.
 _QUERIES_AT_ONCE = 2048  # The kernel for fp8 rows keeps a float32 output for each query.
+_SEQUENCES_AT_ONCE = 8192  # The dense kernel's scheduler has 20 bytes of shared memory for each sequence.
 _Parts = list[tuple[torch.Tensor, torch.Tensor]]
 """For each set of keys under one softmax, the stored rows and each query's locations in them."""
 
@@ -38,25 +39,29 @@ _Parts = list[tuple[torch.Tensor, torch.Tensor]]
 class FlashMLADecode(Adapter):
     def __init__(self, spec: GroupedSpec, device: torch.device) -> None:
         super().__init__(spec, device)
-        self._schedules = weakref.WeakKeyDictionary[Sequences, Any]()
+        self._schedules = weakref.WeakKeyDictionary[Sequences, dict[int, Any]]()
 
     def page_size_without_cache(self, sequences: Sequences) -> int:
         return 64
 
     def run(self, sequences: Sequences, inputs: Inputs) -> Result:
         # The first call fills in the schedule for its lengths, so it is kept only if they cannot change.
-        schedule, _ = flash_mla.get_mla_metadata()
-        if not sequences.on_device:
-            schedule = self._schedules.setdefault(sequences, schedule)
-        out, lse = flash_mla.flash_mla_with_kvcache(
-            q=inputs.q[:, None],
-            k_cache=inputs.k,
-            block_table=inputs.table,
-            cache_seqlens=sequences.meta.kv_lens,
-            head_dim_v=LATENT_DIM,
-            tile_scheduler_metadata=schedule,
-            softmax_scale=self.spec.scale,
-        )
+        schedules = {} if sequences.on_device else self._schedules.setdefault(sequences, {})
+        assert inputs.table is not None
+        given, results = (inputs.q, inputs.table, sequences.meta.kv_lens), []
+        for start in range(0, sequences.count, _SEQUENCES_AT_ONCE):
+            q, table, kv_lens = (x[start : start + _SEQUENCES_AT_ONCE] for x in given)
+            result = flash_mla.flash_mla_with_kvcache(
+                q=q[:, None],
+                k_cache=inputs.k,
+                block_table=table,
+                cache_seqlens=kv_lens,
+                head_dim_v=LATENT_DIM,
+                tile_scheduler_metadata=schedules.setdefault(start, flash_mla.get_mla_metadata()[0]),
+                softmax_scale=self.spec.scale,
+            )
+            results.append(result)
+        out, lse = results[0] if len(results) == 1 else map(torch.cat, zip(*results))
         return out[:, 0], lse[..., 0]
 
 

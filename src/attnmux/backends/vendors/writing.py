@@ -1,9 +1,9 @@
 """Cache writes for the adapters. No library stores all our formats, and torch takes many launches for it."""
 
-import functools
 import importlib.util
 import os
 import shutil
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ import torch
 from attnmux.backends import triton
 from attnmux.backends.protocol import Backend, SpecT, store_rows_skipping, store_skipping
 from attnmux.cache import LatentCache, PagedCache
+from attnmux.errors import describe, warn_fallback
 
 
 def triton_runs_on(device: torch.device) -> bool:
@@ -28,18 +29,36 @@ class CacheWriter(Backend[SpecT]):
 
     def __init__(self, spec: SpecT, device: torch.device) -> None:
         super().__init__(spec, device)
-        self._has_triton = triton_runs_on(device)
+        self._may_use_triton = triton_runs_on(device)
+        self._triton: Backend[Any] | None = None  # It is set once its kernel has run.
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A cache refers to the backend that writes it, and may be copied or pickled."""
         return type(self), (self.spec, self.device)
 
-    @functools.cached_property
-    def _triton(self) -> Backend[Any]:
-        return triton.load(self.spec, self.device)
-
     def write(self, cache: PagedCache, k: torch.Tensor, v: torch.Tensor, locations: torch.Tensor) -> None:
-        (self._triton.write if self._has_triton else store_skipping)(cache, k, v, locations)
+        if self._triton is not None:
+            self._triton.write(cache, k, v, locations)
+        elif not self._try_triton(lambda backend: backend.write(cache, k, v, locations), locations):
+            store_skipping(cache, k, v, locations)
 
     def write_rows(self, cache: LatentCache, kv: torch.Tensor, locations: torch.Tensor) -> None:
-        (self._triton.write_rows if self._has_triton else store_rows_skipping)(cache, kv, locations)
+        if self._triton is not None:
+            self._triton.write_rows(cache, kv, locations)
+        elif not self._try_triton(lambda backend: backend.write_rows(cache, kv, locations), locations):
+            store_rows_skipping(cache, kv, locations)
+
+    def _try_triton(self, write: Callable[[Backend[Any]], None], locations: torch.Tensor) -> bool:
+        """Whether Triton did this write. Only trying shows whether it can build, as without Python.h."""
+        if not self._may_use_triton or not len(locations):  # A write of nothing would prove nothing.
+            return False
+        try:
+            write(backend := triton.load(self.spec, self.device))
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            self._may_use_triton = False
+            warn_fallback(f"Triton cannot write the cache, so torch does, more slowly: {describe(error)}")
+            return False
+        self._triton = backend
+        return True

@@ -12,6 +12,12 @@ from attnmux.plan import Plan
 from attnmux.specs import VisionSpec
 from attnmux.specs.softmax import GroupedSpec
 
+if not hasattr(fmha, "memory_efficient_attention_forward"):
+    raise ImportError(
+        "from 0.0.36 on, xformers has attention only with the package mslk from PyTorch's own index. "
+        "Install that, or xformers==0.0.35"
+    )
+
 
 class XFormers(Adapter):
     def __init__(self, spec: GroupedSpec, device: torch.device) -> None:

@@ -1,7 +1,19 @@
 """A mock of FlashAttention 3."""
 
 import torch
-from mock_support import HALF, attend, check_vectors, integers, packed, paged, recorded, runs, runs_on
+from mock_support import (
+    HALF,
+    attend,
+    check_vectors,
+    from_kernel,
+    integers,
+    packed,
+    paged,
+    recorded,
+    runs,
+    runs_on,
+    would_split,
+)
 
 
 def _forward(q, qv, k, v, keys, offsets, max_query_len, max_kv_len, scale, causal, window, chunk, softcap):
@@ -67,4 +79,7 @@ def flash_attn_with_kvcache(
     max_kv_len = page_table.shape[1] * k_cache.shape[1]
     options = max_seqlen_q, max_kv_len, softmax_scale, causal, window_size, attention_chunk, softcap
     out, lse = _forward(q, qv, k_cache, v_cache, keys, cu_seqlens_q, *options)
+    tiles = -(-max_seqlen_q * q.shape[1] // (k_cache.shape[2] * 128))
+    is_split = would_split(len(keys) * k_cache.shape[2] * tiles, cache_seqlens.max() / 128, 4)
+    out = from_kernel("fa3 split keys", out, is_split)
     return (out, lse, torch.empty(0), torch.empty(0)) if return_softmax_lse else out

@@ -3,7 +3,21 @@
 import types
 
 import torch
-from mock_support import FP8, HALF, attend, check_vectors, integers, one_each, paged, recorded, runs_on
+from mock_support import (
+    FP8,
+    HALF,
+    PROCESSORS,
+    attend,
+    check_vectors,
+    from_kernel,
+    integers,
+    one_each,
+    paged,
+    recorded,
+    runs_on,
+)
+
+MAX_SEQUENCES = (227 * 1024 // 4 - 1) // 5  # Its scheduler keeps five numbers for each in shared memory.
 
 
 @recorded
@@ -51,7 +65,7 @@ def flash_mla_with_kvcache(
     extra_k_cache=None,
     extra_indices_in_kvcache=None,
 ):
-    assert q.shape[1] == 1 and head_dim_v == 512
+    assert q.shape[1] == 1 and head_dim_v == 512 and len(q) <= MAX_SEQUENCES
     schedule, dim = tile_scheduler_metadata, q.shape[-1]
     wanted = q.shape, integers(cache_seqlens, len(q)) if indices is None else indices.shape
     schedule.made_for = schedule.made_for or wanted
@@ -61,6 +75,11 @@ def flash_mla_with_kvcache(
         check_vectors(q, k_cache)
         keys = paged(k_cache, k_cache[..., :512], integers(block_table), cache_seqlens.tolist())
         out, lse = attend(q[:, 0], one_each(q), keys, softmax_scale or dim**-0.5)
+        # Each processor gets an equal share of the pages, in which a sequence counts as five more.
+        pages = [-(-count // 64) for count in cache_seqlens.tolist()]
+        out = from_kernel(
+            "flashmla split keys", out, max(pages) > -(-(sum(pages) + 5 * len(q)) // PROCESSORS)
+        )
     else:
         assert is_fp8_kvcache
         rows = _fp8_rows(k_cache, indices, dim)

@@ -1,12 +1,25 @@
 """A mock of FlashAttention 2."""
 
 import torch
-from mock_support import HALF, attend, check_vectors, integers, one_each, packed, paged, recorded, runs
+from mock_support import (
+    HALF,
+    attend,
+    check_vectors,
+    from_kernel,
+    integers,
+    one_each,
+    packed,
+    paged,
+    recorded,
+    runs,
+    would_split,
+)
 
 
 def _forward(q, k, v, queries, keys, max_kv_len, scale, causal, window, softcap, slopes, max_query_len=None):
     assert q.dtype in HALF and q.dtype == k.dtype == v.dtype and k.shape == v.shape and q.shape[-1] <= 256
     assert k.dim() == 3 or k.shape[1] % 256 == 0, "pages must be multiples of 256"
+    assert len(queries) <= 65535, "the sequences are on the second axis of its grid"
     check_vectors(q, k, v)
     left, right = (None if not 0 <= reach < max_kv_len else reach for reach in window)
     right = 0 if causal else right
@@ -72,4 +85,7 @@ def flash_attn_with_kvcache(
     options = softmax_scale, causal, window_size, softcap, alibi_slopes
     max_kv_len = block_table.shape[1] * k_cache.shape[1]
     out, lse = _forward(q[:, 0], k_cache, v_cache, one_each(q), keys, max_kv_len, *options)
+    block = 256 if q.shape[-1] <= 64 else 128 if q.shape[-1] <= 128 else 64
+    is_split = would_split(len(q) * k_cache.shape[2] / 2, max_kv_len / block, 1)  # Two share a processor.
+    out = from_kernel("fa2 split keys", out, is_split)
     return (out[:, None], lse[..., None]) if return_softmax_lse else out[:, None]

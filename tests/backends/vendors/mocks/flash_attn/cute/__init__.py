@@ -1,7 +1,19 @@
 """A mock of FlashAttention 4."""
 
 import torch
-from mock_support import HALF, attend, integers, packed, paged, recorded, runs, runs_on, with_sinks
+from mock_support import (
+    HALF,
+    attend,
+    from_kernel,
+    integers,
+    packed,
+    paged,
+    recorded,
+    runs,
+    runs_on,
+    with_sinks,
+    would_split,
+)
 
 
 @recorded
@@ -42,6 +54,8 @@ def flash_attn_varlen_func(
         q, keys = torch.cat([q, qv], -1), [(torch.cat([k, v], -1), v) for k, v in keys]
     options = softmax_scale or q.shape[-1] ** -0.5, left, 0 if causal else right, 0, softcap
     out, lse = attend(q, runs(cu_seqlens_q, len(q)), keys, *options, max_query_len=max_seqlen_q)
+    is_split = num_splits == 0 and would_split(2 * len(keys) * k.shape[-2], max_seqlen_k / 128, 4)
+    out = from_kernel("fa4 split keys", out, is_split)
     if learnable_sink is not None:
         out, lse = with_sinks(out, lse, learnable_sink)
     return out, None if not return_lse else lse.T if qv is None else lse
