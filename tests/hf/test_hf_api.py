@@ -3,7 +3,9 @@
 import copy
 
 import pytest
+import tokenizers
 import torch
+import transformers
 from small_models import assert_same, generate, logits, make, prompts
 
 import attnmux as am
@@ -98,10 +100,38 @@ def test_explain_has_a_line_for_each_layer():
     hf.enable(model, backend="decode=sdpa")
     generate(model, prompts())
     lines = hf.explain(model).splitlines()
-    assert lines[:2] == [
+    assert lines[0] == "2 of 2 layers served"
+    assert lines[1:3] == [
         f"model.layers.{i}.self_attn  dense on cpu/sdpa [{i + 1}], paged cache" for i in range(2)
     ]
     assert "[1] dense 4/2 heads of 16, float32, window 6, sinks on cpu" in lines
+
+
+def test_the_summary_counts_what_has_run():
+    def summary():
+        return hf.explain(model).splitlines()[0]
+
+    model = make("llama").train()
+    assert summary() == "0 of 2 layers served"
+    hf.enable(model)
+    assert summary() == "0 of 2 layers served, 2 not called yet"
+    model.eval()
+    assert summary() == "2 of 2 layers served"
+    with pytest.warns(am.FallbackWarning):
+        model(**prompts(), output_attentions=True)
+    assert summary() == "2 of 2 layers served, 2 of them in part"
+
+
+def test_a_pipeline_stands_for_its_model():
+    words = tokenizers.Tokenizer(tokenizers.models.BPE({c: i for i, c in enumerate("abcdef")}, []))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words)
+    pipeline = transformers.pipeline("feature-extraction", make("llama").model, tokenizer=tokenizer)
+    expected = pipeline("faded", return_tensors=True)
+    hf.enable(pipeline, strict=True)
+    assert_same(pipeline("faded", return_tensors=True), expected)
+    assert hf.explain(pipeline).startswith("2 of 2 layers served\n")
+    hf.disable(pipeline)
+    assert pipeline.model.config._attn_implementation == "eager"
 
 
 def test_bad_options_show_at_once_and_change_nothing():

@@ -10,7 +10,7 @@ import transformers
 
 import attnmux as am
 from attnmux import hf
-from attnmux.hf.api import selections
+from attnmux.hf.explanation import selections
 
 # Large weights make attention sharp; near-uniform attention would hide a wrong mask.
 COMMON = {
@@ -224,7 +224,7 @@ def assert_same(actual, expected):
 
 def served(model):
     """For each attention layer, what `explain` says has run in it, such as {"mla"}."""
-    lines = hf.explain(model).partition("\n\n")[0].splitlines()
+    lines = hf.explain(model).partition("\n\n")[0].splitlines()[1:]
     return [set(re.findall(r"(\w+) on [\w/]+ \[", line)) for line in lines]
 
 

@@ -12,7 +12,7 @@ import transformers
 
 from attnmux import hf
 from attnmux.cli.generate import generate
-from attnmux.hf.api import selections
+from attnmux.hf.explanation import selections
 from attnmux.testing.comparing import Mismatch
 
 _CHARACTERS = string.ascii_lowercase + " ."

@@ -12,7 +12,7 @@ from attnmux.errors import InputError
 from attnmux.generation.loading import load
 from attnmux.generation.timing import TimedAnswer, timed_generate
 from attnmux.hardware import local_platform
-from attnmux.hf.api import selections
+from attnmux.hf.explanation import selections
 from attnmux.options import fold, one_of
 from attnmux.specs import KV_DTYPES, parse_dtype
 

@@ -15,8 +15,9 @@ except ModuleNotFoundError as error:
         "attnmux.hf needs transformers: install attnmux with its 'hf' extra", name="transformers"
     ) from None
 
-from attnmux.hf.api import disable, enable, explain
+from attnmux.hf.api import disable, enable
 from attnmux.hf.attention import attend
+from attnmux.hf.explanation import explain
 from attnmux.hf.masks import make_mask
 from attnmux.hf.state import NAME
 

@@ -1,6 +1,5 @@
-"""The public functions: `enable`, `disable` and `explain`."""
+"""Switching a model to attnmux and back: `enable` and `disable`."""
 
-import contextlib
 import copy
 from collections.abc import Iterator
 from typing import Any
@@ -8,23 +7,19 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from attnmux.errors import AttnmuxError
 from attnmux.hf import compat
 from attnmux.hf.attention import choose_handler
 from attnmux.hf.batching.manager import drop_managers, with_our_manager
 from attnmux.hf.cache.layers import install_hook, replace_layers, replace_own_layer
-from attnmux.hf.discovery import AttentionModule, attention_modules, check_model
+from attnmux.hf.discovery import AnyModel, attention_modules, layers_of, module_of
 from attnmux.hf.families import indexer, latent, linear, vision_windows
 from attnmux.hf.patching import can_patch, patch, unpatch
-from attnmux.hf.state import LAYER_ATTRIBUTE, NAME, LayerState, ModelState, Unsupported, layer_of
-from attnmux.selection import Options, Selection
-from attnmux.specs import ConvSpec, IndexerSpec
-
-_PART_NAMES = {ConvSpec: "convolution", IndexerSpec: "indexer"}
+from attnmux.hf.state import LAYER_ATTRIBUTE, NAME, LayerState, ModelState, Unsupported
+from attnmux.selection import Options
 
 
 def enable(
-    model: torch.nn.Module,
+    model: AnyModel,
     *,
     backend: str | None = None,
     layout: str | None = "auto",
@@ -44,7 +39,7 @@ def enable(
     would otherwise fall to the backend "sdpa" or "reference", unless `backend` names that.
 
     Args:
-        model: A `transformers.PreTrainedModel`, or a module that contains one.
+        model: A `transformers.PreTrainedModel`, a module that contains one, or a pipeline.
         backend: The backends to use, as in `attnmux.build`: a name such as "sdpa", or names for some phases
             or families, such as "decode=cpu,vision=sdpa". With None, `ATTNMUX_BACKEND` or else attnmux
             chooses.
@@ -68,6 +63,7 @@ def enable(
         >>> attnmux.hf.enable(model, kv_dtype="int8")
         >>> tokens = model.generate(torch.tensor([[1, 2, 3]]), max_new_tokens=4)
     """
+    model = module_of(model)
     found = attention_modules(model)
     state = ModelState(Options(backend, layout, page_size, strict, validate), kv_dtype)
     if not found:
@@ -79,7 +75,7 @@ def enable(
 
     disable(model)
     for item in found:
-        fallback, was_ours = compat.fallback_for(item.owner), _names_attnmux(item)
+        fallback, was_ours = compat.fallback_for(item.owner), item.names_attnmux
         stock = compat.default_for(type(item.module)) if was_ours else fallback
         layer = LayerState(state, item.name, choose_handler(item.module), fallback, stock)
         vars(item.module)[LAYER_ATTRIBUTE] = layer
@@ -154,13 +150,13 @@ def _init_continuous_batching(model: PreTrainedModel, *args: Any, **kwargs: Any)
             method = with_our_manager(method)
         except Unsupported as reason:
             problem = f"attnmux cannot serve continuous batching: {reason}"
-            _layers(model)[0].model.report_fallback(problem, "It runs on transformers' own attention")
+            layers_of(model)[0].model.report_fallback(problem, "It runs on transformers' own attention")
             model = copy.deepcopy(model, {id(x): x for x in (*model.parameters(), *model.buffers())})
             disable(model)
     return method(model, *args, **kwargs)
 
 
-def disable(model: torch.nn.Module) -> None:
+def disable(model: AnyModel) -> None:
     """Undo `enable`, so that the model runs on the attention that it used before.
 
     Caches that the model has filled stay usable. If another implementation has been chosen since `enable`,
@@ -168,12 +164,12 @@ def disable(model: torch.nn.Module) -> None:
     model that is not enabled.
 
     Args:
-        model: The model that was passed to `enable`.
+        model: The model or pipeline that was passed to `enable`.
 
     Raises:
         InputError: `model` is not a transformers model, or a continuous batching manager is running on it.
     """
-    check_model(model)
+    model = module_of(model)
     drop_managers(model)
     for module in model.modules():
         unpatch(module)
@@ -184,84 +180,3 @@ def disable(model: torch.nn.Module) -> None:
                 config, earlier = layer.model.switched.pop()
                 if compat.implementation_of(config) == NAME:
                     compat.set_implementation(config, earlier)
-
-
-def explain(model: torch.nn.Module) -> str:
-    """Describe what has served each attention layer of a model, or why attnmux has not.
-
-    A layer's backends are known only once it has been called. So an enabled text model that has not run yet
-    is first run on two tokens, unless it is in training mode.
-
-    Args:
-        model: A transformers model, whether or not it is enabled.
-
-    Returns:
-        Text with a line for each layer: its family, its backends (as prefill/decode if they differ), the
-        number of its selection, and whether its cache is paged. What fell back follows "transformers:",
-        with the reason. Then comes each numbered selection, which says why its backends were chosen.
-
-    Raises:
-        InputError: `model` is not a transformers model.
-
-    Example:
-        >>> attnmux.hf.enable(model)
-        >>> print(attnmux.hf.explain(model).splitlines()[0])
-        model.layers.0.self_attn   dense on cpu [1], paged cache
-    """
-    found = attention_modules(model)
-    if not selections(model):
-        _try_two_tokens(model, found)
-    numbered = selections(model)
-    width = max((len(item.name) for item in found), default=0)
-    lines = [f"{item.name:{width}}  {_describe(item, numbered)}" for item in found]
-    blocks = [f"\n[{number}] {selection}" for number, selection in enumerate(numbered, 1)]
-    return "\n".join([*(lines or ["no attention layers"]), *blocks])
-
-
-def selections(model: torch.nn.Module) -> list[Selection]:
-    """The distinct selections that have served the model, in the order of its layers."""
-    return list(dict.fromkeys(attn.selection for layer in _layers(model) for attn in layer.served_by))
-
-
-def _layers(model: torch.nn.Module) -> list[LayerState]:
-    return [layer for item in attention_modules(model) if (layer := layer_of(item.module)) is not None]
-
-
-def _is_enabled(item: AttentionModule) -> bool:
-    return layer_of(item.module) is not None or _names_attnmux(item)
-
-
-def _names_attnmux(item: AttentionModule) -> bool:
-    return compat.implementation_of(item.owner.config) == NAME
-
-
-def _try_two_tokens(model: torch.nn.Module, found: list[AttentionModule]) -> None:
-    """Errors are ignored: `explain` then says "not called yet", or gives the reason of a strict refusal."""
-    reads_text = getattr(model, "main_input_name", None) == "input_ids"
-    if model.training or not reads_text or not any(_is_enabled(item) and not item.reason for item in found):
-        return
-    tokens = torch.ones(1, 2, dtype=torch.long, device=found[0].owner.device)
-    decoder = {"decoder_input_ids": tokens} if found[0].owner.config.is_encoder_decoder else {}
-    with (
-        torch.no_grad(),
-        contextlib.suppress(AttnmuxError, AttributeError, TypeError, ValueError, RuntimeError),
-    ):
-        model(input_ids=tokens, attention_mask=tokens, **decoder)
-
-
-def _describe(item: AttentionModule, numbered: list[Selection]) -> str:
-    if not _is_enabled(item):
-        return "transformers: attnmux is not enabled"
-    parts = []
-    if (layer := layer_of(item.module)) is not None:
-        for attn, paged in layer.served_by.items():
-            selection = attn.selection
-            backends = "/".join(dict.fromkeys([selection.prefill.backend, selection.decode.backend]))
-            name = _PART_NAMES.get(type(attn.spec), attn.spec.family)
-            kind = "paged" if attn.spec.kv_dtype == "auto" else f"paged {attn.spec.kv_dtype}"
-            cache = f", {kind} cache" if paged else ""
-            parts.append(f"{name} on {backends} [{numbered.index(selection) + 1}]{cache}")
-        parts += layer.notes
-    elif item.reason is not None or not item.calls_interface:
-        parts.append(f"transformers: {item.reason or 'only `enable` reaches such a layer'}")
-    return "; ".join(parts) or "not called yet"

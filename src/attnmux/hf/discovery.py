@@ -1,15 +1,18 @@
 """Finding a model's attention modules, and the reason why attnmux cannot serve any of them."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
+import transformers
 from transformers import PreTrainedModel
 
 from attnmux.errors import InputError
 from attnmux.hf import compat
 from attnmux.hf.patching import can_patch
-from attnmux.hf.state import Unsupported
+from attnmux.hf.state import NAME, LayerState, Unsupported, layer_of
+
+AnyModel: TypeAlias = "torch.nn.Module | transformers.Pipeline"
 
 
 class AttentionModule(NamedTuple):
@@ -27,11 +30,24 @@ class AttentionModule(NamedTuple):
     calls_interface: bool
     reason: str | None
 
+    @property
+    def names_attnmux(self) -> bool:
+        return compat.implementation_of(self.owner.config) == NAME
 
-def check_model(model: object) -> None:
-    modules = model.modules() if isinstance(model, torch.nn.Module) else ()
-    if not any(isinstance(module, PreTrainedModel) for module in modules):
-        raise InputError(f"expected a transformers model; got {type(model).__name__}")
+
+def module_of(model: AnyModel) -> torch.nn.Module:
+    """The module itself, or a pipeline's. Raises `InputError` unless it holds a transformers model."""
+    # Naming `Pipeline` imports every pipeline, which a plain model should not wait for.
+    is_pipeline = not isinstance(model, torch.nn.Module) and isinstance(model, transformers.Pipeline)
+    module = model.model if is_pipeline else model
+    if isinstance(module, torch.nn.Module) and any(isinstance(x, PreTrainedModel) for x in module.modules()):
+        return module
+    raise InputError(f"expected a transformers model or pipeline; got {type(module).__name__}")
+
+
+def layers_of(model: torch.nn.Module) -> list[LayerState]:
+    """The state of each attention module that has one, in order."""
+    return [layer for item in attention_modules(model) if (layer := layer_of(item.module)) is not None]
 
 
 def attention_modules(model: torch.nn.Module) -> list[AttentionModule]:
@@ -40,7 +56,6 @@ def attention_modules(model: torch.nn.Module) -> list[AttentionModule]:
     Modules that call the interface and share a config can only be switched together. So if one of them
     cannot be served, the others get its reason.
     """
-    check_model(model)
     found = list(_walk(model, "", None))
     shared = {id(item.owner.config): item.reason for item in found if item.reason and item.calls_interface}
     return [

@@ -1,0 +1,103 @@
+"""`explain`, which says what has served each layer of a model."""
+
+import contextlib
+
+import torch
+
+from attnmux.errors import AttnmuxError
+from attnmux.hf.discovery import AnyModel, AttentionModule, attention_modules, layers_of, module_of
+from attnmux.hf.state import layer_of
+from attnmux.selection import Selection
+from attnmux.specs import ConvSpec, IndexerSpec
+
+_PART_NAMES = {ConvSpec: "convolution", IndexerSpec: "indexer"}
+_NOT_CALLED = "not called yet"
+
+
+def explain(model: AnyModel) -> str:
+    """Describe what has served each attention layer of a model, or why attnmux has not.
+
+    A layer's backends are known only once it has been called. So an enabled text model that has not run yet
+    is first run on two tokens, unless it is in training mode.
+
+    Args:
+        model: A transformers model or a pipeline, whether or not it is enabled.
+
+    Returns:
+        Text whose first line counts the layers that attnmux has served. A line for each layer follows: its
+        family, its backends (as prefill/decode if they differ), the number of its selection, and whether its
+        cache is paged. What fell back follows "transformers:", with the reason. Then comes each numbered
+        selection, which says why its backends were chosen.
+
+    Raises:
+        InputError: `model` is not a transformers model.
+
+    Example:
+        >>> attnmux.hf.enable(model)
+        >>> print(attnmux.hf.explain(model).splitlines()[0])
+        30 of 30 layers served
+    """
+    model = module_of(model)
+    found = attention_modules(model)
+    if not selections(model):
+        _try_two_tokens(model, found)
+    numbered = selections(model)
+    width = max((len(item.name) for item in found), default=0)
+    lines = [f"{item.name:{width}}  {_describe(item, numbered)}" for item in found]
+    blocks = [f"\n[{number}] {selection}" for number, selection in enumerate(numbered, 1)]
+    return "\n".join([summary(model), *lines, *blocks])
+
+
+def summary(model: torch.nn.Module) -> str:
+    """How many layers attnmux has served. One that has also fallen back is served only in part."""
+    found, numbered = attention_modules(model), selections(model)
+    if not found:
+        return "no attention layers"
+    served = [layer for layer in layers_of(model) if layer.served_by]
+    remarks = {
+        "of them in part": sum(any(x.startswith("transformers:") for x in layer.notes) for layer in served),
+        _NOT_CALLED: sum(_describe(item, numbered) == _NOT_CALLED for item in found),
+    }
+    counts = [f"{count} {remark}" for remark, count in remarks.items() if count]
+    return ", ".join([f"{len(served)} of {len(found)} layers served", *counts])
+
+
+def selections(model: torch.nn.Module) -> list[Selection]:
+    """The distinct selections that have served the model, in the order of its layers."""
+    return list(dict.fromkeys(attn.selection for layer in layers_of(model) for attn in layer.served_by))
+
+
+def _is_enabled(item: AttentionModule) -> bool:
+    return layer_of(item.module) is not None or item.names_attnmux
+
+
+def _try_two_tokens(model: torch.nn.Module, found: list[AttentionModule]) -> None:
+    """Errors are ignored: `explain` then says "not called yet", or gives the reason of a strict refusal."""
+    reads_text = getattr(model, "main_input_name", None) == "input_ids"
+    if model.training or not reads_text or not any(_is_enabled(item) and not item.reason for item in found):
+        return
+    tokens = torch.ones(1, 2, dtype=torch.long, device=found[0].owner.device)
+    decoder = {"decoder_input_ids": tokens} if found[0].owner.config.is_encoder_decoder else {}
+    with (
+        torch.no_grad(),
+        contextlib.suppress(AttnmuxError, AttributeError, TypeError, ValueError, RuntimeError),
+    ):
+        model(input_ids=tokens, attention_mask=tokens, **decoder)
+
+
+def _describe(item: AttentionModule, numbered: list[Selection]) -> str:
+    if not _is_enabled(item):
+        return "transformers: attnmux is not enabled"
+    parts = []
+    if (layer := layer_of(item.module)) is not None:
+        for attn, paged in layer.served_by.items():
+            selection = attn.selection
+            backends = "/".join(dict.fromkeys([selection.prefill.backend, selection.decode.backend]))
+            name = _PART_NAMES.get(type(attn.spec), attn.spec.family)
+            kind = "paged" if attn.spec.kv_dtype == "auto" else f"paged {attn.spec.kv_dtype}"
+            cache = f", {kind} cache" if paged else ""
+            parts.append(f"{name} on {backends} [{numbered.index(selection) + 1}]{cache}")
+        parts += layer.notes
+    elif item.reason is not None or not item.calls_interface:
+        parts.append(f"transformers: {item.reason or 'only `enable` reaches such a layer'}")
+    return "; ".join(parts) or _NOT_CALLED
