@@ -122,6 +122,8 @@ def test_mla_expands_a_long_context_in_pieces(mock_gpu, monkeypatch, name):
     attn = built(name, dataclasses.replace(MLA, heads=2))
     check(attn, (70, 70), (65, 96), (2, 40))
     check(attn, (45, 33), cached=False)
+    monkeypatch.setattr(mla, "_is_cpu", lambda _: False)  # Prompts then share a call, for 16 heads at a time.
+    check(built(name, dataclasses.replace(MLA, heads=32)), (9, 9), (1, 5), (12, 13))
 
 
 @pytest.mark.parametrize("name", ["fa2", "fa3", "fa4"])
