@@ -3,7 +3,7 @@
 import math
 
 import torch
-from mock_support import HALF, one_each, packed, recorded, runs
+from mock_support import HALF, from_kernel, one_each, packed, recorded, runs
 
 from flashinfer._common import Wrapper, lengths
 
@@ -153,4 +153,5 @@ def merge_states(v, s):
     assert v.dtype in HALF and v.is_contiguous() and s.is_contiguous() and s.shape == v.shape[:3]
     assert splits >= tokens or heads * dim // 8 <= 1024, "a block has at most 1,024 threads"
     lse = torch.logsumexp(s * math.log(2), 1, keepdim=True) / math.log(2)
-    return ((s - lse).exp2()[..., None] * v).sum(1).to(v.dtype), lse[:, 0]
+    out = ((s - lse).exp2()[..., None] * v).sum(1).to(v.dtype)
+    return from_kernel("flashinfer merge_states", out), lse[:, 0]
