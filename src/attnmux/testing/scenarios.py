@@ -134,6 +134,9 @@ def _long_decode(case: ConformanceCase, processors: int) -> Iterator[Scenario]:
     yield long(f"over {_LONG_CONTEXT:,} keys", ((1, tokens), (1, 1025)))
     if isinstance(spec, SparseSpec):
         yield long("over many keys without indices", ((1, tokens),), indexed=False, layers=(0,))
+    if case.on_device and isinstance(spec, DenseSpec):  # For a graph, keys may be split in another way.
+        padded = ((1, 1100), (1, 0), (1, 37), (1, 0))
+        yield long("with a long batch on the device", padded, on_device=True, long=False, layers=(0,))
     if processors:
         lens = tuple((1, 1 + 411 * i % 2000) for i in range(_sequences_to_fill(spec, processors)))
         yield long(f"with {len(lens)} long sequences", lens, layers=(0,))
