@@ -210,3 +210,10 @@ def test_no_cases_are_an_error_and_not_a_skipped_test():
         testing.cases("right")
     with pytest.raises(am.InputError, match="'rigth' is unknown.*'right'"):
         testing.cases("rigth")
+
+
+def test_a_gpu_is_tested_most_in_bfloat16():
+    cases = cases_for(registry.find("triton", "dense"), "cuda", "sm90")
+    telling = [case for case in cases if case.thorough or case.spec.kv_dtype != "auto"]
+    assert {case.spec.dtype for case in telling} == {"bfloat16"}
+    assert {case.spec.dtype for case in cases} == {"bfloat16", "float16", "float32"}

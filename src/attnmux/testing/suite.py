@@ -36,7 +36,7 @@ def cases_for(entry: Entry, device_type: str, gpu: str | None = None) -> list[Co
     for shape in dict.fromkeys(spec for family in entry.families for spec in _specs(family, limits)):
         # DeepSeek V4's heads of 512 have a quantised format of their own, so that spec counts as a first too.
         is_first = type(shape) not in covered or getattr(shape, "head_dim", 0) == 512
-        for index, spec in enumerate(dict.fromkeys(_with_types(shape, limits, every_type=is_first))):
+        for index, spec in enumerate(dict.fromkeys(_with_types(shape, limits, device_type, is_first))):
             phases = [phase for phase in PHASES if not unmet(limits, spec, device_type, phase, gpu)]
             covered |= {type(spec)} if phases else set()
             is_main, (default, *others) = is_first and index == 0, _cache_layouts(entry, spec)
@@ -105,12 +105,18 @@ def _with_features(plain: DenseSpec, limits: Limits) -> Iterator[Spec]:
             yield replace(plain, **fields)
 
 
-def _with_types(spec: Any, limits: Limits, every_type: bool) -> Iterator[Spec]:
-    """The spec in the backend's first dtype and kv_dtype, and with `every_type` in each of the others too."""
-    pairs = [(dtype, kv) for dtype in limits.dtypes[:1] for kv in limits.kv_dtypes[:1]]
+def _with_types(spec: Any, limits: Limits, device_type: str, every_type: bool) -> Iterator[Spec]:
+    """The spec in the backend's first dtype and kv_dtype, and with `every_type` in each of the others too.
+
+    On a GPU bfloat16 counts as the first, since float32 reaches neither the tensor cores nor the usual tiles.
+    """
+    main, for_quantised = limits.dtypes[0], limits.dtypes[-1]
+    if device_type != "cpu" and "bfloat16" in limits.dtypes:
+        main = for_quantised = "bfloat16"
+    pairs = [(main, limits.kv_dtypes[0])]
     if every_type:
-        pairs += [(dtype, kv) for dtype in limits.dtypes[1:] for kv in limits.kv_dtypes[:1]]
-        pairs += [(dtype, kv) for dtype in limits.dtypes[-1:] for kv in limits.kv_dtypes[1:]]
+        pairs += [(dtype, limits.kv_dtypes[0]) for dtype in limits.dtypes]
+        pairs += [(for_quantised, kv) for kv in limits.kv_dtypes[1:]]
     for dtype, kv_dtype in pairs:
         with contextlib.suppress(InputError):  # Not every family has every kind of cache.
             yield replace(spec, dtype=dtype, **({"kv_dtype": kv_dtype} if spec._has_pages else {}))
