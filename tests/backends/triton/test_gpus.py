@@ -5,7 +5,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from attnmux import LinearSpec
 from attnmux.backends.triton import gpus
+from attnmux.backends.triton.linear import configs
 
 
 @pytest.mark.parametrize(
@@ -26,3 +28,11 @@ def test_each_gpu_gets_its_generation(monkeypatch, capability, hip, generation, 
     monkeypatch.setattr(torch.version, "hip", hip)
     gpu = gpus.gpu_of.__wrapped__(torch.device("cuda:0"))
     assert (gpu.generation, gpu.processors, gpu.converts_fp8) == (generation, 7, converts_fp8)
+
+
+@pytest.mark.parametrize(("version", "warps"), [("3.6.0", 2), ("3.7.1+git1", 2), ("3.8.0", 8), ("3.10.0", 8)])
+@pytest.mark.parametrize("key_dim", [128, 256])
+def test_the_delta_rule_avoids_tritons_race_on_sm100(monkeypatch, version, warps, key_dim):
+    monkeypatch.setattr(configs.triton, "__version__", version)
+    spec = LinearSpec(key_heads=1, value_heads=1, key_dim=key_dim, value_dim=128, dtype="bfloat16")
+    assert configs.chunk_config("sm100", spec).num_warps == warps

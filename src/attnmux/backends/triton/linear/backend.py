@@ -10,8 +10,8 @@ from triton import cdiv
 
 from attnmux.backends.protocol import ConvCall, LinearCall
 from attnmux.backends.triton.base import TritonBackend
-from attnmux.backends.triton.gpus import Generation
 from attnmux.backends.triton.linear.common import blocks_in
+from attnmux.backends.triton.linear.configs import chunk_config, padded
 from attnmux.backends.triton.linear.convolution import convolution_kernel
 from attnmux.backends.triton.linear.delta_chunked import delta_chunked_kernel, delta_weights_kernel
 from attnmux.backends.triton.linear.delta_recurrent import delta_recurrent_kernel
@@ -24,8 +24,6 @@ _MAX_RECURRENT_LEN = 4
 """Up to this length, a token at a time takes no longer than reading and writing the state."""
 _MAX_CHUNKED_KEY_DIM = 256
 """A chunk of longer keys would not fit in shared memory."""
-_MIN_DOT_SIZE = 16
-"""`tl.dot` takes no smaller dimension."""
 _STATE_TILE = 4096
 """The number of a state's elements that a program of the recurrent kernel holds."""
 _CONVOLUTION_TILE = 2048
@@ -52,48 +50,11 @@ def _all_of(plan: StatePlan, device: torch.device) -> _Sequences:
     return _Sequences(starts, lens, sources, targets, 1, plan.max_query_len)
 
 
-class _ChunkConfig(NamedTuple):
-    """The launch settings of the chunked kernel."""
-
-    tokens: int
-    """The length of a chunk."""
-    values: int
-    """The number of value channels of one program."""
-    num_warps: int
-    num_stages: int
-
-
-# These are the largest tiles that stay in registers with keys of 128 channels.
-_CHUNK_CONFIGS: dict[Generation, _ChunkConfig] = {
-    "sm80": _ChunkConfig(64, 32, 4, 2),
-    "sm86": _ChunkConfig(64, 32, 4, 2),
-    "sm90": _ChunkConfig(64, 64, 4, 2),
-    "sm100": _ChunkConfig(64, 64, 8, 2),
-    "gfx942": _ChunkConfig(64, 32, 4, 1),
-    "interpreter": _ChunkConfig(64, 128, 4, 1),
-}
-# float32 runs without tensor cores, where a short chunk keeps the sums over its tokens cheap.
-_FLOAT32 = _ChunkConfig(16, 16, 8, 1)
-
-
-def _chunk_config(generation: Generation, spec: LinearSpec) -> _ChunkConfig:
-    config = _CHUNK_CONFIGS[generation]
-    if spec.dtype == "float32" and generation != "interpreter":
-        config = _FLOAT32
-    elif spec.key_dim > 128:
-        config = config._replace(tokens=32, values=32)
-    return config._replace(values=min(config.values, _padded(spec.value_dim)))
-
-
-def _padded(size: int) -> int:
-    return max(power_of_two(size), _MIN_DOT_SIZE)
-
-
 class TritonLinear(TritonBackend[LinearSpec]):
     def __init__(self, spec: LinearSpec, device: torch.device) -> None:
         super().__init__(spec, device)
-        self._key_block = _padded(spec.key_dim)
-        self._chunk_config = _chunk_config(self.gpu.generation, spec)
+        self._key_block = padded(spec.key_dim)
+        self._chunk_config = chunk_config(self.gpu.generation, spec)
         self._sizes = {
             "KEY_HEADS": spec.key_heads,
             "VALUE_HEADS": spec.value_heads,

@@ -1,0 +1,53 @@
+"""The launch settings of the delta rule's chunked kernel."""
+
+from typing import NamedTuple
+
+import triton
+from torch.torch_version import TorchVersion
+
+from attnmux.backends.triton.gpus import Generation
+from attnmux.backends.triton.tensors import power_of_two
+from attnmux.specs import LinearSpec
+
+_MIN_DOT_SIZE = 16
+"""`tl.dot` takes no smaller dimension."""
+
+
+class ChunkConfig(NamedTuple):
+    tokens: int
+    """The length of a chunk."""
+    values: int
+    """The number of value channels of one program."""
+    num_warps: int
+    num_stages: int
+
+
+# These are the largest tiles that stay in registers with keys of 128 channels.
+_CHUNK_CONFIGS: dict[Generation, ChunkConfig] = {
+    "sm80": ChunkConfig(64, 32, 4, 2),
+    "sm86": ChunkConfig(64, 32, 4, 2),
+    "sm90": ChunkConfig(64, 64, 4, 2),
+    "sm100": ChunkConfig(64, 64, 8, 2),
+    "gfx942": ChunkConfig(64, 32, 4, 1),
+    "interpreter": ChunkConfig(64, 128, 4, 1),
+}
+# float32 runs without tensor cores, where a short chunk keeps the sums over its tokens cheap.
+_FLOAT32 = ChunkConfig(16, 16, 8, 1)
+# Before 3.8, Triton gives such a recurrence a race on sm100 (triton-lang/triton#10590). With two warps it
+# takes the older matrix instructions, which have none.
+_SM100_WITHOUT_RACE = ChunkConfig(64, 16, 2, 2)
+
+
+def chunk_config(generation: Generation, spec: LinearSpec) -> ChunkConfig:
+    config = _CHUNK_CONFIGS[generation]
+    if generation == "sm100" and TorchVersion(triton.__version__) < (3, 8):
+        config = _SM100_WITHOUT_RACE
+    if spec.dtype == "float32" and generation != "interpreter":
+        config = _FLOAT32
+    elif spec.key_dim > 128:
+        config = config._replace(tokens=32, values=min(config.values, 32))
+    return config._replace(values=min(config.values, padded(spec.value_dim)))
+
+
+def padded(size: int) -> int:
+    return max(power_of_two(size), _MIN_DOT_SIZE)
