@@ -1,0 +1,136 @@
+"""Whole jobs on transformers models, as a ratio to stock transformers' speed, in interleaved rounds."""
+
+import argparse
+import copy
+import time
+from collections.abc import Callable
+from functools import partial
+from statistics import median
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import transformers
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSpeechSeq2Seq, PreTrainedModel
+
+from attnmux import hf
+
+Run = Callable[[], object]
+MODELS = {
+    "chat": (AutoModelForCausalLM, "HuggingFaceTB/SmolLM2-135M-Instruct"),
+    "embed": (AutoModel, "sentence-transformers/all-MiniLM-L6-v2"),
+    "speech": (AutoModelForSpeechSeq2Seq, "openai/whisper-base"),
+}
+_SHORTEST_SAMPLE = 0.3
+"""A quicker job is repeated for about this many seconds in each round."""
+
+
+class Job(NamedTuple):
+    """`prepare` gets the model, does what is not to be timed, and returns what is."""
+
+    prepare: Callable[[PreTrainedModel], Run]
+    pack: bool = False
+
+
+def texts(lens: list[int], side: str) -> dict[str, torch.Tensor]:
+    """Random tokens, padded on that side to the longest length."""
+    generator = torch.Generator().manual_seed(0)
+    rows = [torch.randint(1000, 20000, (length,), generator=generator) for length in lens]
+    ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_side=side)
+    return {"input_ids": ids, "attention_mask": ids.bool().long()}
+
+
+def mixed_lens(count: int) -> list[int]:
+    """Lengths from 16 to 400 tokens, evenly spaced on a logarithmic scale. They pad a batch threefold."""
+    return np.geomspace(16, 400, count).round().astype(int).tolist()
+
+
+def exactly(tokens: int) -> dict[str, Any]:
+    return {"min_new_tokens": tokens, "max_new_tokens": tokens, "do_sample": False}
+
+
+def chat(lens: list[int], tokens: int, model: PreTrainedModel) -> Run:
+    return partial(model.generate, **texts(lens, "left"), **exactly(tokens))
+
+
+def compiled_chat(model: PreTrainedModel) -> Run:
+    model.forward = torch.compile(model.forward, fullgraph=True)
+    return partial(chat([512], 32, model), cache_implementation="static")
+
+
+def chat_on_prefix(model: PreTrainedModel) -> Run:
+    """The first token of an answer to 16 tokens, which follow 1,536 whose cache is kept and forked."""
+    inputs = texts([1536 + 16], "left")
+    output = model(inputs["input_ids"][:, :1536], use_cache=True)
+    # The cache's keyword differs between versions of transformers.
+    (keyword,) = (name for name, value in output.items() if isinstance(value, transformers.Cache))
+    prefix = output[keyword]
+    return lambda: model.generate(**inputs, **{keyword: copy.deepcopy(prefix)}, **exactly(1))
+
+
+def embed(lens: list[int], model: PreTrainedModel) -> Run:
+    return partial(model, **texts(lens, "right"))
+
+
+def transcribe(beams: int, model: PreTrainedModel) -> Run:
+    """40 tokens for 30 seconds of noise."""
+    features = torch.randn(1, model.config.num_mel_bins, 3000, generator=torch.Generator().manual_seed(0))
+    return partial(model.generate, features.to(model.dtype), num_beams=beams, language="en", **exactly(40))
+
+
+JOBS = {
+    "chat-short": Job(partial(chat, [32], 16)),
+    "chat-long": Job(partial(chat, [3072], 32)),
+    "chat-prefix": Job(chat_on_prefix),
+    "chat-padded": Job(partial(chat, mixed_lens(8), 4), pack=True),
+    "chat-compiled": Job(compiled_chat),
+    "embed-query": Job(partial(embed, [12])),
+    "embed-padded": Job(partial(embed, mixed_lens(32)), pack=True),
+    "speech-greedy": Job(partial(transcribe, 1)),
+    "speech-beams": Job(partial(transcribe, 5)),
+}
+
+
+def seconds_of(run: Run, repeats: int = 1) -> float:
+    start = time.perf_counter()
+    for _ in range(repeats):
+        run()
+    return (time.perf_counter() - start) / repeats
+
+
+def race(name: str, dtype: torch.dtype, rounds: int) -> str:
+    job, (auto, checkpoint) = JOBS[name], MODELS[name.partition("-")[0]]
+    # Six layers keep the two compilations short.
+    changes = {"num_hidden_layers": 6} if name == "chat-compiled" else {}
+    stock_model = auto.from_pretrained(checkpoint, dtype=dtype, **changes)
+    our_model = copy.deepcopy(stock_model)
+    hf.enable(our_model, strict=True, pack=job.pack)
+    runs = {"stock": job.prepare(stock_model), "ours": job.prepare(our_model)}
+    repeats = max(round(_SHORTEST_SAMPLE / min(map(seconds_of, runs.values()))), 1)  # This also warms up.
+    times: dict[str, list[float]] = {side: [] for side in runs}
+    for number in range(rounds):
+        for side in sorted(runs, reverse=number % 2 == 1):
+            times[side].append(seconds_of(runs[side], repeats))
+    ratios = sorted(stock / ours for stock, ours in zip(times["stock"], times["ours"]))
+    spread = f"rounds from {ratios[0]:.2f} to {ratios[-1]:.2f}"
+    return f"{name:15}{median(ratios):5.2f} times as fast ({spread}), {median(times['ours']) * 1e3:.0f} ms"
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("prefixes", nargs="*", help=f"of the names to run, from {', '.join(JOBS)}")
+    parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
+    parser.add_argument("--rounds", type=int, default=5)
+    args = parser.parse_args()
+    names = [name for name in JOBS if name.startswith(tuple(args.prefixes or [""]))]
+    if not names or args.rounds < 1:
+        parser.error("--rounds must be at least 1" if names else f"the jobs are {', '.join(JOBS)}")
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    for name in names:
+        print(race(name, getattr(torch, args.dtype), args.rounds), flush=True)
+
+
+if __name__ == "__main__":
+    main()
