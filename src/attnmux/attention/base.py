@@ -182,6 +182,8 @@ class Attention(Opaque, Generic[SpecT]):
     ) -> torch.Tensor:
         """Write the `new` tokens, attend, and zero the padding. Every argument has been checked by now."""
         metadata = prepared.metadata
+        if prepared.upload is not None:
+            prepared.upload.join()
         if cache is not None and metadata.locations is not None:
             new = new if metadata.stored_rows is None else [x[metadata.stored_rows] for x in new]
             cache._write_checked(new, metadata.locations, prepared.store)

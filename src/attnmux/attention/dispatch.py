@@ -16,6 +16,7 @@ from attnmux.plan import SparsePlan
 from attnmux.plan.metadata import AnyMetadata
 from attnmux.selection import Selection, resolve_fallback, resolve_without_cache
 from attnmux.specs.latent import LatentSpec
+from attnmux.upload import Upload
 
 ByPhase = dict[str, Backend[Any]]
 
@@ -28,6 +29,7 @@ class PreparedBatch:
         metadata: What was planned, with the tensors that a call needs already on the device.
         parts: Each backend that has sequences to serve, with what its `prepare` returned.
         store: What writes the new tokens.
+        upload: The copy that took the plan to the device, which a call on another stream must join.
         may_fuse: Whether one backend both serves and writes the whole batch, and has yet to be asked
             for a fused call.
     """
@@ -35,6 +37,7 @@ class PreparedBatch:
     metadata: AnyMetadata
     parts: list[tuple[Backend[Any], Any]]
     store: Store
+    upload: Upload | None = None
     may_fuse: bool = False
 
 
@@ -74,10 +77,14 @@ class Dispatch:
             shares = [(decode, plan)]
             if not is_decode.all():
                 shares = [(prefill, plan._only(~is_decode)), (decode, plan._only(is_decode))]
-        for name in ("locations", "stored_rows", "is_padding") if self.device.type != "cpu" else ():
-            if isinstance(tensor := getattr(metadata, name), torch.Tensor):
-                setattr(metadata, name, tensor.to(self.device))
-        return PreparedBatch(metadata, [(backend, backend.prepare(x)) for backend, x in shares], self.store)
+        if self.device.type == "cpu":
+            return PreparedBatch(metadata, [(x, x.prepare(share)) for x, share in shares], self.store)
+        with Upload(self.device, _room_for(metadata)) as upload:
+            for name in ("locations", "stored_rows", "is_padding"):
+                if isinstance(tensor := getattr(metadata, name), torch.Tensor):
+                    setattr(metadata, name, upload.add(tensor))
+            parts = [(x, x.prepare(share)) for x, share in shares]
+        return PreparedBatch(metadata, parts, self.store, upload)
 
     def for_key_ranges(self) -> ByPhase:
         return (
@@ -126,6 +133,11 @@ class Dispatch:
                 loaded[names[x]] for x in _phases_where(selection, "on_device", True) if x in names
             ]
         return self._fallbacks[key]
+
+
+def _room_for(metadata: AnyMetadata) -> int:
+    """The bytes that a plan takes on the device, with room for what backends derive from it."""
+    return (1 << 16) + 8 * sum(x.nbytes for x in metadata.tensors())
 
 
 def _phases_where(selection: Selection, feature: str, declared: bool) -> list[str]:

@@ -1,7 +1,8 @@
 """The plans of a `Batch.on_device`, in buffers that keep their addresses so that a CUDA graph can replay."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,6 +17,14 @@ from attnmux.tensors import is_capturing, may_fetch
 
 # A kind of call is its builder, and the number of rows in its `q` and `k`.
 _Key = tuple[PlanBuilder, tuple[int, int]]
+
+
+class _Buffers(NamedTuple):
+    metadata: AnyMetadata
+    by_backend: Any
+    """What the backend prepared."""
+    refill: Callable[[], None]
+    """Overwrites the metadata's tensors with what follows from the engine's."""
 
 
 class GraphBuffers:
@@ -38,7 +47,7 @@ class GraphBuffers:
         self._fetched: Batch | None = None
         self._builders: dict[PlanBuilder, None] = {}  # Every builder that a call has used, in order.
         self._prepared: dict[_Key, PreparedBatch] = {}
-        self._buffers: dict[_Key, tuple[AnyMetadata, Any]] = {}  # With what the backend prepared.
+        self._buffers: dict[_Key, _Buffers] = {}
         self._unfilled = False  # Buffers that were made during capture hold nothing yet, as no kernel ran.
 
     def prepared(self, builder: PlanBuilder, rows: tuple[int, int]) -> PreparedBatch:
@@ -62,18 +71,27 @@ class GraphBuffers:
         is_checked = may_fetch(self._device, self._debug)
         checked = builder.on_host(Queries(fetched(self._given), rows)) if is_checked else None
         if (builder, rows) not in self._buffers:
-            with torch.inference_mode():
-                metadata = builder.on_device(self._given, rows)
-            self._buffers[builder, rows] = metadata, self._backend.prepare(metadata.plan)
+            self._buffers[builder, rows] = self._new_buffers(builder, rows)
             self._unfilled |= is_capturing(self._device)
-        metadata, by_backend = self._buffers[builder, rows]
-        if (
-            checked is not None
-        ):  # The call can then check the highest page against its cache, and its indices.
+        metadata, by_backend, _ = self._buffers[builder, rows]
+        # The call can then check the highest page against its cache, and its indices.
+        if checked is not None:
             bounds = {name: getattr(checked, name) for name in ("last", "last_entry_page", "index_ranges")}
             metadata = replace(metadata, **bounds)
         parts = [(self._backend, by_backend)] if rows[0] else []
         return PreparedBatch(metadata, parts, self._dispatch.unchecked_store())
+
+    def _new_buffers(self, builder: PlanBuilder, rows: tuple[int, int]) -> _Buffers:
+        recipe = builder.recipe(self._given, rows)
+        with torch.inference_mode():
+            metadata = builder.on_device(recipe)
+
+        def with_torch() -> None:
+            torch._foreach_copy_(metadata.tensors(), builder.on_device(recipe).tensors())
+
+        if (with_kernel := self._backend._planning_kernel(recipe, metadata)) is not None:
+            with_kernel()  # It is then compiled with the others, and the probe runs it too.
+        return _Buffers(metadata, self._backend.prepare(metadata.plan), with_kernel or with_torch)
 
     def refresh(self, usual: PlanBuilder | None) -> None:
         """Follow the engine's tensors, which have changed.
@@ -95,8 +113,8 @@ class GraphBuffers:
 
     @torch.inference_mode()
     def _refill(self) -> None:
-        for (builder, rows), (metadata, by_backend) in self._buffers.items():
-            torch._foreach_copy_(metadata.tensors(), builder.on_device(self._given, rows).tensors())
+        for metadata, by_backend, refill in self._buffers.values():
+            refill()
             self._backend.refresh(by_backend, metadata.plan)
         self._unfilled = self._unfilled and is_capturing(self._device)
 

@@ -16,6 +16,8 @@ from attnmux.cache.latent import LatentCache, store_rows_with_torch
 from attnmux.cache.latent import store_rows_skipping as store_rows_skipping
 from attnmux.cache.paged import PagedCache, store_with_torch
 from attnmux.cache.paged import store_skipping as store_skipping
+from attnmux.plan.device import Recipe
+from attnmux.plan.metadata import AnyMetadata
 from attnmux.specs import Spec
 
 SpecT = TypeVar("SpecT", bound=Spec)
@@ -245,6 +247,10 @@ class Backend(abc.ABC, Generic[SpecT]):
             prepared: What `prepare` returned.
             plan: The plan that `prepare` was given.
         """
+
+    def _planning_kernel(self, recipe: Recipe, metadata: AnyMetadata) -> Callable[[], None] | None:
+        """A function that overwrites an on-device plan as the recipe says, or None to leave that to torch."""
+        return None
 
     @abc.abstractmethod
     def attend(self, prepared: Any, call: Any) -> None:

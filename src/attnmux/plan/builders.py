@@ -10,6 +10,7 @@ from attnmux.batch import Batch, DeviceBatch, DeviceTensors, fetched_keys
 from attnmux.errors import InputError
 from attnmux.options import MAX_LENGTH
 from attnmux.plan import device, host
+from attnmux.plan.device import KeyRule, Recipe
 from attnmux.plan.metadata import AnyMetadata, Metadata, Mode
 from attnmux.plan.plans import Plan, SparsePlan
 from attnmux.plan.queries import Queries, Ranges
@@ -19,8 +20,11 @@ class PlanBuilder(Protocol):
     def on_host(self, queries: Queries) -> AnyMetadata:
         """Check the batch and plan it. The metadata's tensors are on the CPU."""
 
-    def on_device(self, given: DeviceTensors, rows: tuple[int, int]) -> AnyMetadata:
-        """Plan without fetching a value, for a call with so many rows in `q` and in `k`."""
+    def recipe(self, given: DeviceTensors, rows: tuple[int, int]) -> Recipe:
+        """Say how to plan on the device, for a call with so many rows in `q` and in `k`."""
+
+    def on_device(self, recipe: Recipe) -> AnyMetadata:
+        """Follow that recipe, without fetching a value."""
 
 
 class RangeBuilder(NamedTuple):
@@ -38,10 +42,13 @@ class RangeBuilder(NamedTuple):
         visible = queries.visible_keys(self.causal, self.window, self.chunk, self.spans, self.ratio)
         return host.paged_metadata(queries, visible, self.page_size, self.mode, self.ratio)
 
-    def on_device(self, given: DeviceTensors, rows: tuple[int, int]) -> Metadata[Plan]:
-        queries = device.DeviceQueries(given, rows, self.mode, self.page_size, self.ratio)
-        visible = queries.visible_keys(self.causal, self.window, self.chunk, self.ratio)
-        return queries.metadata(visible, self.page_size)
+    def recipe(self, given: DeviceTensors, rows: tuple[int, int]) -> Recipe:
+        table = device.own_table(given, self.mode)
+        rule = KeyRule(table, self.page_size, self.ratio, self.causal, self.window, self.chunk)
+        return Recipe(given, rows, self.mode, (rule,))
+
+    def on_device(self, recipe: Recipe) -> Metadata[Plan]:
+        return device.DeviceQueries(recipe).metadata(recipe.rules[0])
 
 
 class SparseBuilder(NamedTuple):
@@ -81,20 +88,19 @@ class SparseBuilder(NamedTuple):
             return None
         return host.paged_metadata(queries, visible, self.entry_page_size, Mode.READ, source=entries)
 
-    def on_device(self, given: DeviceTensors, rows: tuple[int, int]) -> AnyMetadata:
-        ratio, size, of_entries, has_entries = self.ratio, self.entry_page_size, None, None
-        entries = self.entries._device_tensors if isinstance(self.entries, DeviceBatch) else None
-        if ratio is not None and entries is not None:
-            most = min(entries.max_kv_len, device.table_capacity(entries, size), MAX_LENGTH)
-            has_entries = given.kv_lens // ratio <= entries.kv_lens.clamp(max=most)
-        elif ratio is not None:
-            has_entries = given.kv_lens // ratio == 0
-        queries = device.DeviceQueries(given, rows, self.mode, self.page_size, accepted=has_entries)
-        lo, hi = queries.visible_keys(window=self.window)
-        metadata = queries.metadata((lo, hi * 0 if self._sees_only_entries else hi), self.page_size)
-        if ratio is not None and entries is not None:
-            of_entries = queries.plan(queries.visible_keys(ratio=ratio), entries.page_table, size, ratio)
-        return self._joined(metadata, of_entries)
+    def recipe(self, given: DeviceTensors, rows: tuple[int, int]) -> Recipe:
+        table = device.own_table(given, self.mode)
+        own = KeyRule(table, self.page_size, window=self.window, is_hidden=self._sees_only_entries)
+        if self.ratio is None or not isinstance(self.entries, DeviceBatch):
+            return Recipe(given, rows, self.mode, (own,), self.ratio)
+        entries, size = self.entries._device_tensors, self.entry_page_size
+        most = min(entries.max_kv_len, device.table_capacity(entries, size), MAX_LENGTH)
+        rules = own, KeyRule(entries.page_table, size, self.ratio)
+        return Recipe(given, rows, self.mode, rules, self.ratio, entries.kv_lens, most)
+
+    def on_device(self, recipe: Recipe) -> AnyMetadata:
+        queries, (own, *entries) = device.DeviceQueries(recipe), recipe.rules
+        return self._joined(queries.metadata(own), queries.plan(entries[0]) if entries else None)
 
     @property
     def _sees_only_entries(self) -> bool:
@@ -113,5 +119,8 @@ class StateBuilder(NamedTuple):
     def on_host(self, queries: Queries) -> AnyMetadata:
         return host.state_metadata(queries)
 
-    def on_device(self, given: DeviceTensors, rows: tuple[int, int]) -> AnyMetadata:
-        return device.state_metadata(given, rows)
+    def recipe(self, given: DeviceTensors, rows: tuple[int, int]) -> Recipe:
+        return Recipe(given, rows, Mode.WRITE)
+
+    def on_device(self, recipe: Recipe) -> AnyMetadata:
+        return device.state_metadata(recipe)

@@ -1,7 +1,11 @@
 """Planning from an engine's tensors, by operations that never fetch a value from the device.
 
 Nothing can be refused without looking at it, so a sequence that breaks a bound is turned into padding.
+
+The code here is the definition. A backend may follow a `Recipe` with a kernel of its own, to the same result.
 """
+
+from typing import NamedTuple
 
 import torch
 
@@ -11,8 +15,6 @@ from attnmux.plan.masks import visible_range
 from attnmux.plan.metadata import Metadata, Mode
 from attnmux.plan.plans import Plan, StatePlan
 
-DeviceRanges = tuple[torch.Tensor, torch.Tensor]
-
 
 def table_capacity(given: DeviceTensors, page_size: int) -> int:
     """The most keys that one row of the page table can locate."""
@@ -21,16 +23,85 @@ def table_capacity(given: DeviceTensors, page_size: int) -> int:
     return given.page_table.shape[1] * page_size
 
 
-class DeviceQueries:
-    """The counterpart of `Queries` on the device. It keeps every sequence, and gives padding a kv_len of 0.
+class KeyRule(NamedTuple):
+    """Where some keys are stored, and which of them a query sees. There is one for every `ratio` tokens."""
 
-    Args:
+    table: torch.Tensor | None
+    page_size: int
+    ratio: int = 1
+    causal: bool = True
+    window: int | None = None
+    chunk: int | None = None
+    is_hidden: bool = False  # Whether the keys are only stored, and no query sees any.
+
+
+class Recipe(NamedTuple):
+    """All that decides a plan on the device.
+
+    Attributes:
         given: The engine's tensors.
         rows: The number of rows that the call has in `q` and in `k`, padding included.
         mode: What the call does with the batch's keys.
-        page_size: The size of the pages that hold those keys, or None for the linear family.
-        ratio: The number of tokens that one key stands for.
-        accepted: A flag for each sequence, which is false where the caller has found it to be padding.
+        rules: The rule of those keys, and then that of any compressed entries. The linear family has none.
+        entry_ratio: If given, a sequence is padding unless it has an entry for every so many tokens.
+        entry_lens: Each sequence's number of entries, or None if there are none.
+        most_entries: The most entries that a sequence can have.
+    """
+
+    given: DeviceTensors
+    rows: tuple[int, int]
+    mode: Mode
+    rules: tuple[KeyRule, ...] = ()
+    entry_ratio: int | None = None
+    entry_lens: torch.Tensor | None = None
+    most_entries: int = 0
+
+    @property
+    def ratio(self) -> int:
+        """The number of tokens that one of the batch's own keys stands for."""
+        return self.rules[0].ratio if self.rules else 1
+
+    @property
+    def max_kv_len(self) -> int:
+        """The most tokens that a sequence can have, given what holds its keys."""
+        if not self.rules:
+            return self.given.max_kv_len
+        is_cached = self.mode is not Mode.NO_CACHE
+        held = table_capacity(self.given, self.rules[0].page_size) if is_cached else self.rows[1]
+        return min(self.given.max_kv_len, (held + 1) * self.ratio - 1)
+
+    @property
+    def counts_keys(self) -> bool:
+        """Whether the rows of `k` are not those of `q`. A sequence's then follow those of the one before."""
+        return self.mode is Mode.NO_CACHE or (self.mode is Mode.WRITE and self.ratio > 1)
+
+    @property
+    def most_counted(self) -> int:
+        """A length that the rows of `k` cannot hold. Longer ones count as this, so that no sum overflows."""
+        return self.rows[1] * self.ratio + self.given.max_kv_len
+
+
+def own_table(given: DeviceTensors, mode: Mode) -> torch.Tensor | None:
+    return None if mode is Mode.NO_CACHE else given.page_table
+
+
+def _accepted(recipe: Recipe) -> torch.Tensor | None:
+    """Which sequences have the slot or the entries that they need, if they need any."""
+    given = recipe.given
+    if not recipe.rules:
+        if given.slots is None:
+            raise InputError(NEEDS_SLOTS)
+        return given.slots >= 0
+    if recipe.entry_ratio is None:
+        return None
+    needed = given.kv_lens // recipe.entry_ratio
+    if recipe.entry_lens is None:
+        return needed == 0
+    return needed <= recipe.entry_lens.clamp(max=recipe.most_entries)
+
+
+class DeviceQueries:
+    """The counterpart of `Queries` on the device. It keeps every sequence, and gives padding a kv_len of 0.
 
     Attributes:
         seq_of_row: For each row of `q`, the index of its sequence.
@@ -38,35 +109,23 @@ class DeviceQueries:
         is_real: For each row, whether it is a token and not padding.
     """
 
-    def __init__(
-        self,
-        given: DeviceTensors,
-        rows: tuple[int, int],
-        mode: Mode,
-        page_size: int | None = None,
-        ratio: int = 1,
-        accepted: torch.Tensor | None = None,
-    ) -> None:
-        tokens, key_rows = rows
+    def __init__(self, recipe: Recipe) -> None:
+        given, (tokens, key_rows), mode, ratio = recipe.given, recipe.rows, recipe.mode, recipe.ratio
         self._given, self._mode, self._ratio, self._key_rows = given, mode, ratio, key_rows
         bounds = given.query_starts.long().clamp(0, tokens).cummax(0).values
         self.starts, lens, kv_lens = bounds[:-1].clone(), bounds.diff(), given.kv_lens.long().clamp(min=0)
         self.lens = lens.clamp(max=given.max_query_len)
 
-        self.max_kv_len = given.max_kv_len
-        if page_size is not None:
-            held = key_rows if mode is Mode.NO_CACHE else table_capacity(given, page_size)
-            self.max_kv_len = min(self.max_kv_len, (held + 1) * ratio - 1)
+        self.max_kv_len, accepted = recipe.max_kv_len, _accepted(recipe)
         in_order = bounds == given.query_starts
         is_valid = in_order[:-1] & in_order[1:] & (lens == self.lens) & (kv_lens <= self.max_kv_len)
         if accepted is not None:
             is_valid &= accepted
         if mode is Mode.WRITE:
             is_valid &= kv_lens >= lens
-        # Where the rows of `k` are not those of `q`, each sequence's keys follow those of the one before it.
         self._key_starts = torch.zeros_like(lens)
-        if mode is Mode.NO_CACHE or (mode is Mode.WRITE and ratio > 1):
-            counts = kv_lens.clamp(max=key_rows * ratio + given.max_kv_len) // ratio
+        if recipe.counts_keys:
+            counts = kv_lens.clamp(max=recipe.most_counted) // ratio
             if mode is Mode.WRITE:
                 counts = (counts - (kv_lens - lens).clamp(min=0) // ratio).clamp(min=0)
             ends = counts.cumsum(0)
@@ -82,20 +141,15 @@ class DeviceQueries:
         self.is_real = self.kv_len_of_row > 0
         self.positions = each_row + (self.kv_lens - bounds[1:])[self.seq_of_row]
 
-    def visible_keys(
-        self, causal: bool = True, window: int | None = None, chunk: int | None = None, ratio: int = 1
-    ) -> DeviceRanges:
-        lo, hi = visible_range(self.positions, self.kv_len_of_row, causal, window, chunk, ratio)
-        return lo.int(), hi.int()
-
-    def metadata(self, visible: DeviceRanges, page_size: int) -> Metadata[Plan]:
+    def metadata(self, rule: KeyRule) -> Metadata[Plan]:
         """Plan the reads and writes of the batch's own keys."""
-        table = None if self._mode is Mode.NO_CACHE else self._given.page_table
-        plan = self.plan(visible, table, page_size, self._ratio)
+        plan = self.plan(rule)
         return Metadata(plan, self._locations(plan), is_padding=~self.is_real)
 
-    def plan(self, visible: DeviceRanges, table: torch.Tensor | None, page_size: int, ratio: int) -> Plan:
-        """The plan of the keys that `table` locates, of which there is one for every `ratio` tokens."""
+    def plan(self, rule: KeyRule) -> Plan:
+        table, page_size, ratio, causal, window, chunk, is_hidden = rule
+        kv_lens = self.kv_len_of_row * 0 if is_hidden else self.kv_len_of_row
+        lo, hi = visible_range(self.positions, kv_lens, causal, window, chunk, ratio)
         most_keys, key_starts = self.max_kv_len // ratio, self._key_starts
         if table is not None:
             table = table[:, : -(-most_keys // page_size) or 1]
@@ -105,7 +159,7 @@ class DeviceQueries:
             most_keys, key_starts = min(most_keys, table.shape[1] * page_size), torch.zeros_like(self.lens)
         maxima = self._given.max_query_len, most_keys
         kv_lens = self.kv_lens if ratio == 1 else self.kv_lens // ratio
-        return Plan(self.starts, self.lens, kv_lens, key_starts, *visible, table, page_size, maxima)
+        return Plan(self.starts, self.lens, kv_lens, key_starts, lo.int(), hi.int(), table, page_size, maxima)
 
     def _locations(self, plan: Plan) -> torch.Tensor | None:
         """Where each row of `k` is stored. A row that is not to be stored gets a negative location."""
@@ -127,12 +181,11 @@ class DeviceQueries:
         return by_entry.scatter_(0, torch.where(is_stored, rows, self._key_rows), locations)[:-1]
 
 
-def state_metadata(given: DeviceTensors, rows: tuple[int, int]) -> Metadata[StatePlan]:
+def state_metadata(recipe: Recipe) -> Metadata[StatePlan]:
     """Plan which slot each sequence starts from, and which one takes its last state."""
-    if given.slots is None:
-        raise InputError(NEEDS_SLOTS)
+    given, queries = recipe.given, DeviceQueries(recipe)
+    assert given.slots is not None
     slots = given.slots.long()
-    queries = DeviceQueries(given, rows, Mode.WRITE, accepted=slots >= 0)
     sources = torch.where(queries.kv_lens > queries.lens, slots, -1)
     is_last = queries.is_real & (queries.positions + 1 == queries.kv_len_of_row)
     targets = torch.where(is_last, slots[queries.seq_of_row], -1)

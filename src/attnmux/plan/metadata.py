@@ -42,10 +42,14 @@ class Metadata(Generic[PlanT]):
     last_entry_page: int = -1
     index_ranges: torch.Tensor | None = None
 
+    def plans(self) -> list[Plan | StatePlan]:
+        """The plan, or the parts of a sparse one. That of the batch's own keys comes first."""
+        plan: Plan | SparsePlan | StatePlan = self.plan
+        return [x for x in (plan.ranged, plan.listed) if x] if isinstance(plan, SparsePlan) else [plan]
+
     def tensors(self) -> list[torch.Tensor]:
         """The tensors that a captured graph may read, always in the same order."""
-        plans = (self.plan.ranged, self.plan.listed) if isinstance(self.plan, SparsePlan) else (self.plan,)
-        fields = [x for plan in plans if plan is not None for x in vars(plan).values()]
+        fields = [x for plan in self.plans() for x in vars(plan).values()]
         return [x for x in (*fields, self.locations, self.is_padding) if isinstance(x, torch.Tensor)]
 
 

@@ -129,7 +129,7 @@ def test_offsets_beyond_32_bits(build):
     assert_close(attn(q.clone(), k.clone(), v.clone(), am.Batch([3]), out=out), expected)
 
 
-def test_recorded_launches_follow_the_engines_tensors(build, monkeypatch):
+def test_recorded_launches_follow_the_engines_tensors(build):
     """Grids and addresses stay fixed, as in a CUDA graph, while keys come to be split and pages go bad."""
     attn, reference = build(heads=2, kv_heads=1, head_dim=16), am.DenseSpec(heads=2, kv_heads=1, head_dim=16)
     pool = torch.full((2, 42, 16, 1, 16), NAN)
@@ -138,8 +138,9 @@ def test_recorded_launches_follow_the_engines_tensors(build, monkeypatch):
     kv_lens, table, q = torch.tensor([0, 0]), torch.arange(40).view(2, 20), torch.randn(2, 2, 16)
     batch = am.Batch.on_device(torch.arange(3), kv_lens, table, max_query_len=1, max_kv_len=320)
     launches, launch = [], TritonBackend.launch
-    monkeypatch.setattr(TritonBackend, "launch", lambda *x, **y: launches.append((x, y)))
-    out = attn(q, None, None, batch, cache)
+    with mock.patch.object(TritonBackend, "launch", lambda *x, **y: launches.append((x, y))):
+        out = attn(q, None, None, batch, cache)
+    launches = [x for x in launches if x[0][1].__name__ in ("attend_kernel", "merge_splits_kernel")]
     for lens, bad in [([300, 5], False), ([70, 260], True)]:
         kv_lens.copy_(torch.tensor(lens))
         table[0, :2] = torch.tensor([-1, 40] if bad else [0, 1])

@@ -1,15 +1,18 @@
 """What the triton backend does for every family: it knows its GPU, launches kernels and writes to caches."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from attnmux.backends.protocol import Backend, Rows, SpecT
 from attnmux.backends.triton import gpus, tensors
-from attnmux.backends.triton.replay import Replayer, current_recording
+from attnmux.backends.triton.planning import plan_kernel, planning_arguments
+from attnmux.backends.triton.replay import Replayer, current_recording, tensors_in
 from attnmux.backends.triton.writing import write_kernel
 from attnmux.cache import LatentCache, PagedCache
+from attnmux.plan.device import Recipe
+from attnmux.plan.metadata import AnyMetadata
 
 # From Triton 3.10 on, multiplications are fused with additions only on request.
 OPTIONS = {"enable_fp_fusion": True}
@@ -32,6 +35,8 @@ class TritonBackend(Backend[SpecT]):
         is_nvidia = self.gpu.generation.startswith("sm")
         self.needs_layout_barrier = is_nvidia and spec.dtype != "float32" and spec.kv_dtype != "auto"
         """Whether rows that are converted from a quantised cache go through `reading._layout_barrier`."""
+        self.planning_block = 8 if self.gpu.generation == "interpreter" else 512
+        """The number of sequences, rows or tasks that a planning kernel takes at a time."""
         self._writes = Replayer(device, self.gpu)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -59,6 +64,20 @@ class TritonBackend(Backend[SpecT]):
         if (recording := current_recording.get()) is not None:
             recording.add_scratch(tensor)
         return tensor
+
+    def bound(self, kernel: Any, grid: tuple[int, ...], *arguments: object) -> Callable[[], None]:
+        """Gives a function that launches a kernel, always on the same tensors."""
+        replayer, given = Replayer(self.device, arguments), list(tensors_in(arguments))
+
+        def launch(shared: tuple[object, ...]) -> None:
+            self.launch(kernel, grid, *shared)
+
+        # An engine may give a tensor of its own another storage.
+        return lambda: replayer.run(launch, (), (), tuple([x.data_ptr() for x in given]))
+
+    def _planning_kernel(self, recipe: Recipe, metadata: AnyMetadata) -> Callable[[], None]:
+        arguments = planning_arguments(recipe, metadata, self.planning_block)
+        return self.bound(plan_kernel, (len(recipe.given.kv_lens),), *arguments)
 
     def write(self, cache: PagedCache, k: torch.Tensor, v: torch.Tensor, locations: torch.Tensor) -> None:
         locations = locations.contiguous()

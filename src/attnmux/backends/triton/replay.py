@@ -174,7 +174,7 @@ class Replayer(Generic[SharedT]):
     def _record(
         self, key: Hashable, addresses: list[int], launch: Callable[..., None], arguments: tuple[object, ...]
     ) -> None:
-        recording = Recording(addresses, set(map(id, _tensors_in(self.shared))))
+        recording = Recording(addresses, set(map(id, tensors_in(self.shared))))
         token = current_recording.set(recording)
         try:
             launch(self.shared, *arguments)
@@ -192,9 +192,9 @@ def _has_launch_hooks() -> bool:
     return bool(getattr(hook, "calls", hook))
 
 
-def _tensors_in(x: object) -> Iterator[torch.Tensor]:
+def tensors_in(x: object) -> Iterator[torch.Tensor]:
     if isinstance(x, tuple | list):
         for item in x:
-            yield from _tensors_in(item)
+            yield from tensors_in(item)
     elif isinstance(x, torch.Tensor):
         yield x

@@ -5,15 +5,22 @@ within a token through the heads of the group (FlashAttention's PackGQA). A task
 with all of its keys or with one split of them.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
 
+from attnmux.backends.triton.base import TritonBackend
+from attnmux.batch import Integers
 from attnmux.options import MAX_LENGTH
 from attnmux.plan import Plan
+from attnmux.upload import to_device
+
+_NO_TASKS = torch.empty(0, 4, dtype=torch.int32, device="cpu")
 
 
 class PlanTensors(NamedTuple):
@@ -29,7 +36,9 @@ class PlanTensors(NamedTuple):
 
     @classmethod
     def of(cls, plan: Plan, device: torch.device) -> "PlanTensors":
-        return cls._make(x if (x := getattr(plan, name)) is None else x.to(device) for name in cls._fields)
+        return cls._make(
+            x if (x := getattr(plan, name)) is None else to_device(x, device) for name in cls._fields
+        )
 
     @property
     def table_stride(self) -> int:
@@ -38,7 +47,7 @@ class PlanTensors(NamedTuple):
 
 @dataclass(frozen=True)
 class Scheduler:
-    """Makes the tasks of one launch. It never fetches a value of a plan that is on the device."""
+    """Makes the tasks of one launch. For a plan on the device, `tasks_kernel` does what `tasks` does."""
 
     query_lens: range
     """Only sequences with such a number of queries get tasks."""
@@ -53,18 +62,32 @@ class Scheduler:
     max_splits: int = 1
     """With the default, keys are never split."""
 
-    def schedule(self, plan: Plan, device: torch.device) -> "Tasks":
+    def schedule(self, plan: Plan, backend: TritonBackend[Any]) -> "Tasks":
         count, split_tasks = self.counts(plan)
-        table = self.tasks(plan, count) if count else torch.empty(0, 4, dtype=torch.int32, device=device)
-        return Tasks(self, table.to(device), split_tasks)
+        if not count:
+            return Tasks(self, _NO_TASKS, 0)
+        if not plan.on_device:
+            return Tasks(self, to_device(self.tasks(plan, count), backend.device), split_tasks)
+        table = torch.empty(count, 4, dtype=torch.int32, device=backend.device)
+        lens = self.query_lens[0], self.query_lens[-1]
+        splitting = self.max_keys, self.target_tasks, self.min_split_keys, self.max_splits
+        policy = _Policy(*lens, self.group, self.block_m, *splitting, backend.planning_block)
+        grid = (len(plan.query_lens),)
+        refresh = backend.bound(tasks_kernel, grid, plan.query_lens, plan.kv_lens, table, count, policy)
+        refresh()
+        return Tasks(self, table, split_tasks, refresh)
 
-    def _cut(self, plan: Plan) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    def _cut(self, plan: Plan) -> tuple[Integers, Integers, Integers]:
         """Gives each sequence's numbers of tiles, of keys that a tile sees, and of splits of a tile."""
-        lens, keys = plan.query_lens, plan.kv_lens.clamp(max=self.max_keys)
+        lens, keys = plan.query_lens.numpy(), np.minimum(plan.kv_lens.numpy(), self.max_keys)
         tiles = (lens * self.group + (self.block_m - 1)) // self.block_m
         tiles *= (lens >= self.query_lens[0]) & (lens <= self.query_lens[-1])
-        share = ((tiles * keys).sum() + (self.target_tasks - 1)) // self.target_tasks
-        return tiles, keys, (keys // share.clamp(min=self.min_split_keys)).clamp(1, self.max_splits)
+        share = (int((tiles * keys).sum()) + (self.target_tasks - 1)) // self.target_tasks
+        return (
+            tiles,
+            keys,
+            np.maximum(np.minimum(keys // max(share, self.min_split_keys), self.max_splits), 1),
+        )
 
     def counts(self, plan: Plan) -> tuple[int, int]:
         """Counts the tasks, and those among them that are splits.
@@ -88,18 +111,17 @@ class Scheduler:
     def tasks(self, plan: Plan, count: int) -> torch.Tensor:
         """Lists the tasks as int32 [count, 4]: the sequence, the tile, the split, and the number of splits.
 
-        A spare task has the sequence -1. Long sequences come first, which puts all splits at the start.
+        A spare task is all -1. Long sequences come first, which puts all splits at the start.
         Within a sequence the last tiles come first, because a causal mask makes them the slowest.
         """
         tiles, keys, splits = self._cut(plan)
-        order = keys.argsort(descending=True, stable=True)
-        ends = (tiles * splits)[order].cumsum(0)
-        numbers = torch.arange(count, device=ends.device)
-        ranks = torch.searchsorted(ends, numbers, right=True).clamp(max=len(ends) - 1)
-        sequences, left = order[ranks], ends[ranks] - 1 - numbers
-        splits = splits[sequences]
-        columns = sequences.masked_fill(left < 0, -1), left // splits, splits - 1 - left % splits, splits
-        return torch.stack(columns, 1).int()
+        order = np.argsort(-keys, kind="stable")
+        each = (tiles * splits)[order]
+        sequences = np.repeat(order, each)
+        left = np.repeat(each.cumsum(), each) - 1 - np.arange(len(sequences))
+        splits, table = splits[sequences], np.full((count, 4), -1, np.int32)
+        table[: len(sequences)].T[:] = sequences, left // splits, splits - 1 - left % splits, splits
+        return torch.from_numpy(table)
 
 
 class Tasks(NamedTuple):
@@ -110,9 +132,72 @@ class Tasks(NamedTuple):
     """What `Scheduler.tasks` gives, on the device."""
     split_tasks: int
     """Only this many tasks, at the start of the table, may be splits."""
+    refresh: Callable[[], None] = lambda: None
+    """Updates the table after its plan has changed on the device."""
 
-    def refresh(self, plan: Plan) -> None:
-        self.table.copy_(self.scheduler.tasks(plan, len(self.table)))
+
+class _Policy(NamedTuple):
+    """A Scheduler's fields, as compile-time constants."""
+
+    shortest: int
+    longest: int
+    group: int
+    block_m: int
+    max_keys: int
+    target_tasks: int
+    min_split_keys: int
+    max_splits: int
+    block: int
+
+
+@triton.jit
+def _tiles_and_keys(
+    query_lens: tl.tensor, kv_lens: tl.tensor, sequence: tl.tensor, POLICY: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    exists = sequence < tl.num_programs(0)
+    length = tl.load(query_lens + sequence, exists, other=0)
+    tiles = (length * POLICY.group + (POLICY.block_m - 1)) // POLICY.block_m
+    keys = tl.minimum(tl.load(kv_lens + sequence, exists, other=0), POLICY.max_keys)
+    return tl.where((length >= POLICY.shortest) & (length <= POLICY.longest), tiles, 0), keys
+
+
+@triton.jit
+def _splits(keys: tl.tensor, work: tl.tensor, POLICY: tl.constexpr) -> tl.tensor:
+    share = tl.maximum((work + (POLICY.target_tasks - 1)) // POLICY.target_tasks, POLICY.min_split_keys)
+    return tl.maximum(tl.minimum(keys // share, POLICY.max_splits), 1)
+
+
+@triton.jit(do_not_specialize=["count"])
+def tasks_kernel(
+    query_lens: tl.tensor, kv_lens: tl.tensor, tasks: tl.tensor, count: tl.tensor, POLICY: tl.constexpr
+) -> None:
+    """Fills the `count` tasks. A program takes one sequence, and counts the tasks of those that go first."""
+    BLOCK: tl.constexpr = POLICY.block
+    sequence, sequences, steps = tl.program_id(0), tl.num_programs(0), tl.arange(0, BLOCK)
+    work = tl.full((), 0, tl.int64)
+    for first in range(0, sequences, BLOCK):
+        their_tiles, their_keys = _tiles_and_keys(query_lens, kv_lens, first + steps, POLICY)
+        work += tl.sum(their_tiles * their_keys)
+    tiles, keys = _tiles_and_keys(query_lens, kv_lens, sequence, POLICY)
+    start, total = tl.full((), 0, tl.int64), tl.full((), 0, tl.int64)
+    for first in range(0, sequences, BLOCK):
+        their_tiles, their_keys = _tiles_and_keys(query_lens, kv_lens, first + steps, POLICY)
+        theirs = their_tiles * _splits(their_keys, work, POLICY)
+        goes_first = (their_keys > keys) | ((their_keys == keys) & (first + steps < sequence))
+        start += tl.sum(tl.where(goes_first, theirs, 0))
+        total += tl.sum(theirs)
+
+    splits = _splits(keys, work, POLICY)
+    end = start + tiles * splits
+    for number in range(start, end, BLOCK):
+        left, task = end - 1 - number - steps, tasks + 4 * (number + steps.to(tl.int64))
+        wanted = (left >= 0) & (number + steps < count)
+        tl.store(task, sequence, wanted)
+        tl.store(task + 1, left // splits, wanted)
+        tl.store(task + 2, splits - 1 - left % splits, wanted)
+        tl.store(task + 3, splits, wanted)
+    for spare in range(4 * total + sequence * BLOCK, 4 * count.to(tl.int64), sequences * BLOCK):
+        tl.store(tasks + spare + steps, -1, spare + steps < 4 * count.to(tl.int64))
 
 
 @triton.jit

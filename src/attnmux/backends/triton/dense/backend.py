@@ -68,7 +68,7 @@ class TritonDense(TritonBackend[GroupedSpec]):
         )
 
     def prepare(self, plan: Plan) -> Replayer[_Prepared]:
-        scheduled = {decode: x.schedule(plan, self.device) for decode, x in self._schedulers.items()}
+        scheduled = {decode: x.schedule(plan, self) for decode, x in self._schedulers.items()}
         phases = [(decode, tasks) for decode, tasks in scheduled.items() if len(tasks.table)]
         tensors = PlanTensors.of(plan, self.device)
         prepared = _Prepared(tensors, phases, plan.max_query_len * self._group, _has_gaps(plan))
@@ -76,7 +76,7 @@ class TritonDense(TritonBackend[GroupedSpec]):
 
     def refresh(self, prepared: Replayer[_Prepared], plan: Plan) -> None:
         for _, tasks in prepared.shared.phases:
-            tasks.refresh(plan)
+            tasks.refresh()
 
     def attend(self, prepared: Replayer[_Prepared], call: DenseCall) -> None:
         given = call.q, call.k, call.v, call.out, call.lse, call.sinks, call.alibi_slopes
@@ -92,7 +92,7 @@ class TritonDense(TritonBackend[GroupedSpec]):
         values_in_keys = _is_view(call.v, call.k) and spec.value_dim <= spec.head_dim
         inputs = describe_tokens(call.q)[0], *_with_constant_strides(k), *_with_constant_strides(v)
         barrier = self.needs_layout_barrier and cache is not None
-        for decode, (_, tasks, split_tasks) in prepared.phases:
+        for decode, (_, tasks, split_tasks, _) in prepared.phases:
             config, constants = self._settings[decode, values_in_keys]
             constants = constants._replace(layout_barrier=barrier, has_gaps=prepared.has_gaps)
             used_rows = min(config.block_m, prepared.max_rows)

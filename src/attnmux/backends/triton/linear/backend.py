@@ -19,6 +19,7 @@ from attnmux.backends.triton.replay import Replayer
 from attnmux.backends.triton.tensors import power_of_two
 from attnmux.plan import StatePlan
 from attnmux.specs import ConvSpec, LinearSpec
+from attnmux.upload import to_device
 
 _MAX_RECURRENT_LEN = 4
 """Up to this length, a token at a time takes no longer than reading and writing the state."""
@@ -46,7 +47,7 @@ _ByKernel = tuple[_Sequences | None, _Sequences | None]
 
 def _all_of(plan: StatePlan, device: torch.device) -> _Sequences:
     columns = (plan.query_starts, plan.query_lens, plan.sources, plan.targets)
-    starts, lens, sources, targets = (x.to(device) for x in columns)
+    starts, lens, sources, targets = (to_device(x, device) for x in columns)
     return _Sequences(starts, lens, sources, targets, 1, plan.max_query_len)
 
 
@@ -76,7 +77,7 @@ class TritonLinear(TritonBackend[LinearSpec]):
             if chosen.all() or not chosen.any():
                 return every if chosen.any() else None
             columns = (plan.query_starts, plan.query_lens, plan.sources)
-            starts, lens, sources = (x[chosen].to(self.device) for x in columns)
+            starts, lens, sources = (to_device(x[chosen], self.device) for x in columns)
             return every._replace(starts=starts, lens=lens, sources=sources)
 
         is_recurrent = (plan.query_lens <= _MAX_RECURRENT_LEN) | (plan.targets[plan.query_starts] >= 0)

@@ -64,11 +64,11 @@ class TritonSparse(TritonBackend[SparseSpec]):
     def prepare(self, plan: SparsePlan) -> Replayer[_PreparedSparse]:
         ranged, listed = (PlanTensors.of(x, self.device) if x else None for x in (plan.ranged, plan.listed))
         # Where there is a listed plan, it is its number of keys that decides the splits.
-        tasks = self._scheduler.schedule(plan.either, self.device)
+        tasks = self._scheduler.schedule(plan.either, self)
         return Replayer(self.device, _PreparedSparse(tasks, ranged, listed))
 
     def refresh(self, prepared: Replayer[_PreparedSparse], plan: SparsePlan) -> None:
-        prepared.shared.tasks.refresh(plan.either)
+        prepared.shared.tasks.refresh()
 
     def attend(self, prepared: Replayer[_PreparedSparse], call: SparseCall) -> None:
         # The formats of this family carry their own scales, so a cache has no tensor but its pages.
@@ -76,7 +76,7 @@ class TritonSparse(TritonBackend[SparseSpec]):
         prepared.run(self._launch, (call,), given)
 
     def _launch(self, prepared: _PreparedSparse, call: SparseCall) -> None:
-        spec, ((_, tasks, split_tasks), ranged, listed) = self.spec, prepared
+        spec, ((_, tasks, split_tasks, _), ranged, listed) = self.spec, prepared
         constants = self._constants._replace(has_range=bool(ranged), has_list=bool(listed))
         results = Results.of(self, call.out, call.lse, split_tasks * spec.heads)
         self.launch(
@@ -132,7 +132,7 @@ class TritonIndexer(TritonBackend[IndexerSpec]):
 
     def prepare(self, plan: Plan) -> Replayer[_PreparedIndexer]:
         tokens = 1 if plan.max_query_len == 1 else self._constants.tokens
-        tasks = Scheduler(_ANY_LENGTH, group=1, block_m=tokens).schedule(plan, self.device)
+        tasks = Scheduler(_ANY_LENGTH, group=1, block_m=tokens).schedule(plan, self)
         widths = [max(plan.max_kv_len, 1)]
         while widths[-1] > self._segment:
             segments, rest = divmod(widths[-1], self._segment)
@@ -145,7 +145,7 @@ class TritonIndexer(TritonBackend[IndexerSpec]):
         )
 
     def refresh(self, prepared: Replayer[_PreparedIndexer], plan: Plan) -> None:
-        prepared.shared.tasks.refresh(plan)
+        prepared.shared.tasks.refresh()
 
     def attend(self, prepared: Replayer[_PreparedIndexer], call: IndexerCall) -> None:
         prepared.run(self._launch, (call,), (call.q, call.k.data, call.weights, call.out))
