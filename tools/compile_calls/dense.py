@@ -67,7 +67,7 @@ CALLS = [
     _call("dense 256, softcap", dense, head_dim=256, softcap=50.0),
     *(_call(f"dense 128, {x}", dense, head_dim=128, kv_dtype=x) for x in ("fp8", "int8", "int4")),
     _call("mla expanded", dense, head_dim=192, value_dim=128, kv_heads=32, lens=[PREFILL], cached=False),
-    _call("mla absorbed, 16 heads", mla, heads=16, lens=[DECODE]),
+    _call("mla absorbed, 16 heads", mla, MAIN_GPUS, heads=16, lens=[DECODE]),
     _call("mla absorbed, 16 heads, fp8", mla, ["sm80"], heads=16, lens=[DECODE], kv_dtype="fp8"),
     _call("mla absorbed, 128 heads", mla, heads=128, lens=_SOME_TOKENS),
     # On sm80 these two spill a few bytes outside the loops. Blocks that do not would take a fifth more steps.

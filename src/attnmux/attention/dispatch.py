@@ -12,7 +12,7 @@ from attnmux.backends.limits import PHASES
 from attnmux.backends.protocol import Backend, store_rows_skipping, store_skipping
 from attnmux.cache.pool import Store
 from attnmux.errors import SelectionError, warn_fallback
-from attnmux.plan import SparsePlan
+from attnmux.plan import Plan, SparsePlan
 from attnmux.plan.metadata import AnyMetadata
 from attnmux.selection import Selection, resolve_fallback, resolve_without_cache
 from attnmux.specs.latent import LatentSpec
@@ -137,7 +137,10 @@ class Dispatch:
 
 def _room_for(metadata: AnyMetadata) -> int:
     """The bytes that a plan takes on the device, with room for what backends derive from it."""
-    return (1 << 16) + 8 * sum(x.nbytes for x in metadata.tensors())
+    room, plan = (1 << 16) + 8 * sum(x.nbytes for x in metadata.tensors()), metadata.plan
+    if isinstance(plan, Plan):  # A backend may gather the keys of a prefill, by an int64 location for each.
+        room += 8 * int(plan.kv_lens.numpy()[plan.query_lens.numpy() > 1].sum())
+    return room
 
 
 def _phases_where(selection: Selection, feature: str, declared: bool) -> list[str]:

@@ -22,6 +22,7 @@ from attnmux.batch import Integers
 from attnmux.plan import Plan
 from attnmux.specs import DenseSpec, MLASpec
 from attnmux.tensors import without_autocast
+from attnmux.upload import to_device
 
 # About this many elements of keys and values are expanded at once, on a CPU and on any other device.
 _MAX_EXPANDED_ON_CPU, _MAX_EXPANDED_ON_GPU = 1 << 25, 1 << 28
@@ -135,7 +136,7 @@ class ComposedMLA(Backend[MLASpec]):
             page_table=None if plan.page_table is None else plan.page_table[sequences],
             page_size=plan.page_size,
         )
-        return _Absorbed(rows.to(self.device, non_blocking=True), self._absorbed.prepare(packed))
+        return _Absorbed(to_device(rows, self.device), self._absorbed.prepare(packed))
 
     def _max_keys(self, heads: int) -> int:
         """How many keys may be expanded at once for so many heads, with two copies of their latent rows."""

@@ -23,7 +23,7 @@ from attnmux.backends.protocol import Backend
 _BACKENDS: dict[type[specs.Spec], str] = {
     specs.DenseSpec: "dense.backend:TritonDense",
     specs.VisionSpec: "dense.backend:TritonDense",
-    specs.MLASpec: "dense.backend:TritonMLA",
+    specs.MLASpec: "dense.mla:TritonMLA",
     specs.SparseSpec: "sparse.backend:TritonSparse",
     specs.IndexerSpec: "sparse.backend:TritonIndexer",
     specs.LinearSpec: "linear.backend:TritonLinear",

@@ -1,4 +1,4 @@
-"""The host's side of dense, neo, vision and MLA attention.
+"""The host's side of dense, neo and vision attention, and of the attention within MLA.
 
 A batch takes up to two launches of one kernel: one with short tiles for the sequences that decode, and one
 with tall tiles for those that prefill. A launch that splits keys is followed by one that merges the splits.
@@ -9,7 +9,6 @@ from typing import NamedTuple
 import torch
 import triton.language as tl
 
-from attnmux.backends.mla import ComposedMLA
 from attnmux.backends.protocol import DenseCall
 from attnmux.backends.triton.base import Config, TritonBackend
 from attnmux.backends.triton.dense.configs import config_for
@@ -21,13 +20,12 @@ from attnmux.backends.triton.schedule import PlanTensors, Scheduler, Tasks
 from attnmux.backends.triton.tensors import Described, describe_cache, describe_tokens, parts_of
 from attnmux.options import MAX_LENGTH
 from attnmux.plan import Plan
-from attnmux.specs import MLASpec
 from attnmux.specs.softmax import GroupedSpec
 
 _DECODE_PROGRAMS = 4  # It takes several programs on each SM to keep memory busy.
 
 
-class _Prepared(NamedTuple):
+class PreparedDense(NamedTuple):
     plan: PlanTensors
     phases: list[tuple[bool, Tasks]]
     """For each phase that has sequences, whether it is decode, and its tasks."""
@@ -67,26 +65,26 @@ class TritonDense(TritonBackend[GroupedSpec]):
             max_splits=self.gpu.processors,
         )
 
-    def prepare(self, plan: Plan) -> Replayer[_Prepared]:
+    def prepare(self, plan: Plan) -> Replayer[PreparedDense]:
         scheduled = {decode: x.schedule(plan, self) for decode, x in self._schedulers.items()}
         phases = [(decode, tasks) for decode, tasks in scheduled.items() if len(tasks.table)]
         tensors = PlanTensors.of(plan, self.device)
-        prepared = _Prepared(tensors, phases, plan.max_query_len * self._group, _has_gaps(plan))
+        prepared = PreparedDense(tensors, phases, plan.max_query_len * self._group, _has_gaps(plan))
         return Replayer(self.device, prepared)
 
-    def refresh(self, prepared: Replayer[_Prepared], plan: Plan) -> None:
+    def refresh(self, prepared: Replayer[PreparedDense], plan: Plan) -> None:
         for _, tasks in prepared.shared.phases:
             tasks.refresh()
 
-    def attend(self, prepared: Replayer[_Prepared], call: DenseCall) -> None:
+    def attend(self, prepared: Replayer[PreparedDense], call: DenseCall) -> None:
         given = call.q, call.k, call.v, call.out, call.lse, call.sinks, call.alibi_slopes
         if (cache := call.cache) is None:
-            prepared.run(self._launch, (call,), given)
+            prepared.run(self.launch_phases, (call,), given)
         else:
             codec = cache.k_scale, cache.v_scale, cache.k_offset
-            prepared.run(self._launch, (call,), given + codec, cache.layout)
+            prepared.run(self.launch_phases, (call,), given + codec, cache.layout)
 
-    def _launch(self, prepared: _Prepared, call: DenseCall) -> None:
+    def launch_phases(self, prepared: PreparedDense, call: DenseCall) -> None:
         spec, cache, plan = self.spec, call.cache, prepared.plan
         k, v = map(describe_tokens, (call.k, call.v)) if cache is None else describe_cache(cache, self.gpu)
         values_in_keys = _is_view(call.v, call.k) and spec.value_dim <= spec.head_dim
@@ -141,9 +139,3 @@ def _with_constant_strides(described: Described) -> Described:
     token, head = tensor.token_stride, tensor.head_stride
     head = tl.constexpr(head) if head <= token else head
     return tensor._replace(token_stride=tl.constexpr(token), head_stride=head), row_format
-
-
-class TritonMLA(ComposedMLA, TritonBackend[MLASpec]):
-    def __init__(self, spec: MLASpec, device: torch.device) -> None:
-        super().__init__(spec, device)
-        self.compose(TritonDense)
