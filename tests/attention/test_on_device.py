@@ -351,7 +351,7 @@ def test_it_compiles_into_one_graph(backend):
 def test_a_batch_frees_its_plans_at_once():
     attn, batch = build(DENSE), decoding()[0]
     step(attn, batch, attn.new_cache(4))
-    ((metadata, _),) = attn._planner.buffers(batch)._buffers.values()
+    ((metadata, *_),) = attn._planner.buffers(batch)._buffers.values()
     table = weakref.ref(metadata.plan.page_table)
     gc.disable()
     try:

@@ -9,6 +9,7 @@ import torch
 from attnmux.batch import Integers
 from attnmux.options import MAX_LENGTH
 from attnmux.plan import Plan
+from attnmux.upload import to_device
 
 
 class Spans(NamedTuple):
@@ -80,4 +81,4 @@ def gathered(plan: Plan, spans: Spans, device: torch.device) -> Gathered:
     query_starts, query_lens, key_lens, key_starts, key_lo, key_hi = map(torch.from_numpy, fields)
     packed = Plan(query_starts, query_lens, key_lens, key_starts, key_lo, key_hi, None, 1)
     owners, keys = map(torch.from_numpy, (spans.sequences.repeat(kv_lens), ranges(spans.first, kv_lens)))
-    return Gathered(rows, packed, plan.locations(owners, keys).to(device, non_blocking=True))
+    return Gathered(rows, packed, to_device(plan.locations(owners, keys), device))

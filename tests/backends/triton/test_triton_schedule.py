@@ -32,7 +32,7 @@ batches = st.lists(st.tuples(st.integers(0, 6) | st.integers(0, 60), st.integers
 
 
 def plan_of(lens, maxima=None):
-    query_lens, kv_lens = torch.tensor(lens).T
+    query_lens, kv_lens = torch.tensor(lens).T.contiguous()
     rows = torch.zeros(int(query_lens.sum()), dtype=torch.int32)
     return Plan(query_lens.cumsum(0) - query_lens, query_lens, kv_lens, kv_lens, rows, rows, None, 1, maxima)
 
