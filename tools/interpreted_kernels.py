@@ -27,7 +27,8 @@ with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
     importlib.reload(tl.standard)
     importlib.reload(tl)
     _MODULES = [
-        importlib.import_module(x.name) for x in pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
+        importlib.import_module(x.name)
+        for x in pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
     ]
 
 KERNELS = [
@@ -42,7 +43,11 @@ KERNELS = [
 @contextlib.contextmanager
 def interpreting() -> Iterator[None]:
     """Lets the backend serve CPU tensors, without two steps that take half of the interpreter's time."""
-    builder, function, executor = interpreter.interpreter_builder, interpreter.InterpretedFunction, interpreter.GridExecutor
+    builder, function, executor = (
+        interpreter.interpreter_builder,
+        interpreter.InterpretedFunction,
+        interpreter.GridExecutor,
+    )
     stock_call, stock_launch, patched = function.__call__, executor.__call__, set[str]()
 
     # It patches triton.language for a launch, and again at each call inside the launch.

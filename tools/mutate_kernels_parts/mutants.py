@@ -86,7 +86,11 @@ class _Instrumenter(ast.NodeTransformer):
     """Routes the loops and branches of one function through the switches, and lists their mutants."""
 
     def __init__(self, switches: Switches, kernel: InterpretedFunction) -> None:
-        self._switches, self._rewriter, self._stock = switches, kernel.rewriter, kernel.rewriter.ast_transformer
+        self._switches, self._rewriter, self._stock = (
+            switches,
+            kernel.rewriter,
+            kernel.rewriter.ast_transformer,
+        )
         file = Path(inspect.getfile(kernel.fn)).relative_to(Path(package.__file__).parent)
         self._function = f"{file} {kernel.fn.__name__}"
         self._unrolled: dict[str, int] = {}
@@ -106,7 +110,9 @@ class _Instrumenter(ast.NodeTransformer):
         code, outer = f"for {ast.unparse(node.target)} in {ast.unparse(node.iter)}", self._unrolled
         values = self._switched("for_loop", node, code, [_NO_TURN, _NOT_FIRST, _NOT_LAST], node.iter)
         match node:
-            case ast.For(ast.Name(name), ast.Call(ast.Attribute(attr="static_range"), [ast.Constant(int(n))])):
+            case ast.For(
+                ast.Name(name), ast.Call(ast.Attribute(attr="static_range"), [ast.Constant(int(n))])
+            ):
                 self._unrolled = outer | {name: n}
         self.generic_visit(node)
         node.iter, self._unrolled = values, outer
@@ -114,7 +120,9 @@ class _Instrumenter(ast.NodeTransformer):
 
     def visit_While(self, node: ast.While) -> ast.AST:
         test = ast.Lambda(ast.arguments([], [], None, [], [], None, []), node.test)
-        turns = self._switched("while_loop", node, f"while {ast.unparse(node.test)}", [_NO_TURN, _ONE_TURN], test)
+        turns = self._switched(
+            "while_loop", node, f"while {ast.unparse(node.test)}", [_NO_TURN, _ONE_TURN], test
+        )
         self.generic_visit(node)
         return ast.copy_location(ast.For(ast.Name("_turn", ast.Store()), turns, node.body, node.orelse), node)
 
@@ -126,7 +134,9 @@ class _Instrumenter(ast.NodeTransformer):
             context = "".join(f", where {name} is {turn}" for name, turn in zip(unrolled, turns))
             switches.numbers[site, turns, fault] = len(switches.mutants)
             switches.mutants.append(Mutant(self._function, line, code, fault, context))
-        call: Any = ast.parse(f"{_SWITCHES}.{method}({site}, ({''.join(f'{x}, ' for x in unrolled)}))", mode="eval")
+        call: Any = ast.parse(
+            f"{_SWITCHES}.{method}({site}, ({''.join(f'{x}, ' for x in unrolled)}))", mode="eval"
+        )
         call.body.args.append(value)
         return call.body
 

@@ -81,7 +81,11 @@ class Runner:
                 constants.append([kernel.__name__, *(x for name, x in given.items() if name.isupper())])
 
             scenario = Scenario("", ((1, 3000), (70, 3000)), layers=(0,))
-            with _as_on(gpu), mock.patch.object(TritonBackend, "launch", note), contextlib.suppress(AssertionError):
+            with (
+                _as_on(gpu),
+                mock.patch.object(TritonBackend, "launch", note),
+                contextlib.suppress(AssertionError),
+            ):
                 CaseRunner(_TARGET, _CPU, replace(step.case, stage="mixed")).run_scenario(step.spec, scenario)
             self._tiles[key] = _hash(constants)
         return self._tiles[key]
@@ -147,7 +151,9 @@ def _recorded() -> Iterator[list[str]]:
             if options.get("write", True):  # The other calls are the reference's.
                 results = result if isinstance(result, tuple) else [result]
                 for x in (*results, *(() if cache is None else problem.stored(cache))):
-                    digests.append(hashlib.sha256(x.flatten().contiguous().view(torch.uint8).numpy()).hexdigest())
+                    digests.append(
+                        hashlib.sha256(x.flatten().contiguous().view(torch.uint8).numpy()).hexdigest()
+                    )
             return result
 
         return call

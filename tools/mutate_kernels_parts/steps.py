@@ -33,7 +33,7 @@ SUBJECTS = [
     Subject(replace(_DENSE, head_dim=70, value_dim=70, kv_dtype="int4", causal=False), 5),
     Subject(am.MLASpec(heads=2, latent_dim=64, rope_dim=16, nope_dim=16, value_dim=16, scale=0.2, **_HALF)),
     Subject(_SPARSE, long=True),
-    Subject(replace(_SPARSE, head_dim=214, value_dim=150, topk=2100, kv_dtype="fp8")),
+    Subject(replace(_SPARSE, head_dim=576, value_dim=512, topk=2100, kv_dtype="fp8")),
     Subject(replace(_SPARSE, head_dim=512, value_dim=512, window=100, ratio=4, sinks=True, kv_dtype="fp8")),
     Subject(am.IndexerSpec(heads=3, head_dim=32, topk=8, **_HALF), long=True),
     Subject(am.IndexerSpec(heads=130, head_dim=80, topk=8, ratio=4, kv_dtype="fp8", **_HALF)),
@@ -74,7 +74,9 @@ def _of_probe(subject: Subject) -> Iterator[Step]:
         for spec, scenario in scenarios_for(case):
             # The sparse family has a program for each token, so its prompts would take minutes.
             if spec.family != "sparse" or max(scenario.lens)[0] < 1000:
-                yield from (Step(case, spec, replace(scenario, layers=(x,))) for x in scenario.layers if x < 2)
+                yield from (
+                    Step(case, spec, replace(scenario, layers=(x,))) for x in scenario.layers if x < 2
+                )
 
 
 def _witnesses(subject: Subject) -> Iterator[Step]:
