@@ -73,7 +73,8 @@ def _of_probe(subject: Subject) -> Iterator[Step]:
         case = replace(case_of(subject, stage), long=subject.long)
         for spec, scenario in scenarios_for(case):
             # The sparse family has a program for each token, so its prompts would take minutes.
-            if spec.family != "sparse" or max(scenario.lens)[0] < 1000:
+            is_too_slow = spec.family == "sparse" and max(scenario.lens)[0] >= 2000
+            if not (is_too_slow or scenario.for_fusing):
                 yield from (
                     Step(case, spec, replace(scenario, layers=(x,))) for x in scenario.layers if x < 2
                 )

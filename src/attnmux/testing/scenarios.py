@@ -64,8 +64,9 @@ def scenarios_for(case: ConformanceCase, processors: int = 0) -> Iterator[tuple[
     if shorter and case.stage != MIXED:
         spec = replace(case.spec, **shorter)  # type: ignore[type-var]
         changes = " and ".join(f"{name} {value}" for name, value in shorter.items())
+        layers = (0, 1) if case.thorough else (0,)  # Each layer may need kernels of its own.
         for scenario in _beyond_key_limits(spec, case.stage):
-            yield spec, replace(scenario, name=f"{scenario.name}, with {changes}")
+            yield spec, replace(scenario, name=f"{scenario.name}, with {changes}", layers=layers)
     if (case.long or case.thorough) and case.stage != MIXED:
         long = _long_decode if case.stage == "decode" else _long_prefill
         yield from ((case.spec, scenario) for scenario in long(case, processors))
@@ -101,8 +102,9 @@ def _scenarios(case: ConformanceCase) -> Iterator[Scenario]:
         yield Scenario("with queries that see no key", ((few, 0), (few, few // 2), (few, 9)), cached=False)
     if isinstance(spec, SparseSpec):
         yield Scenario("without indices", lens, indexed=False)
-    if case.key_ranges and not is_stateful:
-        yield Scenario("with key ranges", lens, cached=has_cache, key_ranges=True)
+    if case.key_ranges and not is_stateful:  # Each layer needs kernels of its own, so a probe runs one.
+        ranged = Scenario("with key ranges", lens, cached=has_cache, key_ranges=True, layers=(1,))
+        yield from (ranged, replace(ranged, layers=(0,), for_fusing=not case.thorough))
     if case.large_batch and case.stage == "decode":
         large = tuple((1, 1 + i % 40) for i in range(case.large_batch))
         yield Scenario(f"with {len(large)} sequences", large, cached=has_cache)

@@ -37,6 +37,15 @@ class Results(NamedTuple):
         return cls(out, token, head, channel, lse, *splits)
 
 
+class MergeConstants(NamedTuple):
+    """Those compile-time constants of a dense or sparse launch that its merge depends on."""
+
+    heads: int
+    group: int
+    value_dim: int
+    block_m: int
+
+
 def merge_splits(
     backend: TritonBackend[Any],
     results: Results,
@@ -46,7 +55,9 @@ def merge_splits(
     constants: Any,
 ) -> None:
     """Launches the merge, if there are splits. `constants` are those of the kernel that made them."""
-    kv_heads = constants.heads // constants.group
+    # Anything that the merge does not read would only make Triton compile it again.
+    constants = MergeConstants._make(getattr(constants, name) for name in MergeConstants._fields)
+    plan, kv_heads = plan._replace(page_table=None), constants.heads // constants.group
     if backend.gpu.generation == "interpreter":
         rows, splits, width = max(power_of_two(constants.block_m) // 2, 1), 4, 256
     else:  # Short tiles are split many ways, and tall ones seldom more than a few.
