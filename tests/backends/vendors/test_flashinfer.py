@@ -2,12 +2,15 @@
 
 import dataclasses
 import pkgutil
+from unittest import mock
 
 import pytest
 import torch
 from replayed_steps import STEPS, Layer, check_replays, check_short_sequences, on_flashinfer
 
 import attnmux as am
+from attnmux.backends import registry
+from attnmux.plan import Plan
 
 CPU = torch.device("cpu")
 ADAPTER = "attnmux.backends.vendors.flashinfer"
@@ -39,7 +42,7 @@ def test_a_batch_on_the_device_is_followed_from_step_to_step(mock_gpu, spec, ste
 
 @pytest.mark.parametrize(("spec", "platform"), [(FP8, "a100"), (FP8, "h100"), (MLA, "a100")], ids=str)
 def test_graphs_stay_on_the_backend_that_was_chosen(spec, platform):
-    entry = am.backends.registry.find(am.select(spec, platform=platform).decode.backend, spec.family)
+    entry = registry.find(am.select(spec, platform=platform).decode.backend, spec.family)
     assert entry.name == "flashinfer" and "on_device" in entry.limits.features
 
 
@@ -98,3 +101,16 @@ def test_mla_cuts_a_batch_that_one_plan_cannot_hold(small_plans):
 @pytest.mark.extended
 def test_mla_serves_more_sequences_than_the_real_plan_holds(mock_gpu):
     check_short_sequences(on_flashinfer(dataclasses.replace(MLA, heads=1), CPU), 17000)
+
+
+def test_dense_decode_follows_its_batch_without_reading_it(mock_gpu):
+    """Meta tensors have no values."""
+    graphs, lists = map(pkgutil.resolve_name, [f"{ADAPTER}_graphs", "attnmux.backends.vendors.page_lists"])
+    per_sequence = torch.empty(3, dtype=torch.int64, device="meta")
+    per_row = per_sequence.int()
+    plan = Plan(*[per_sequence] * 4, per_row, per_row, per_row.new_empty(3, 64), 16, (1, 1024))
+    planner, sequences = mock.Mock(), graphs.Sequences(plan, per_row.device)
+    schedule = graphs.FixedSchedule(planner, sequences, lists.Pages(7, 16, torch.float16), splits=4)
+    schedule.refresh(sequences)
+    schedule.refresh(sequences)
+    assert planner.plan.call_count == 1
