@@ -1,6 +1,7 @@
 """`Shard` is tested in this process, and the rest on real ranks: torchrun starts on_ranks.py on loopback."""
 
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ from layers import EVERY_KIND
 
 import attnmux as am
 from attnmux.distributed import Ranks, Shard
+from attnmux.distributed.striping import Striping
+from attnmux.plan import Mode
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
@@ -26,6 +29,16 @@ def test_on_real_ranks(ranks, tmp_path):
 def test_the_example():
     output = torchrun(2, ROOT / "examples/context_parallel.py", "--prompt=300", "--chunk=128")
     assert output.count("holds 196,608 of 393,216 bytes; same as one process") == 2
+
+
+def test_a_ranks_plan_goes_to_the_device_in_one_copy_without_a_wait():
+    spec = am.DenseSpec(heads=2, head_dim=8, alibi=True)
+    striping = Striping(spec, am.build(spec, "meta", backend="reference", page_size=512), rank=1, ranks=2)
+    with mock.patch.object(torch.Tensor, "copy_", autospec=True) as copy:
+        plan = striping.plan(am.Batch([1000, 1], [1000, 2], [[0], [1]]), Mode.WRITE)
+    assert [call.kwargs for call in copy.call_args_list] == [{"non_blocking": True}]
+    tensors = plan.order, plan.alibi_offsets, plan.stored_rows, plan.locations
+    assert all(x.is_meta and x.untyped_storage() is plan.order.untyped_storage() for x in tensors)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,6 @@ from across_ranks import torchrun
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("backend", ["nccl", "cpu:gloo,cuda:nccl", "gloo"])
 def test_on_real_ranks(backend):
     ranks = min(torch.cuda.device_count(), 2) if "nccl" in backend else 2  # NCCL needs a GPU for each rank.

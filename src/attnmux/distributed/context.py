@@ -120,6 +120,7 @@ class SpreadAttention(Generic[SpecT, LocalT]):
             settings |= of_call
 
         with self._transport.fatal_on_error():
+            plan.upload.join()
             if len(plan.locations):
                 rows = [x[plan.stored_rows] for x in new if x is not None]
                 cache._write_checked(rows, plan.locations, cache._store)

@@ -24,6 +24,7 @@ from attnmux.batch import Batch, Integers, with_key_ranges
 from attnmux.errors import SelectionError
 from attnmux.plan import Mode, Queries
 from attnmux.specs import DenseSpec, MLASpec
+from attnmux.upload import Upload, to_device
 
 
 @dataclass(frozen=True)
@@ -33,11 +34,12 @@ class RankPlan:
     Attributes:
         batch: The batch for the rank's local attention, over the keys that the rank holds.
         order: The rows of `q` in that batch's order, or None if the queries are not regrouped.
-        alibi_offsets: float32 [tokens, 1], the distance from each query back to the last token that the rank
+        alibi_offsets: int64 [tokens, 1], the distance from each query back to the last token that the rank
             holds. It is the constant that the local attention leaves out of ALiBi's distances.
         stored_rows: The rows of the new tokens that the rank stores.
         locations: Where those go in the rank's cache.
         last_page: The highest page that the batch uses, or -1.
+        upload: The copy that took the tensors to the device, which a call on another stream must join.
     """
 
     batch: Batch
@@ -46,6 +48,7 @@ class RankPlan:
     stored_rows: torch.Tensor
     locations: torch.Tensor
     last_page: int
+    upload: Upload
 
 
 class Striping:
@@ -88,14 +91,20 @@ class Striping:
             rows, bounds = slice(None) if order is None else order, (whole.plan.key_lo, whole.plan.key_hi)
             local = with_key_ranges(local, *(self._held_before(x.long().numpy()[rows]) for x in bounds))
 
-        return RankPlan(
-            local,
-            None if order is None else torch.from_numpy(order).to(device),
-            torch.from_numpy((queries.positions[:, None] - self._rank) % ranks).to(device, torch.float32),
-            torch.from_numpy(stored_rows).to(device),
-            torch.from_numpy(locations[stored_rows] // ranks).to(device),
-            whole.last,
-        )
+        def sent(array: Integers) -> torch.Tensor:
+            return to_device(torch.from_numpy(array), device)
+
+        # Each of the four arrays has at most one int64 for a token, and some padding.
+        with Upload(device, reserve=4 * (8 * batch._tokens + 256)) as upload:
+            return RankPlan(
+                local,
+                None if order is None else sent(order),
+                sent((queries.positions[:, None] - self._rank) % ranks),
+                sent(stored_rows),
+                sent(locations[stored_rows] // ranks),
+                whole.last,
+                upload,
+            )
 
     def _held_before(self, positions: Integers) -> Integers:
         """How many of a sequence's tokens this rank holds before each position."""
