@@ -15,6 +15,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from across_ranks import as_on_nccl, run_layers
+from gpu_waits import no_waiting
 from layers import assert_same_export, random_tokens
 
 import attnmux as am
@@ -24,15 +25,6 @@ from attnmux.distributed.transport import Tag
 # Every check gives its backend this one spec and page size, since each compilation takes seconds.
 SPEC, PAGE_SIZE = am.DenseSpec(heads=3, kv_heads=1, head_dim=64, dtype="bfloat16"), 16
 OPTIONS = {"backend": "triton", "validate": False, "strict": True, "page_size": PAGE_SIZE}
-
-
-@contextlib.contextmanager
-def without_waits():
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
 
 
 def spread(ranks, device):
@@ -52,7 +44,7 @@ def check_context_parallel(ranks, device):
             assert counts == [{"DIGEST": 3, "PARTIAL_RESULTS": 6}, {"DIGEST": 3, "PARTIAL_RESULTS": 3}]
         with contextlib.nullcontext() if on_nccl else as_on_nccl():
             counts = run_layers(
-                layers, [101, 1, 1], device, without_waits if on_nccl else contextlib.nullcontext
+                layers, [101, 1, 1], device, no_waiting if on_nccl else contextlib.nullcontext
             )
     assert counts == [{"DIGEST": 1, "all_to_all": 3, "all_gather": 3}, *[{"DIGEST": 1, "all_gather": 3}] * 2]
 

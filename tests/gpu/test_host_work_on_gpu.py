@@ -1,12 +1,12 @@
 """Replayed launches, the plan's one copy and the planning kernels, against the reference on a GPU."""
 
-import contextlib
 import copy
 from concurrent.futures import ThreadPoolExecutor
 from random import Random
 
 import pytest
 import torch
+from gpu_waits import no_waiting
 from host_time_parts.models import MODELS, PAGE_SIZE, batch_of, cache_for, device_batch_of
 
 import attnmux as am
@@ -26,15 +26,6 @@ def misaligned(*sizes):
 
 def tensors_of(cache):
     return [getattr(cache, name) for name in ("k", "v", "kv", "state") if hasattr(cache, name)]
-
-
-@contextlib.contextmanager
-def no_waiting():
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
 
 
 class Layer:
