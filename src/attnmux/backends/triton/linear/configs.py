@@ -40,7 +40,7 @@ _SM100_WITHOUT_RACE = ChunkConfig(64, 16, 2, 2)
 
 def chunk_config(generation: Generation, spec: LinearSpec) -> ChunkConfig:
     config = _CHUNK_CONFIGS[generation]
-    if generation == "sm100" and TorchVersion(triton.__version__) < (3, 8):
+    if generation == "sm100" and TorchVersion(triton.__version__) < "3.8":
         config = _SM100_WITHOUT_RACE
     if spec.dtype == "float32" and generation != "interpreter":
         config = _FLOAT32
