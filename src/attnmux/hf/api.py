@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from attnmux.errors import InputError
 from attnmux.hf import compat
 from attnmux.hf.attention import choose_handler
 from attnmux.hf.batching.manager import drop_managers, with_our_manager
 from attnmux.hf.cache.layers import install_hook, replace_layers, replace_own_layer
 from attnmux.hf.discovery import AnyModel, attention_modules, layers_of, module_of
 from attnmux.hf.families import indexer, latent, linear, vision_windows
+from attnmux.hf.packing.model import install as install_packing
 from attnmux.hf.patching import can_patch, patch, unpatch
 from attnmux.hf.state import LAYER_ATTRIBUTE, NAME, LayerState, ModelState, Unsupported
 from attnmux.selection import Options
@@ -27,6 +29,7 @@ def enable(
     strict: bool | None = None,
     validate: bool | None = None,
     kv_dtype: str = "auto",
+    pack: bool = False,
 ) -> None:
     """Make a loaded transformers model run its attention, masks and KV cache on attnmux.
 
@@ -51,6 +54,9 @@ def enable(
             It has the meaning that it has in `attnmux.build`.
         kv_dtype: How the cache stores keys and values: "auto" for the model's dtype, or "fp8", "int8" or
             "int4". A layer that cannot be quantised stays as it is, which counts as a fallback.
+        pack: If true, the layers skip a batch's padding. Real tokens get what they got before, but the
+            outputs at padding positions are unspecified, though finite. A call that cannot be packed runs
+            unpacked, which is no fallback, and `explain` says why.
 
     Raises:
         InputError: `model` is not a transformers model, an option is invalid, or a continuous batching
@@ -64,6 +70,8 @@ def enable(
         >>> tokens = model.generate(torch.tensor([[1, 2, 3]]), max_new_tokens=4)
     """
     model = module_of(model)
+    if not isinstance(pack, bool):
+        raise InputError(f"pack must be True or False; got {pack!r}")
     found = attention_modules(model)
     state = ModelState(Options(backend, layout, page_size, strict, validate), kv_dtype)
     if not found:
@@ -93,6 +101,8 @@ def enable(
                     module, "init_continuous_batching"
                 ):
                     patch(module, "init_continuous_batching", _init_continuous_batching)
+    if pack:
+        install_packing(model, found, state)
 
 
 def _patch_layer(module: torch.nn.Module, layer: LayerState) -> None:

@@ -17,6 +17,8 @@ from attnmux.hf.call import Call
 from attnmux.hf.compat import code_of, default_for, has_compressor, has_latent
 from attnmux.hf.fallback import run_fallback
 from attnmux.hf.families import compressed, dense, latent, sparse, vision_windows
+from attnmux.hf.packing.attention import attend_packed
+from attnmux.hf.packing.tape import TapedTensor
 from attnmux.hf.state import LAYER_ATTRIBUTE, LayerState, ModelState, NoBackend, Unsupported, layer_of
 from attnmux.selection import Options
 
@@ -59,6 +61,8 @@ def attend(
         key, value = kwargs.pop("cache").update(key, value, module.layer_idx)
     sinks = kwargs.get("s_aux") if kwargs.get("sinks") is None else kwargs["sinks"]
     call = Call(layer, module, query, key, value, attention_mask, sinks, args, kwargs)
+    if type(query) is TapedTensor or type(key) is TapedTensor or type(value) is TapedTensor:
+        return attend_packed(attend, call)
     try:
         return handler(call), None
     except Unsupported as reason:

@@ -298,6 +298,20 @@ def indexer_in(module: torch.nn.Module) -> torch.nn.Module | None:
     return next((child for name, child in module.named_modules() if name.endswith("indexer")), None)
 
 
+@cache_by_class
+def uses_experts_interface(kind: type) -> bool:
+    """Whether it is one of transformers' own classes of experts, whose implementation a config chooses."""
+    is_own = kind.__module__.startswith("transformers.models.")
+    return is_own and "_experts_implementation" in names_in(getattr(kind, "forward", None))
+
+
+def has_plain_experts(module: Any) -> bool:
+    """Whether such a module runs on one device, with an implementation that treats each token alone."""
+    name = getattr(module.config, "_experts_implementation", "unknown")
+    is_known = name in (None, "eager", "auto", "batched_mm", "grouped_mm")
+    return is_known and not getattr(module, "_is_expert_parallel", False)
+
+
 def overwritten_states(cache_layer: object) -> list[torch.Tensor]:
     """The recurrent states that this cache layer is about to overwrite, which a kernel may update in place.
 

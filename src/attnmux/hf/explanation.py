@@ -26,8 +26,9 @@ def explain(model: AnyModel) -> str:
     Returns:
         Text whose first line counts the layers that attnmux has served. A line for each layer follows: its
         family, its backends (as prefill/decode if they differ), the number of its selection, and whether its
-        cache is paged. What fell back follows "transformers:", with the reason. Then comes each numbered
-        selection, which says why its backends were chosen.
+        cache is paged. What fell back follows "transformers:", with the reason. With `pack`, the lines that
+        start with "pack:" say what ran packed, and why anything did not. Then comes each numbered selection,
+        which says why its backends were chosen.
 
     Raises:
         InputError: `model` is not a transformers model.
@@ -45,7 +46,7 @@ def explain(model: AnyModel) -> str:
     width = max((len(item.name) for item in found), default=0)
     lines = [f"{item.name:{width}}  {_describe(item, numbered)}" for item in found]
     blocks = [f"\n[{number}] {selection}" for number, selection in enumerate(numbered, 1)]
-    return "\n".join([summary(model), *lines, *blocks])
+    return "\n".join([summary(model), *lines, *_packing(model), *blocks])
 
 
 def summary(model: torch.nn.Module) -> str:
@@ -65,6 +66,15 @@ def summary(model: torch.nn.Module) -> str:
 def selections(model: torch.nn.Module) -> list[Selection]:
     """The distinct selections that have served the model, in the order of its layers."""
     return list(dict.fromkeys(attn.selection for layer in layers_of(model) for attn in layer.served_by))
+
+
+def _packing(model: torch.nn.Module) -> list[str]:
+    layers = layers_of(model)
+    if not layers or (notes := layers[0].model.packing_notes) is None:
+        return []
+    names: dict[object, str] = {module: name for name, module in model.named_modules()}
+    lines = [f"{names.get(module) or 'the model'} {text}" for module, text in notes]
+    return ["", *(f"pack: {line}" for line in lines or ["no layer has been given padding to skip"])]
 
 
 def _is_enabled(item: AttentionModule) -> bool:

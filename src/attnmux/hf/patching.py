@@ -12,12 +12,18 @@ Function = Callable[..., Any]
 _OURS = "attnmux.hf."  # `unpatch` knows a patch by its function's module, which must start with this.
 
 
-def patch(module: torch.nn.Module, method: str, function: Function) -> None:
+def patch(module: torch.nn.Module, method: str, function: Function) -> Function:
     """Put `function` in the place of one instance's method. It gets the module as its first argument.
 
     The patch is a `partial`, so it follows the module into copies and pickles.
     """
-    vars(module)[_attribute_for(module, method)] = functools.partial(function, module)
+    patched = vars(module)[_attribute_for(module, method)] = functools.partial(function, module)
+    return patched
+
+
+def is_patched(module: torch.nn.Module, method: str) -> bool:
+    """Whether a call of the method goes straight to one of our patches."""
+    return _is_ours(vars(module).get(method))
 
 
 def can_patch(module: torch.nn.Module, method: str) -> bool:

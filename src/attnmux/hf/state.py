@@ -36,12 +36,14 @@ class ModelState:
     Attributes:
         hooks: The forward hooks that attnmux has put on the model.
         switched: Each config that now names attnmux, with the implementation that it named before.
+        packing_notes: For `explain`, modules with what each did in padded calls. It is None without `pack`.
     """
 
     def __init__(self, options: Options, kv_dtype: str = "auto") -> None:
         self.kv_dtype = one_of("kv_dtype", kv_dtype, KV_DTYPES)
         self.hooks: list[RemovableHandle] = []
         self.switched: list[tuple[PreTrainedConfig, str | None]] = []
+        self.packing_notes: dict[tuple[object, str], None] | None = None
         self._options = options._replace(strict=strict_mode(options.strict), needs_gpu_kernel=True)
         self._attentions: dict[tuple[object, ...], Attention[Any] | Unsupported] = {}
         self._warned: set[str] = set()

@@ -317,7 +317,7 @@ def paged_class(original: Any) -> type[PagedLayer] | None:
     return type(original)(f"Paged{original.__name__}", bases, members)  # type: ignore[no-any-return]
 
 
-def install_hook(model: ModelState, module: torch.nn.Module, hook: Callable[..., None]) -> None:
+def install_hook(model: ModelState, module: torch.nn.Module, hook: Callable[..., object]) -> None:
     """Run `replace_layers` or `replace_own_layer` before each call of the module, until `disable`."""
     model.hooks.append(module.register_forward_pre_hook(functools.partial(hook, model), with_kwargs=True))
 

@@ -18,6 +18,7 @@ from attnmux.batch import Batch
 from attnmux.cache import StateCache
 from attnmux.hf.call import check_inference
 from attnmux.hf.compat import CONVOLUTIONS, DELTA_RULES, overwritten_states
+from attnmux.hf.lazy import materialise
 from attnmux.hf.patching import Function, underlying, with_globals
 from attnmux.hf.state import LayerState, Unsupported, layer_of
 from attnmux.specs import ConvSpec, LinearSpec
@@ -53,6 +54,7 @@ def _with_fallback(ours: Function, theirs: Function) -> Function:
 
     def run(*args: Any, **kwargs: Any) -> Any:
         layer, _ = _running.get()
+        args, kwargs = tuple(map(materialise, args)), {name: materialise(x) for name, x in kwargs.items()}
         try:
             return ours(layer, **_arguments_for(ours, theirs, args, kwargs))
         except Unsupported as reason:

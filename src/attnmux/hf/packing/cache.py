@@ -1,0 +1,139 @@
+"""A cache in a packed call. It stores zeros for padding, in a way that a replay can take back."""
+
+import copy
+import functools
+import weakref
+from typing import Any
+
+import torch
+from transformers import (
+    Cache,
+    DynamicCache,
+    EncoderDecoderCache,
+    StaticCache,
+    StaticLayer,
+    StaticSlidingWindowLayer,
+)
+
+from attnmux.hf.cache.layers import PagedLayer
+from attnmux.hf.compat import internal
+from attnmux.hf.packing.layout import Packed, Stored
+from attnmux.hf.packing.rules import Operation, Rule
+from attnmux.hf.packing.tape import Tape, TapedTensor, apply
+from attnmux.hf.state import Unsupported
+
+_READS_NO_KEYS = {
+    "get_seq_length",
+    "get_mask_sizes",
+    "get_max_length",
+    "get_max_cache_shape",
+    "max_cache_len",
+}
+
+
+class WatchedCaches:
+    """The caches of one packed call. Until `release`, their `update` takes taped tensors.
+
+    Any other kind of cache is left alone: whatever it does with a taped tensor unpacks the call.
+    """
+
+    def __init__(self, tape: Tape, is_quantised: bool) -> None:
+        self._tape, self._is_quantised = tape, is_quantised
+        self._caches: list[Cache] = []
+
+    def watch(self, value: object) -> None:
+        if isinstance(value, EncoderDecoderCache):
+            self.watch(value.self_attention_cache)
+            self.watch(value.cross_attention_cache)
+        elif type(value) in (DynamicCache, StaticCache):
+            cache: Any = value
+            if not cache.offloading and "update" not in vars(cache):
+                cache.update = functools.partial(self._update, cache)
+                self._caches.append(cache)
+
+    def release(self) -> None:
+        """End the call. What the caches now hold can no longer be taken back."""
+        self._tape.undo.clear()
+        while self._caches:
+            cache = self._caches.pop()
+            del cache.update
+            cache.layers[:] = [x.layer if type(x) is _GuardedLayer else x for x in cache.layers]
+
+    def _update(
+        self,
+        cache: Cache,
+        key_states: torch.Tensor,
+        value_states: torch.Tensor,
+        layer_idx: int,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        def update(keys: torch.Tensor, values: torch.Tensor) -> Any:
+            return type(cache).update(cache, keys, values, layer_idx, *args, **kwargs)
+
+        rule = Rule(functools.partial(self._store, cache, layer_idx))
+        returned = apply(update, (key_states, value_states), {}, rule)
+        for x in returned:
+            if type(x) is TapedTensor:  # Without packing, a write to it would change the cache.
+                x.aliases.append(weakref.ref(cache))
+        return returned
+
+    def _store(self, cache: Cache, index: int, op: Operation) -> tuple[Packed | Stored, ...]:
+        new = op.layout()
+        if len(op.packed) != 2 or (new.row, new.column) != (-4, -2):
+            raise Unsupported
+        while cache.layer_class_to_replicate is not None and len(cache.layers) <= index:
+            cache.layers.append(cache.layer_class_to_replicate())
+        layer, columns = cache.layers[index], new.shape[2]
+        if type(layer) is _GuardedLayer:
+            raise Unsupported("updates a layer of the cache twice")
+        kind = layer._original if issubclass(type(layer), PagedLayer) else type(layer)
+        is_dynamic = kind is internal("DynamicSlidingWindowLayer" if layer.is_sliding else "DynamicLayer")
+        if not is_dynamic and kind not in (StaticLayer, StaticSlidingWindowLayer):
+            raise Unsupported(f"updates a {kind.__name__}, which cannot be packed")
+
+        past = int(layer.get_seq_length())
+        start = past - int(layer.get_mask_sizes(columns)[1])
+        can_crop, can_reset = is_dynamic and not layer.is_sliding, not is_dynamic and not past
+        earlier = layer if can_crop or can_reset else copy.deepcopy(layer)
+        keys, values = op.packed
+        padded = keys.padded()
+        stored = op.function(padded, padded if values is keys else values.padded())
+
+        def undo() -> None:
+            cache.layers[index] = earlier if type(earlier) is type(layer) else layer.replacing(earlier)
+            if can_crop:
+                layer.crop(-columns)
+            elif can_reset:
+                layer.reset()
+
+        self._tape.undo.append(undo)
+        cache.layers[index] = _GuardedLayer(layer, self._tape, cache, index)
+        if is_dynamic and not past and not self._is_quantised:  # The cache has returned what it was given.
+            return tuple(x.holding(x.data.clone()) for x in op.packed)
+        return tuple(Stored(x, new.tokens, start) for x in stored)
+
+
+class _GuardedLayer:
+    """It stands for a cache layer that holds zeros for padding. A look at its keys unpacks the call."""
+
+    layer: Any
+
+    def __init__(self, layer: object, tape: Tape, cache: Cache, index: int) -> None:
+        vars(self).update(layer=layer, _tape=tape, _cache=cache, _index=index)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.layer)
+
+    def _unpacked(self) -> Any:
+        self._tape.unpack("reads the cache in the call that fills it", lasting=True)
+        found = self._cache.layers[self._index]
+        return self.layer if found is self else found
+
+    def __getattr__(self, name: str) -> Any:
+        is_harmless = name in _READS_NO_KEYS or name.startswith("is_")
+        return getattr(self.layer if is_harmless and self._tape.is_packed else self._unpacked(), name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._unpacked(), name, value)
