@@ -15,6 +15,7 @@ from attnmux.batch import Integers
 from attnmux.cache import LatentCache
 from attnmux.hf.cache.pages import Pages
 from attnmux.hf.compat import Mixin, require_members, uses_attribute
+from attnmux.hf.fetching import once_a_step
 from attnmux.hf.lazy import LazyTensor, materialise
 
 
@@ -85,7 +86,8 @@ class CompressedStates(Mixin):
             states, attention_mask, query_length, group_size, name, *args, **kwargs
         )
         if in_pages:  # This mask is a running count of each row's real tokens, and begins with a zero.
-            earlier = attention_mask[:, -query_length - 1].numpy(force=True)
+            counts = attention_mask[:, -query_length - 1]
+            earlier = once_a_step(counts, "values", lambda: counts.numpy(force=True).copy())
             length = max(old.shape[1], -(-(attention_mask.shape[1] - 1) // group_size))
             result = old.written(states, earlier // group_size, length)
         self.compressed_states[name] = result = LazyEntries.of(result)

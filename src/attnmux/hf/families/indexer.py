@@ -7,14 +7,18 @@ them all in one call. A model that does anything else on the way gets the real s
 """
 
 import enum
+import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
 from attnmux.errors import InputError
+from attnmux.hf import fetching
 from attnmux.hf.cache.entries import LazyEntries
 from attnmux.hf.families.top_keys import ScoreInputs, top_keys
 from attnmux.hf.lazy import LazyTensor, materialise
@@ -43,6 +47,10 @@ class LazyScores(LazyTensor):
     is_infinite: torch.Tensor | None = None
 
 
+our_choices = WeakIdKeyDictionary()
+"""Holds the results of the indexers that attnmux has served, where each query had a key to choose."""
+
+
 def kv_dtype_for(module: torch.nn.Module, wanted: str) -> str:
     """The `kv_dtype` of this attention module's indexer, which is quantised only if the attention can be.
 
@@ -68,11 +76,19 @@ def forward(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     layer = layer_of(module)
     if layer is None or (torch.is_grad_enabled() and any(x.requires_grad for x in module.parameters())):
         return type(module).forward(module, *args, **kwargs)
-    with _Recorder(layer, module) as recorder:
+    mask = (dict(zip(_parameters_of(type(module).forward), (module, *args))) | kwargs).get("attention_mask")
+    with fetching.following(layer, mask), _Recorder(layer, module) as recorder:
         result = type(module).forward(module, *args, **kwargs)
     if recorder.reason is not None:
         layer.report_unsupported(recorder.reason, "their own indexer")
+    elif recorder.all_see_keys and isinstance(result, torch.Tensor):
+        our_choices[result] = None
     return result
+
+
+@functools.cache
+def _parameters_of(function: Callable[..., Any]) -> list[str]:
+    return list(inspect.signature(function).parameters)
 
 
 class _Recorder(TorchFunctionMode):
@@ -82,6 +98,7 @@ class _Recorder(TorchFunctionMode):
         super().__init__()
         self.layer, self.module = layer, module
         self.reason: str | None = "an indexer that scores or chooses in a way of its own"
+        self.all_see_keys = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs, x = getattr(func, "__name__", ""), kwargs or {}, args[0] if args else None
@@ -96,12 +113,14 @@ class _Recorder(TorchFunctionMode):
         elif name in _RULES and (result := _apply(_RULES[name], args, kwargs)) is not None:
             result.operation = func, args, kwargs
             return result
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        fetching.note(name, args, kwargs, result)
+        return result
 
     def _topk(self, scores: LazyScores, k: int) -> Any:
         if not 0 <= k <= scores.shape[2]:
             raise Unsupported("a top k beyond the keys")
-        indices, is_filler = top_keys(self.layer, self.module, scores.inputs, k)
+        indices, is_filler, self.all_see_keys = top_keys(self.layer, self.module, scores.inputs, k)
         best = _lazy(Stage.BEST, indices.shape, scores.inputs)
         best.operation = torch.gather, (scores, 2, indices), {}
         best.is_infinite = is_filler if scores.inputs.hidden_are_infinite else None
@@ -196,15 +215,21 @@ def _squeeze(x: Any, dim: Any = None) -> LazyScores | None:
 def _masked_fill(x: Any, mask: Any, value: Any) -> LazyScores | None:
     if not _at(x, Stage.SCORES) or not isinstance(value, float) or value > torch.finfo(x.dtype).min:
         return None
-    return _masked(x, ~materialise(mask), is_infinite=value == -torch.inf)
+    visible = ~materialise(mask)
+    fetching.note("__invert__", (mask,), {}, visible)
+    return _masked(x, visible, is_infinite=value == -torch.inf)
 
 
 def _add(x: Any, other: Any) -> LazyScores | None:
     """An addition is recorded if the other tensor is a float mask without a bias."""
     if not _at(x, Stage.SCORES) or not torch.is_tensor(other) or not other.is_floating_point():
         return None
-    visible = as_boolean(materialise(other)) if other.dtype is not torch.float64 else None
-    return None if visible is None else _masked(x, visible, is_infinite=False)
+    mask = materialise(other)
+    if mask.dtype is torch.float64 or fetching.once_a_step(mask, "bias", lambda: as_boolean(mask) is None):
+        return None
+    visible = mask == 0
+    fetching.note("eq", (mask, 0), {}, visible)
+    return _masked(x, visible, is_infinite=False)
 
 
 def _masked(x: LazyScores, visible: torch.Tensor, is_infinite: bool) -> LazyScores | None:

@@ -1,6 +1,7 @@
 """The handler for DeepSeek V3.2 and its relatives: MLA over only the tokens that an indexer has chosen."""
 
 import functools
+import weakref
 
 import numpy as np
 import torch
@@ -11,10 +12,14 @@ from attnmux.hf.cache.layers import update_behind
 from attnmux.hf.cache.pages import PageTable, packed
 from attnmux.hf.call import Call
 from attnmux.hf.families import latent
+from attnmux.hf.families.indexer import our_choices
 from attnmux.hf.lazy import materialise
 from attnmux.hf.masks import ARBITRARY_MASK, as_boolean
 from attnmux.hf.state import Unsupported
 from attnmux.specs import SparseSpec
+
+_has_decoded: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
+"""The modules whose mask has been found free of a bias in a decode step."""
 
 
 def serve(call: Call) -> torch.Tensor:
@@ -23,8 +28,13 @@ def serve(call: Call) -> torch.Tensor:
         return latent.serve(call)
     call.check_support(also_served=("indices",))
     (rows, heads, queries, _), (_, _, keys, latent_dim) = call.q.shape, expansion.latent.shape
-    indices = _visible_indices(call.keywords["indices"], call.mask, rows, queries, keys)
-    fully_masked = indices[..., -1] < 0
+    # Each look at a value makes the host wait for the GPU. None is needed where attnmux's indexer has read
+    # this step's mask, and the module's own code has been seen to add no bias to it.
+    is_known = queries == 1 and call.keywords["indices"] in our_choices and call.module in _has_decoded
+    indices = _visible_indices(call.keywords["indices"], call.mask, (rows, queries, keys), is_known)
+    if queries == 1:
+        _has_decoded.add(call.module)
+    fully_masked = indices[..., -1] < 0 if not is_known and (indices[..., -1] < 0).any() else None
     fields = {
         "heads": heads,
         "head_dim": latent_dim + expansion.rope.shape[3],
@@ -49,7 +59,7 @@ def serve(call: Call) -> torch.Tensor:
     q = torch.cat([torch.bmm(q_nope.transpose(0, 1), to_keys).transpose(0, 1), q_rope], -1)
     out = attn(q, kv, batch, pool, indices=indices.flatten(0, 1), sinks=call.sinks)
     out = torch.bmm(out.transpose(0, 1), to_values.mT).transpose(0, 1).contiguous()
-    return call.result(out, fully_masked if fully_masked.any() else None, expansion.mean_value)
+    return call.result(out, fully_masked, expansion.mean_value)
 
 
 @functools.lru_cache(maxsize=8)
@@ -58,20 +68,24 @@ def _batch(rows: int, queries: int, keys: int, table: PageTable | None) -> Batch
 
 
 def _visible_indices(
-    indices: torch.Tensor, mask: torch.Tensor | None, rows: int, queries: int, keys: int
+    indices: torch.Tensor, mask: torch.Tensor | None, shape: tuple[int, int, int], is_unbiased: bool
 ) -> torch.Tensor:
     """Each query's indices with the largest last, and -1 in place of repeats and of what the mask hides."""
+    rows, queries, keys = shape
     if indices.dim() != 3 or indices.shape[:2] != (rows, queries) or not indices.shape[2]:
         raise Unsupported("indices that are not one list for each query")
     indices = indices.long()
     kept = (indices >= 0) & (indices < keys)
     if mask is not None:
-        fits = torch.is_tensor(mask) and mask.shape == (rows, 1, queries, keys)
-        if not fits or (visible := as_boolean(materialise(mask)[:, 0].gather(2, indices * kept))) is None:
+        if not torch.is_tensor(mask) or mask.shape != (rows, 1, queries, keys):
+            raise Unsupported(ARBITRARY_MASK)
+        chosen = materialise(mask)[:, 0].gather(2, indices * kept)
+        visible = chosen == 0 if is_unbiased and chosen.is_floating_point() else as_boolean(chosen)
+        if visible is None:
             raise Unsupported(ARBITRARY_MASK)
         kept &= visible
     indices = torch.where(kept, indices, -1).sort().values
     indices[..., :-1].masked_fill_(indices[..., :-1] == indices[..., 1:], -1)
-    if (indices[..., -1] > torch.arange(keys - queries, keys, device=indices.device)).any():
+    if queries > 1 and (indices[..., -1] > torch.arange(keys - queries, keys, device=indices.device)).any():
         raise Unsupported("sparse attention that is not causal")
     return indices

@@ -11,11 +11,13 @@ from attnmux.batch import Batch, with_key_ranges
 from attnmux.errors import SelectionError
 from attnmux.hf.cache.entries import LazyEntries
 from attnmux.hf.cache.pages import PageTable
+from attnmux.hf.fetching import narrowed, once_a_step
 from attnmux.hf.lazy import peek
 from attnmux.hf.masks import Flags, as_ranges
 from attnmux.hf.state import LayerState, Unsupported
 from attnmux.plan.queries import Ranges
 from attnmux.specs import IndexerSpec
+from attnmux.upload import to_device
 
 
 class ScoreInputs(NamedTuple):
@@ -36,10 +38,35 @@ class ScoreInputs(NamedTuple):
     hidden_are_infinite: bool = True
 
 
+class _Visible(NamedTuple):
+    """What a mask lets each query see. The tensors are on the device.
+
+    Attributes:
+        order: [rows, keys], a new order of the keys if padding inside a row has to move to its end.
+        ranges: Each query's keys, in that order.
+        hidden: [rows, queries, 1], a key that the query does not see, or None if none is needed as filler.
+    """
+
+    order: torch.Tensor | None
+    ranges: Ranges
+    hidden: torch.Tensor | None
+
+    @classmethod
+    def of(
+        cls, mask: torch.Tensor | None, shape: tuple[int, ...], k: int, device: torch.device
+    ) -> "_Visible":
+        flags = np.broadcast_to(True if mask is None else mask.numpy(force=True), shape)
+        order, (lo, hi) = _in_one_run(flags)
+        hidden = (
+            to_device(torch.from_numpy(flags.argmin(2)[..., None]), device) if (hi - lo < k).any() else None
+        )
+        return cls(None if order is None else to_device(order, device), (lo, hi), hidden)
+
+
 def top_keys(
     layer: LayerState, module: torch.nn.Module, inputs: ScoreInputs, k: int
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The [rows, queries, k] indices of the best keys, and which of them are only there to fill up the k.
+) -> tuple[torch.Tensor, torch.Tensor, bool]:
+    """The [rows, queries, k] indices of the best keys, which are only filler, and whether all see a key.
 
     As in `torch.topk`, a query that sees fewer than k keys gets hidden ones for the rest.
     """
@@ -47,17 +74,17 @@ def top_keys(
     (rows, queries, heads, head_dim), count = q.shape, keys.shape[1]
     if not k or not q.numel():
         indices = q.new_zeros((rows, queries, k), dtype=torch.long)
-        return indices, indices.bool()
-    visible = np.broadcast_to(True if mask is None else mask.numpy(force=True), (rows, queries, count))
-    order, (lo, hi) = _in_one_run(visible)
+        return indices, indices.bool(), False
+    question = (rows, queries, count), k, q.device
+    order, (lo, hi), hidden = once_a_step(mask, question, lambda: _Visible.of(mask, *question))
     ratio = getattr(module, "compress_rate", 1)
     # While the context is short, k grows with it. Asking for the final k gives the same keys and one spec.
     topk = max(k, getattr(module, "index_topk", k)) if k == count else k
     fields = {"heads": heads, "head_dim": head_dim, "topk": topk, "ratio": ratio, "dtype": q.dtype}
 
     # Models score in float32. We can read the cache's pages if its dtype holds the queries exactly.
-    narrow, paged = q.to(keys.dtype), None
-    if isinstance(keys, LazyEntries) and keys.untouched and (narrow is q or torch.equal(narrow.float(), q)):
+    paged = None
+    if isinstance(keys, LazyEntries) and keys.untouched and (narrow := narrowed(q, keys.dtype)) is not None:
         q, paged = narrow, keys
         fields |= {"dtype": keys.dtype, "kv_dtype": layer.indexer_kv_dtype}
     attn: Indexer = layer.model.attention(IndexerSpec, q.device, fields)
@@ -66,7 +93,9 @@ def top_keys(
         packed, pool, table = None, pages.pool, pages.table
     else:
         dense, pool, table = peek(keys).to(q.dtype), None, None
-        packed = (dense if order is None else dense[torch.arange(rows)[:, None], order]).flatten(0, 1)
+        packed = (
+            dense if order is None else dense[torch.arange(rows, device=q.device)[:, None], order]
+        ).flatten(0, 1)
 
     batch = _batch(table, lo.tobytes(), hi.tobytes(), rows, count, ratio)
     try:
@@ -77,10 +106,10 @@ def top_keys(
     indices = chosen[:, :k].long().unflatten(0, (rows, queries))
     is_filler = indices < 0
     if order is not None:
-        indices = order.to(q.device).gather(1, indices.clamp(min=0).flatten(1)).view_as(indices)
-    if is_filler.any():
-        indices = torch.where(is_filler, torch.from_numpy(visible.argmin(2)).to(q.device)[..., None], indices)
-    return indices, is_filler
+        indices = order.gather(1, indices.clamp(min=0).flatten(1)).view_as(indices)
+    if hidden is not None:
+        indices = torch.where(is_filler, hidden, indices)
+    return indices, is_filler, bool((lo < hi).all())
 
 
 def _in_one_run(visible: Flags) -> tuple[torch.Tensor | None, Ranges]:

@@ -1,0 +1,72 @@
+"""On a GPU the host waits whenever it reads a tensor, so only a step's first layer may do that."""
+
+import inspect
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from small_models import generate, make, prompts
+from torch.overrides import TorchFunctionMode
+
+from attnmux import hf
+from attnmux.hf import fetching
+from attnmux.hf.state import ModelState
+from attnmux.selection import Options
+
+
+class Reads(TorchFunctionMode):
+    """Lists where the integration's own code reads a tensor's values."""
+
+    def __init__(self):
+        super().__init__()
+        self.places = []
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if getattr(func, "__name__", "") in ("numpy", "tolist", "item", "equal", "__bool__", "__int__"):
+            caller = inspect.currentframe().f_back
+            if Path(hf.__file__).parent in Path(caller.f_code.co_filename).parents:
+                self.places.append(caller.f_code.co_qualname)
+        return func(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize(
+    ("name", "padding"), [("llama", "left"), ("deepseek_v32", "none"), ("deepseek_v32", "left")]
+)
+def test_only_the_first_layer_of_a_decode_step_reads_values(name, padding):
+    model, reads, at_layers = make(name).bfloat16(), Reads(), []
+    hf.enable(model, strict=True, backend="cpu")
+    last = model.model.layers[-1]
+    for register in (last.register_forward_pre_hook, last.register_forward_hook):
+        register(lambda *_: at_layers.append(len(reads.places)))
+    with reads:
+        generate(model, prompts(padding), steps=4)
+    assert reads.places and reads.places[at_layers[-2] : at_layers[-1]] == []
+
+
+def test_an_answer_is_shared_only_by_equal_tensors_of_one_step():
+    model, mask = ModelState(Options()), torch.arange(4)
+    first, second, third = (SimpleNamespace(model=model) for _ in range(3))
+
+    def answer(layer, bound=2, change=False):
+        with fetching.following(layer, mask):
+            below = mask.lt(bound)
+            fetching.note("lt", (mask, bound), {}, below)
+            if change:
+                fetching.note("fill_", (below[1:], True), {}, below[1:].fill_(True))
+            return fetching.once_a_step(below, "values", below.tolist)
+
+    assert answer(first) is answer(second)
+    assert answer(third, bound=1) == [True, False, False, False]
+    mask += 1
+    assert answer(first) == [True, False, False, False]
+    assert answer(second, change=True) == [True] * 4
+
+
+def test_a_widened_tensor_that_has_changed_is_not_narrowed():
+    narrow = torch.ones(2, dtype=torch.bfloat16)
+    with fetching.following(SimpleNamespace(model=ModelState(Options())), None):
+        fetching.note("float", (narrow,), {}, wide := narrow.float())
+        assert torch.equal(fetching.narrowed(wide, torch.bfloat16), narrow)
+        fetching.note("mul_", (wide, 1.001), {}, wide.mul_(1.001))
+        assert fetching.narrowed(wide, torch.bfloat16) is None
