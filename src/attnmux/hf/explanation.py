@@ -74,7 +74,7 @@ def _packing(model: torch.nn.Module) -> list[str]:
         return []
     names: dict[object, str] = {module: name for name, module in model.named_modules()}
     lines = [f"{names.get(module) or 'the model'} {text}" for module, text in notes]
-    return ["", *(f"pack: {line}" for line in lines or ["no layer has been given padding to skip"])]
+    return ["", *(f"pack: {line}" for line in lines or ["no layer has been given enough padding to skip"])]
 
 
 def _is_enabled(item: AttentionModule) -> bool:

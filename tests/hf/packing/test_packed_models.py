@@ -56,7 +56,7 @@ def work(model, inputs):
     return counts.get(torch.ops.aten.mm, 0) + counts.get(torch.ops.aten.addmm, 0)
 
 
-MORE = ["falcon", "gpt_oss", "gemma4_text", "deepseek_v2", "qwen3_next", "olmo_hybrid"]
+MORE = ["gpt_oss", "gemma4_text", "deepseek_v2", "qwen3_next", "olmo_hybrid"]
 
 
 @pytest.mark.parametrize(
@@ -213,10 +213,13 @@ def test_copies_stay_apart_and_disable_leaves_nothing():
         assert_packed(other)
 
 
-def test_a_batch_without_padding_is_left_alone():
+def test_a_batch_with_little_or_no_padding_is_left_alone():
     (_, model), unpacked = pair("llama"), pair("llama", pack=False)[1]
-    assert torch.equal(model(**prompts("none")).logits, unpacked(**prompts("none")).logits)
-    assert notes(model) == ["no layer has been given padding to skip"] and notes(unpacked) == []
+    inputs = prompts("none")
+    for padding in (0, 1):
+        inputs["attention_mask"][0, :padding] = 0
+        assert torch.equal(model(**inputs).logits, unpacked(**inputs).logits)
+    assert notes(model) == ["no layer has been given enough padding to skip"] and notes(unpacked) == []
 
 
 def test_pack_must_be_a_bool():

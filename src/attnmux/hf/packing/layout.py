@@ -45,7 +45,7 @@ class Tokens:
         return self._indices[device]
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, slots=True)
 class Packed:
     """A padded tensor's values at the kept positions.
 
@@ -82,7 +82,8 @@ class Packed:
 
     def gather(self, padded: torch.Tensor) -> torch.Tensor:
         """The kept positions of a tensor that broadcasts with the padded one, laid out as `data` is."""
-        sizes = self.sizes
+        if padded.dim() < -max(sizes := self.sizes):
+            return padded
         found = [padded.shape[dim] if -dim <= padded.dim() else 1 for dim in sizes]
         if all(size == 1 for size in found):
             return padded

@@ -18,14 +18,16 @@ from torch.nn import functional
 from attnmux.hf.packing.layout import Packed, Picked, ReadsPadding, Tokens
 from attnmux.hf.state import Unsupported
 
+_NESTED = {tuple, list, dict, *torch.return_types.all_return_types}
+
 
 def mapped(function: Callable[[Any], Any], value: Any) -> Any:
     """Apply the function to each leaf of nested lists, tuples and dicts. torch's pytrees are much slower."""
-    if type(value) is dict:
-        return {name: mapped(function, x) for name, x in value.items()}
-    if type(value) in (tuple, list) or type(value).__module__ == "torch.return_types":
-        return type(value)([mapped(function, x) for x in value])
-    return function(value)
+    if (kind := type(value)) not in _NESTED:
+        return function(value)
+    if kind is dict:
+        return {name: mapped(function, x) for name, x in value.items()} if value else {}
+    return kind([mapped(function, x) if type(x) in _NESTED else function(x) for x in value])
 
 
 class Operation(NamedTuple):
@@ -41,16 +43,17 @@ class Operation(NamedTuple):
 
     def only(self, position: int = 0) -> Packed:
         """The argument at that position, which must be the one packed tensor."""
-        x, *others = self.packed
-        if others or not any(given is x for given in self.args[position : position + 1]):
+        x = self.packed[0]
+        if len(self.packed) > 1 or position >= len(self.args) or self.args[position] is not x:
             raise Unsupported
-        return x
+        return self.packed[0]
 
     def layout(self) -> Packed:
         """The first packed tensor. The others must have the same positions in the same dimensions."""
-        first, others = self.packed[0], self.packed[1:]
-        if any((x.tokens, x.row, x.column) != (first.tokens, first.row, first.column) for x in others):
-            raise Unsupported
+        first = self.packed[0]
+        for x in self.packed[1:]:
+            if x.tokens is not first.tokens or x.row != first.row or x.column != first.column:
+                raise Unsupported
         return first
 
     def run(self, on_plain: Callable[[torch.Tensor], torch.Tensor] | None = None) -> Any:

@@ -14,6 +14,8 @@ from attnmux.hf.masks import Flags, LazyMask
 from attnmux.hf.packing.layout import Tokens
 from attnmux.hf.state import Unsupported
 
+_LEAST_SKIPPED = 1 / 32  # Packing itself costs a few percent, even in a large batch.
+
 
 def stacks_of(
     model: torch.nn.Module, found: list[AttentionModule]
@@ -43,7 +45,7 @@ def by_name(module: object, method: str, args: tuple[Any, ...], kwargs: dict[str
 
 
 def tokens_of(hidden: torch.Tensor, mask: object, arguments: Mapping[str, Any]) -> Tokens | None:
-    """The positions of a layer's input, or None unless some can be skipped.
+    """The positions of a layer's input, or None unless enough of them can be skipped.
 
     `mask` is the layer's, and `arguments` are those of the whole call. A model may also hide tokens that are
     not padding, and the caller needs a mask to tell which outputs are real. So this raises `Unsupported`
@@ -60,7 +62,7 @@ def tokens_of(hidden: torch.Tensor, mask: object, arguments: Mapping[str, Any]) 
     causal, kept = getattr(ranges, "causal", True), real.copy()
     kept[:, 0] |= not causal
     kept[:, -1] |= causal is not False
-    return None if kept.all() else Tokens(real, kept, kept)
+    return None if kept.mean() > 1 - _LEAST_SKIPPED else Tokens(real, kept, kept)
 
 
 def _real_queries(mask: object, columns: int) -> Flags | None:

@@ -20,6 +20,7 @@ _READS_NO_VALUES = {
     *(getattr(torch.Tensor, name) for name in _METHODS.split()),
     torch.is_floating_point,
 }
+_VALUES = {Packed, Stored, Picked}
 _SNAPSHOT_BYTES = 256 << 20
 
 
@@ -44,6 +45,11 @@ class TapedTensor(LazyTensor):
                 return func(args[0] if args[0]._real is None else args[0]._real, *args[1:], **kwargs)
         return apply(func, args, kwargs, RULES.get(func))
 
+    @property
+    def may_be_written(self) -> bool:
+        """A view in one layout may be a copy in the other, so no other tensor may be able to see a change."""
+        return type(self.value) is Packed and sum(alias() is not None for alias in self.aliases) == 1
+
     def _compute(self) -> torch.Tensor:
         self.tape.unpack("needs the values of padding")
         assert self._real is not None
@@ -55,12 +61,11 @@ def apply(
     function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], rule: Rule | None
 ) -> Any:
     """Call a function that is written for the padded batch: by its rule if that works, and else as it is."""
-    taped: list[TapedTensor] = []
-    mapped(lambda x: taped.append(x) if type(x) is TapedTensor and x._real is None else None, (args, kwargs))
+    taped = [x for x in _leaves(args, kwargs) if type(x) is TapedTensor and x._real is None]
     if taped:
         tape, name = taped[0].tape, getattr(function, "__name__", "a function")
         try:
-            if rule is None or kwargs.get("out") is not None or any(x.tape is not tape for x in taped):
+            if rule is None or kwargs.get("out") is not None:
                 raise Unsupported
             return tape.record(function, args, kwargs, rule, taped)
         except ReadsPadding:
@@ -113,8 +118,7 @@ class Tape:
         """A taped tensor in the place of a plain one."""
         tensor = self._tensor(packed, [weakref.ref(padded)])
         copy = padded.clone()  # The model still has the plain tensor, and may change it.
-        step = _Step(lambda: padded if torch.equal(padded, copy) else copy, ((), {}), [tensor.slot], None)
-        self._steps.append(step)
+        self._add_step(lambda: padded if torch.equal(padded, copy) else copy, ((), {}), [tensor.slot])
         return tensor
 
     def record(
@@ -126,47 +130,40 @@ class Tape:
         taped: list[TapedTensor],
     ) -> Any:
         """Run the rule. After an error the packed values may be half written, so the caller must unpack."""
-        first = args[0] if args and any(args[0] is x for x in taped) else None
-        if writes := rule.writes or kwargs.get("inplace"):
-            # A view in one layout may be a copy in the other, so no other tensor may see the change.
-            is_alone = first is not None and sum(alias() is not None for alias in first.aliases) == 1
-            if not is_alone or type(args[0].value) is not Packed:
-                raise Unsupported
-        arguments = mapped(self._operand, (args, kwargs))
-        values = [x.value for x in taped if type(x.value) is not Picked]
-        if function in RULES and any(type(value) is Stored for value in values):
+        first, writes = taped[0], rule.writes or bool(kwargs.get("inplace"))
+        kinds = {type(x.value) if x.tape is self else None for x in taped}
+        if None in kinds or (Stored in kinds and function in RULES):
             raise Unsupported
-        packed = [value for value in values if type(value) is Packed]
+        is_of_first = args[0] is first if args else kwargs.get("input") is first
+        if writes and not (is_of_first and first.may_be_written):
+            raise Unsupported
+        arguments = mapped(self._operand, args), mapped(self._operand, kwargs)
+        packed = [x.value for x in taped if type(x.value) is Packed]
         op = Operation(function, mapped(_value_of, args), mapped(_value_of, kwargs), packed)
-        if values:
-            result = rule.run(op)
+        if kinds == {Picked}:
+            result = mapped(Picked, op.run()) if rule.views and is_of_first else op.run()
         else:
-            result = op.run()
-            result = mapped(Picked, result) if first is not None and rule.views else result
+            result = rule.run(op)
+            if rule.note and type(result) is torch.Tensor:
+                self.report(_running_module(), rule.note, None)
         if not self.is_packed:  # The rule has read a taped tensor that was hidden in an argument.
             raise Unsupported
-        data = result.data if type(result) in (Packed, Picked) else result
-        if first is not None and data is first.value.data and not (writes or rule.views):
+        if writes:
+            self._add_step(function, arguments, [])
+            return None if result is None else first
+        if not rule.views and (result.data if type(result) is Packed else result) is first.value.data:
             return first  # The padded tensor too would be returned as it is, as by an idle dropout.
-        if rule.note and values and isinstance(result, torch.Tensor):
-            self.report(_running_module(), rule.note, None)
 
-        slots: list[int | None] = []
+        aliases = first.aliases if rule.views else None
+        result = mapped(lambda x: self._tensor(x, aliases or []) if type(x) in _VALUES else x, result)
+        slots = [x.slot if type(x) is TapedTensor else None for x in _leaves(result)]
+        if slots.count(None) < len(slots):
+            self._add_step(function, arguments, slots)
+        return result
 
-        def output(value: Any) -> Any:
-            if writes or type(value) not in (Packed, Stored, Picked):
-                slots.append(None)
-                return value
-            tensor = self._tensor(value, first.aliases if rule.views and first is not None else [])
-            slots.append(tensor.slot)
-            return tensor
-
-        result = mapped(output, result)
-        if writes or any(slot is not None for slot in slots):
-            is_autocast = torch.is_autocast_enabled(self._device)
-            autocast = torch.get_autocast_dtype(self._device) if is_autocast else None
-            self._steps.append(_Step(function, arguments, slots, autocast))
-        return first if writes and result is not None else result
+    def _add_step(self, function: Callable[..., Any], arguments: Any, results: list[int | None]) -> None:
+        autocast = torch.get_autocast_dtype(self._device) if torch.is_autocast_enabled(self._device) else None
+        self._steps.append(_Step(function, arguments, results, autocast))
 
     def _tensor(self, value: Packed | Stored | Picked, aliases: list[Any]) -> TapedTensor:
         data, slot = value.data, len(self._tensors)
@@ -179,10 +176,10 @@ class Tape:
 
     def _operand(self, x: Any) -> Any:
         """What the tape keeps of an argument."""
-        if not isinstance(x, torch.Tensor):
-            return x
         if type(x) is TapedTensor and x._real is None:
             return _Slot(x.slot)
+        if not isinstance(x, torch.Tensor):
+            return x
         x = peek(x)
         if type(x) not in (torch.Tensor, torch.nn.Parameter):
             raise Unsupported("uses a tensor subclass")
@@ -237,9 +234,10 @@ def _value_of(x: Any) -> Any:
     return x._real if x._real is not None else x.value.data if type(x.value) is Picked else x.value
 
 
-def _leaves(value: Any) -> list[Any]:
+def _leaves(*values: Any) -> list[Any]:
     found: list[Any] = []
-    mapped(found.append, value)
+    for value in values:
+        mapped(found.append, value)
     return found
 
 
