@@ -30,6 +30,7 @@ from small_models import (
 import attnmux as am
 from attnmux import hf
 from attnmux.hf import compat
+from attnmux.hf.cache.cross import cross_class
 from attnmux.hf.cache.entries import ENTRY_MIXINS
 from attnmux.hf.cache.layers import paged_class
 from attnmux.hf.state import Unsupported
@@ -46,7 +47,7 @@ LLAMA_NEEDS = {
 
 
 def forget():
-    for cached in (compat.internal, compat.code_of, paged_class):
+    for cached in (compat.internal, compat.code_of, paged_class, cross_class):
         cached.cache_clear()
 
 

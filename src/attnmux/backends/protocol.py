@@ -309,3 +309,13 @@ class Backend(abc.ABC, Generic[SpecT]):
             nothing and return None. The call then takes the ordinary way, which serves or refuses it.
         """
         return None
+
+    def _prepare_fused_read(
+        self, lo: Any, hi: Any, kv_len: int, page_table: Any, page_size: int, layout: str
+    ) -> FusedCall | None:
+        """A fused call that only reads, planned straight from numpy arrays. It is not for plugins.
+
+        The sequences all have `kv_len` keys and the same number of queries, and query t sees the keys
+        [lo.flat[t], hi.flat[t]). The call takes as its cache any object with pages in `k` and `v`.
+        """
+        return None

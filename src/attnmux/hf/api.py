@@ -11,7 +11,7 @@ from attnmux.errors import InputError
 from attnmux.hf import compat
 from attnmux.hf.attention import choose_handler
 from attnmux.hf.batching.manager import drop_managers, with_our_manager
-from attnmux.hf.cache.layers import install_hook, replace_layers, replace_own_layer
+from attnmux.hf.cache.hooks import install_hook, install_model_hooks, replace_own_layer
 from attnmux.hf.discovery import AnyModel, attention_modules, layers_of, module_of
 from attnmux.hf.families import indexer, latent, linear, vision_windows
 from attnmux.hf.packing.model import install as install_packing
@@ -96,7 +96,7 @@ def enable(
         _switch_configs(model, {item.owner for item in found if id(item.owner.config) not in served}, state)
         for module in model.modules():
             if isinstance(module, PreTrainedModel):
-                install_hook(state, module, replace_layers)
+                install_model_hooks(state, module)
                 if hasattr(module, "init_continuous_batching") and can_patch(
                     module, "init_continuous_batching"
                 ):

@@ -12,7 +12,7 @@ import torch
 
 from attnmux.hf.batching.handler import serve_step
 from attnmux.hf.batching.step import Step, StepMask
-from attnmux.hf.cache.layers import install_hook, replace_layers
+from attnmux.hf.cache.hooks import install_hook, replace_layers
 from attnmux.hf.call import Call
 from attnmux.hf.compat import code_of, default_for, has_compressor, has_latent
 from attnmux.hf.fallback import run_fallback
@@ -50,10 +50,10 @@ def attend(
     is [rows, queries, heads, value_dim] and the attention weights, which only the fallback can give.
     """
     layer = layer_of(module) or _first_call(module)
-    if (fast_decode := layer.fast_decode) is not None and not args:
-        if (out := fast_decode(module, query, key, value, attention_mask, kwargs)) is not None:
+    if (fast_path := layer.fast_path) is not None and not args:
+        if (out := fast_path(module, query, key, value, attention_mask, kwargs)) is not None:
             return out, None
-        layer.fast_decode = None
+        layer.fast_path = None
 
     # Continuous batching belongs to the call and not to the module, which may serve `generate` too.
     handler = serve_step if type(attention_mask) is StepMask else layer.handler

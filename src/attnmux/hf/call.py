@@ -1,7 +1,7 @@
 """One call of transformers' attention interface, with the steps that all handlers take to serve it.
 
 The methods come in the order in which a handler uses them. The support check follows one rule: nothing that
-could change the result is ever dropped. A new check must also be made by `DecodeStep` in `families/dense.py`.
+could change the result is ever dropped. A new check must also be made by `FastPath` in `fast_path.py`.
 """
 
 from collections.abc import Callable, Container
@@ -53,6 +53,12 @@ class Call(NamedTuple):
         scale: float | None = self.keywords.get("scaling")
         return self.q.shape[3] ** -0.5 if scale is None else scale
 
+    @property
+    def is_causal_without_mask(self) -> bool:
+        if (is_causal := self.keywords.get("is_causal")) is None:
+            is_causal = getattr(self.module, "is_causal", self.layer.fallback != "eager")
+        return bool(is_causal)
+
     def check_support(self, also_served: Container[str] = ()) -> None:
         """Raise `Unsupported` unless attnmux can take these tensors and keywords.
 
@@ -101,9 +107,7 @@ class Call(NamedTuple):
             return mask.key_ranges
 
         is_eager = self.layer.fallback == "eager"
-        if (is_causal := self.keywords.get("is_causal")) is None:
-            is_causal = getattr(self.module, "is_causal", not is_eager)
-        causal = bool(is_causal) and queries > 1
+        causal = self.is_causal_without_mask and queries > 1
         if causal and (queries != keys or (is_eager and self.layer.model.switched)):
             raise Unsupported("causal attention without a mask, where it is unclear which keys are the past")
         if (self.keywords.get("sliding_window") or keys) < keys:

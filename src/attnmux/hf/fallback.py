@@ -3,9 +3,10 @@
 import torch
 
 from attnmux.errors import SelectionError
+from attnmux.hf.cache.cross import RepeatedRows
 from attnmux.hf.call import Call
 from attnmux.hf.compat import code_of, sdpa_attention
-from attnmux.hf.lazy import materialise
+from attnmux.hf.lazy import materialise, peek
 from attnmux.hf.masks import LazyMask
 
 
@@ -29,6 +30,8 @@ def run_fallback(call: Call, wanted: str) -> tuple[torch.Tensor, torch.Tensor | 
         mask = _restricted(mask, keywords["indices"], q, k.shape[2])
     elif isinstance(mask, LazyMask) and mask.untouched:
         mask = mask.built_for(implementation)
+    if RepeatedRows.behind(k, v):  # Attention only reads them, so beams can go on sharing one copy.
+        k, v = peek(k), peek(v)
     tensors = (None if x is None else materialise(x) for x in (q, k, v, mask))
     return function(module, *tensors, *positional, **keywords)  # type: ignore[no-any-return]
 

@@ -13,6 +13,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 _aten = torch.ops.aten
+_make_lazy = torch.Tensor._make_wrapper_subclass
 _READS_NO_VALUES = {_aten.new_empty, _aten.new_full, _aten.new_ones, _aten.new_zeros}
 
 LAZY_RULES: dict[object, Callable[..., "LazyTensor | None"]] = {}
@@ -35,7 +36,7 @@ class LazyTensor(torch.Tensor):
     def create(
         cls, shape: Sequence[int], dtype: torch.dtype, device: torch.device, **attributes: Any
     ) -> Self:
-        tensor: Self = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        tensor: Self = _make_lazy(cls, shape, dtype=dtype, device=device)
         tensor.__dict__ |= attributes
         return tensor
 
@@ -129,10 +130,14 @@ class KVSource:
 
     peek = keep
 
-    def lazy(self, which: int, new: torch.Tensor, tokens: int) -> "LazyKV":
-        """The keys (0) or values (1), shaped like those of the `new` tokens but for their number."""
-        rows, heads, _, dim = new.shape
-        return LazyKV.create((rows, heads, tokens, dim), new.dtype, new.device, source=self, which=which)
+    def lazy_pair(
+        self, shape: tuple[int, int, int, int], value_dim: int, dtype: torch.dtype, device: torch.device
+    ) -> tuple["LazyKV", "LazyKV"]:
+        """The keys in this shape, and the values. It runs in every layer, so it does without `create`."""
+        k = _make_lazy(LazyKV, shape, dtype=dtype, device=device)
+        v = _make_lazy(LazyKV, (*shape[:3], value_dim), dtype=dtype, device=device)
+        k.source, k.which, v.source, v.which = self, 0, self, 1
+        return k, v
 
     @classmethod
     def behind(cls, k: object, v: object) -> Self | None:

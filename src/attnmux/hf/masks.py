@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 
 from attnmux.batch import Batch, Integers, with_key_ranges
-from attnmux.hf.cache.pages import PageTable
+from attnmux.hf.cache.table import PageTable
 from attnmux.hf.compat import build_mask, recognise_mask
 from attnmux.hf.lazy import LazyTensor
 from attnmux.hf.state import Unsupported
@@ -96,6 +96,7 @@ class KeyRanges:
         parts: Pairs (lo, hi) of [rows, queries] arrays. Query [b, i] sees the keys [lo[b, i], hi[b, i]) of
             each part. There is one part unless padding lies inside a row.
         spans: For each row, the [start, end) of each run of tokens that see each other, such as an image.
+        fused: The plans of `fast_path.py` for these ranges, by the attention and by where the keys are.
     """
 
     causal: bool | None
@@ -103,11 +104,15 @@ class KeyRanges:
     parts: list[Ranges]
     kv_length: int
     spans: list[Integers] | None = None
+    fused: dict[object, Any] = field(default_factory=dict)
     _batches: dict[object, list[Batch]] = field(default_factory=dict)
+    _joined: dict[int, "KeyRanges"] = field(default_factory=dict)
 
     @functools.cached_property
     def fully_masked(self) -> torch.Tensor | None:
         """[rows, queries]: true for a query that sees no key. It is None if there is no such query."""
+        if np.count_nonzero(hi := self.parts[0][1]) == hi.size:
+            return None
         sees_nothing = np.all([hi == 0 for _, hi in self.parts], axis=0)
         return torch.from_numpy(sees_nothing) if sees_nothing.any() else None
 
@@ -118,6 +123,16 @@ class KeyRanges:
         firsts = [np.where(hi, lo, self.kv_length).min(1, keepdims=True) for lo, hi in self.parts]
         ends = [hi.max(1, keepdims=True) for _, hi in self.parts]
         return torch.from_numpy(np.any([(a <= keys) & (keys < b) for a, b in zip(firsts, ends)], axis=0))
+
+    def with_rows_joined(self, count: int) -> "KeyRanges":
+        """The same ranges with every `count` rows as one, for rows that have the same keys."""
+        if count == 1:
+            return self
+        if count not in self._joined:
+            shape = -1, self.parts[0][0].shape[1] * count
+            parts = [(lo.reshape(shape), hi.reshape(shape)) for lo, hi in self.parts]
+            self._joined[count] = KeyRanges(self.causal, self.window, parts, self.kv_length)
+        return self._joined[count]
 
     def batches(self, spec: Spec, where: PageTable | int) -> list[Batch]:
         """A batch for each part. If the spec's own mask says the same, the one batch carries no ranges.
@@ -147,8 +162,20 @@ class KeyRanges:
 
 @functools.lru_cache(maxsize=8)
 def without_mask(rows: int, queries: int, keys: int, causal: bool) -> KeyRanges:
-    positions = np.broadcast_to(np.arange(keys - queries, keys), (rows, queries))
-    return KeyRanges(causal, None, [visible_range(positions, keys, causal, None, None)], keys)
+    return _by_position(rows, queries, keys, keys - queries, causal, None)
+
+
+def _by_position(
+    rows: int, queries: int, keys: int, first_query: int, causal: bool, window: int | None
+) -> KeyRanges:
+    """The ranges of a mask that is the same in every row. The first query is at key `first_query`."""
+    bounds = np.zeros((2, rows, queries), np.int64)
+    if window is None and (not causal or first_query + 1 >= keys):  # Every query sees every key.
+        bounds[1] = keys
+    else:
+        positions = np.arange(first_query, first_query + queries)
+        bounds[0], bounds[1] = visible_range(positions, keys, causal, window, None)
+    return KeyRanges(causal, window, [(bounds[0], bounds[1])], keys)
 
 
 def _from_rule(arguments: dict[str, Any]) -> KeyRanges | None:
@@ -158,11 +185,13 @@ def _from_rule(arguments: dict[str, Any]) -> KeyRanges | None:
     rows, queries, keys = arguments["batch_size"], arguments["q_length"], arguments["kv_length"]
     first_key = arguments["kv_offset"]
     first_query = arguments["q_offset"] - first_key
-    positions = np.broadcast_to(np.arange(queries) + first_query, (rows, queries))
-    lo, hi = visible_range(positions, keys, rule.causal, rule.window, None)
+    if rule.blocks is None and not rule.causal and rule.window is None:
+        return without_mask(rows, queries, keys, False)  # Cross-attention has the same plan at every step.
+    ranges = _by_position(rows, queries, keys, first_query, rule.causal, rule.window)
     if rule.blocks is None:
-        return KeyRanges(rule.causal, rule.window, [(lo, hi)], keys)
+        return ranges
 
+    lo, hi = ranges.parts[0]
     blocks = rule.blocks.numpy(force=True)[:rows, first_key : first_key + keys]
     if blocks.shape != (rows, keys) or not 0 <= first_query <= keys - queries:
         return None
@@ -206,7 +235,9 @@ def _with_padding(whole: KeyRanges, arguments: dict[str, Any]) -> KeyRanges:
     if padding.dim() != 2 or len(padding) not in (1, arguments["batch_size"]):
         raise Unsupported(f"a padding mask of shape {list(padding.shape)}")
     first_key = arguments["kv_offset"]
-    real = padding[:, first_key : first_key + whole.kv_length].numpy(force=True)
+    real = padding.numpy(force=True)[:, first_key : first_key + whole.kv_length]
+    if np.count_nonzero(real) == len(real) * whole.kv_length:
+        return whole
     framed = np.zeros((len(real), real.shape[1] + 2), bool)
     framed[:, 1:-1] = real
     edges = [np.flatnonzero(row) for row in framed[:, 1:] != framed[:, :-1]]

@@ -65,6 +65,10 @@ class ModelState:
             raise type(attn)(*attn.args)  # The stored one must hold no traceback, and so no tensors.
         return attn
 
+    def attentions(self) -> tuple[object, ...]:
+        """What `attention` has found so far, which are attentions and refusals."""
+        return tuple(self._attentions.values())
+
     def _build(
         self, spec_type: type[Spec], device: torch.device, fields: dict[str, Any], overrides: dict[str, Any]
     ) -> Attention[Any] | Unsupported:
@@ -107,7 +111,7 @@ class LayerState:
         stock: The one that runs where there is no backend, which is what would run without attnmux.
         notes: For `explain`, what did not run as asked and why. The dict is used as an ordered set.
         served_by: For `explain`, the attentions that have run here, and whether each has used pages.
-        fast_decode: `DecodeStep.run` of the last call, if the next call may be able to repeat it.
+        fast_path: `FastPath.run` of the last call, if the next call may be able to repeat it.
     """
 
     model: ModelState
@@ -118,7 +122,7 @@ class LayerState:
     notes: dict[str, None] = field(default_factory=dict)
     served_by: dict[Attention[Any], bool] = field(default_factory=dict)
     indexer_kv_dtype: str = "auto"
-    fast_decode: Callable[..., torch.Tensor | None] | None = None
+    fast_path: Callable[..., torch.Tensor | None] | None = None
 
     def record(self, attn: Attention[Any], paged: bool = False) -> None:
         self.served_by[attn] = paged or self.served_by.get(attn, False)

@@ -17,13 +17,14 @@ import attnmux as am
 from attnmux import hf
 from attnmux.attention.planner import Planner
 from attnmux.cache import PagedCache
+from attnmux.hf import fast_path
 from attnmux.hf.cache.layers import paged_class
 from attnmux.hf.cache.pages import KVMeta
 
 
-def enabled(name):
+def enabled(name, **options):
     model = make(name)
-    hf.enable(model, strict=True, page_size=4)
+    hf.enable(model, strict=True, page_size=4, **options)
     return model
 
 
@@ -53,10 +54,11 @@ def test_beams_share_their_prompts_pages():
     assert pages_in_use(cache.layers[0]) <= 2 * (20 + 4)
 
 
-def test_all_layers_share_one_plan(monkeypatch):
-    plans, plan = [], Planner._plan
-    monkeypatch.setattr(Planner, "_plan", lambda *args: plans.append(1) or plan(*args))
-    generate(enabled("llama"), prompts(), steps=7)
+@pytest.mark.parametrize(("backend", "owner"), [("cpu", fast_path), ("sdpa", Planner)])
+def test_all_layers_share_one_plan(backend, owner, monkeypatch):
+    plans, plan, model = [], owner._plan, enabled("llama", backend=backend)
+    monkeypatch.setattr(owner, "_plan", lambda *args: plans.append(1) or plan(*args))
+    generate(model, prompts(), steps=7)
     assert len(plans) == 7
 
 

@@ -1,6 +1,7 @@
 """`kv_dtype` quantises the paged cache, or says why it cannot."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -62,7 +63,7 @@ def test_the_prompt_and_the_steps_attend_to_what_is_stored(name, changes, kv_dty
 def test_a_step_gives_what_eager_attention_gives_on_the_stored_keys(name, kv_dtype):
     model, eager, ids = quantised(name, kv_dtype), make(name), prompts("none")["input_ids"]
     cache = cache_of(model(ids[:, :-1], use_cache=True))
-    earlier = copy.deepcopy(cache)
+    earlier = pickle.loads(pickle.dumps(cache))  # A deep copy would go on quantising.
     actual = model(ids[:, -1:], **with_cache(cache)).logits
     for layer, stored in zip(earlier.layers, cache.layers):
         new = stored.keys[:, :, -1:], stored.values[:, :, -1:]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 
+import numpy as np
 import torch
 
 import attnmux._native as native
@@ -48,6 +49,25 @@ class CpuSoftmax(CpuBackend[GroupedSpec]):
         sizes = (len(call.q), spec.heads, spec.kv_heads, spec.head_dim, spec.value_dim, cache.page_size)
         return self._runner.fused_call(
             prepared, locations, last_page, sizes, cache.layout == "HND", spec.scale, spec.softcap or 0.0
+        ).run
+
+    def _prepare_fused_read(
+        self, lo: np.ndarray, hi: np.ndarray, kv_len: int, page_table: np.ndarray, page_size: int, layout: str
+    ) -> FusedCall | None:
+        spec, tokens = self.spec, lo.size
+        if spec.kv_dtype != "auto":
+            return None
+        queries = tokens // len(page_table)
+        sequences = np.array([(start, queries, 0, kv_len) for start in range(0, tokens, queries)], np.int64)
+        plan = (
+            sequences,
+            np.array((lo, hi), np.int32).reshape(2, tokens),
+            page_table.astype(np.int32, order="C"),
+        )
+        sizes = (tokens, spec.heads, spec.kv_heads, spec.head_dim, spec.value_dim, page_size)
+        last_page = int(page_table.max())
+        return self._runner.fused_call(
+            plan, None, last_page, sizes, layout == "HND", spec.scale, spec.softcap or 0.0
         ).run
 
 

@@ -156,7 +156,10 @@ class Step:
         group = self._groups[self._cache.layer_to_allocator[layer_idx].layer_type]
         k, v = (materialise(states)[0].transpose(0, 1) for states in (key_states, value_states))
         update, count = StepUpdate(group, layer_idx, self._pools.get(layer_idx), k, v), sum(group.key_lens)
-        return update.lazy(0, key_states, count), update.lazy(1, value_states, count)
+        rows, heads, _, dim = key_states.shape
+        return update.lazy_pair(
+            (rows, heads, count, dim), value_states.shape[3], key_states.dtype, key_states.device
+        )
 
     def check_used(self) -> None:
         """Raise if no layer has used the cache, because each step would then see only its own tokens."""

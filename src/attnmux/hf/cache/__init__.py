@@ -1,5 +1,6 @@
 """Keeping the contents of transformers' `DynamicCache` in attnmux's pages.
 
-`layers` replaces the cache's layers, `pages` manages their storage, and `entries` does the same for what a
-sparse model caches beside its keys.
+`hooks` swaps the cache's layers for those of `layers`, whose storage is in `pages`. That is a `table` and a
+pool, which forks have in common through `sharing`. `entries` pages what a sparse model caches beside its
+keys, and `cross` lets beams share the keys of cross-attention.
 """

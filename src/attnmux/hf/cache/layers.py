@@ -3,31 +3,33 @@
 A hook on the model swaps each of transformers' layers for a `PagedLayer`, which at first works as the
 original does, on dense tensors. It moves into pages once attnmux attends straight to the keys that it has
 returned. From then on, `update` writes only the new tokens, and returns lazy tensors. The layer moves back
-to dense tensors whenever other code reads or sets `keys` or `values`.
+to dense tensors whenever other code reads or sets `keys` or `values`. A deep copy of it is a fork, which
+shares its pages.
 """
 
+import copy
 import functools
+import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from torch.utils._pytree import tree_map_only
-from torch.utils.weak import WeakIdKeyDictionary
-from transformers import DynamicCache, EncoderDecoderCache
 
 from attnmux.cache import LatentCache, PagedCache
 from attnmux.errors import AttnmuxError
 from attnmux.hf.cache.entries import ENTRY_MIXINS, mixins_for
-from attnmux.hf.cache.pages import KVMeta, PagedAttention, Pages, PageTable, storage_key
+from attnmux.hf.cache.pages import KVMeta, PagedAttention, Pages, storage_key
+from attnmux.hf.cache.table import PageTable
 from attnmux.hf.compat import Mixin, cache_by_class, internal
 from attnmux.hf.lazy import KVSource, LazyKV, LazyTensor, materialise, peek
 from attnmux.hf.masks import KeyRanges
-from attnmux.hf.state import ModelState, Unsupported
 
-_dense_updates: Any = WeakIdKeyDictionary()
-"""For the dense keys that a layer has returned, their `CacheUpdate` and a weak reference to the values."""
+_dense_updates: dict[int, tuple["CacheUpdate", weakref.ref[torch.Tensor], weakref.ref[torch.Tensor]]] = {}
+"""By the id of the dense keys that a layer has returned: their update, those keys and the values."""
+_forking = threading.Lock()  # Several threads may fork one layer, and the first of them moves it into pages.
 
 
 @dataclass(eq=False)
@@ -49,6 +51,13 @@ class CacheUpdate(KVSource):
     def is_latest(self) -> bool:
         layer = self.layer()
         return layer is None or layer._updates == self.number
+
+    def lazy(self, pages: Pages[Any]) -> tuple[LazyKV, LazyKV]:
+        heads, key_dim, value_dim, dtype, device = pages.meta
+        rows, count = len(pages.table.pages), self.count
+        return self.lazy_pair(
+            (rows, heads, count, key_dim), key_dim if value_dim is None else value_dim, dtype, device
+        )
 
     def check_latest(self) -> None:
         """A later update may have reused the pages, so older keys can no longer be read from them."""
@@ -110,8 +119,10 @@ def update_behind(keys: torch.Tensor, values: torch.Tensor | None) -> CacheUpdat
         update.check_latest()
         paired = type(values) is LazyKV and values.source is update and values.which == 1
     else:
-        update, returned_values = _dense_updates.get(keys, (None, None))
-        if type(update) is not CacheUpdate or not update.is_latest:
+        if (found := _dense_updates.get(id(keys))) is None or found[1]() is not keys:
+            return None
+        update, _, returned_values = found
+        if not update.is_latest:
             return None
         paired = returned_values() is values
     return update if (update.keys_are_values if values is None else paired) else None
@@ -122,6 +133,10 @@ def _plain_template(attn: PagedAttention) -> PagedCache | LatentCache:
     return attn.new_cache(1)
 
 
+def _can_move(x: object) -> bool:
+    return type(x) is torch.Tensor and x.dim() == 4 and x.numel() > 0 and not x.requires_grad
+
+
 class PagedLayer(Mixin):
     """The methods that `paged_class` puts in front of transformers' `DynamicLayer`.
 
@@ -130,6 +145,7 @@ class PagedLayer(Mixin):
         _dense: The keys and the values while they are not in pages.
         _template: The last result of `template`, after the kind of storage that it is for.
         _entered: The numbers of the last three updates after which the layer moved into pages.
+        _readers: Attentions that may come to read it. A fork of dense tensors takes pages that fit one.
     """
 
     _original: ClassVar[Any]
@@ -138,12 +154,13 @@ class PagedLayer(Mixin):
     _updates: int
     _template: tuple[object, PagedCache | LatentCache] | None
     _entered: tuple[int, ...]
+    _readers: tuple[object, ...]
 
     @classmethod
-    def replacing(cls, original: object) -> "PagedLayer":
+    def replacing(cls, original: object, readers: tuple[object, ...] = ()) -> "PagedLayer":
         layer = object.__new__(cls)
         state = layer.__dict__
-        state.update(vars(original), _pages=None, _updates=0, _template=None, _entered=())
+        state.update(vars(original), _pages=None, _updates=0, _template=None, _entered=(), _readers=readers)
         state["_dense"] = [state.pop("keys"), state.pop("values")]
         return layer
 
@@ -154,18 +171,19 @@ class PagedLayer(Mixin):
         """Store the new tokens, and return all the keys and values that they can see."""
         self._updates += 1
         pages, same = self._pages, key_states is value_states
-        if pages is not None and key_states.numel() and pages.can_append(key_states, value_states):
-            count = pages.table.length - self._window_start(pages.table) + key_states.shape[2]
+        if pages is not None and pages.can_append(key_states, value_states) and key_states.numel():
+            start = self._window_start(pages.table)
             pages = pages.appended(key_states, value_states)
             self._set_pages(pages)
-            update = CacheUpdate(weakref.ref(self), self._updates, count, same, pages)
-            return update.lazy(0, key_states, count), update.lazy(1, value_states, count)
+            count = pages.table.length - start
+            return CacheUpdate(weakref.ref(self), self._updates, count, same, pages).lazy(pages)
         self._leave_pages()
         if not self.get_seq_length():
             self._template, self._entered = None, ()
         keys, values = self._original.update(self, key_states, value_states, *args, **kwargs)
         update = CacheUpdate(weakref.ref(self), self._updates, keys.shape[-2], same, None)
-        _dense_updates[keys] = update, weakref.ref(values)
+        forget = functools.partial(_dense_updates.pop, id(keys))
+        _dense_updates[id(keys)] = update, weakref.ref(keys, forget), weakref.ref(values)
         return keys, values
 
     def enter_pages(self, attn: PagedAttention, meta: KVMeta) -> None:
@@ -178,6 +196,7 @@ class PagedLayer(Mixin):
         if length and keys.shape[2] and KVMeta.of(keys, values) == meta:
             self._pages = Pages.holding(attn, keys, values, length - keys.shape[2], self.template(attn, meta))
             self._dense, self._entered = [None, None], (*self._entered[-2:], self._updates)
+            self._readers = (attn,)
 
     def _leave_pages(self) -> list[Any]:
         if self._pages is not None:
@@ -258,11 +277,29 @@ class PagedLayer(Mixin):
         self._pages = self._pages._replace(table=self._pages.table.selected(tuple(rows.tolist())))
         return True
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "PagedLayer":
+        """A fork. It gets its own copy of everything but the pages."""
+        with _forking:
+            if self._pages is None and all(_can_move(x) for x in self._dense):
+                meta = KVMeta.of(*self._dense)
+                if (attn := next(filter(meta.fits, self._readers), None)) is not None:
+                    self.enter_pages(cast("PagedAttention", attn), meta)
+        fork = memo[id(self)] = object.__new__(type(self))
+        fork.__dict__.update(vars(self) | copy.deepcopy(self._original_state(), memo))
+        fork._dense = [None, None] if self._pages else copy.deepcopy(self._dense, memo)
+        fork._pages = self._pages and self._pages.forked()
+        return fork
+
+    def _original_state(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in PagedLayer.__annotations__}
+
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """Copies and pickles are of the original class, so what a user saves does not depend on attnmux."""
+        """Pickles are of the original class, so what a user saves does not depend on attnmux."""
         keys, values = self._dense if self._pages is None else self._pages.gathered()
-        state = {name: value for name, value in vars(self).items() if name not in PagedLayer.__annotations__}
-        state = tree_map_only(LazyTensor, materialise, state) | {"keys": keys, "values": values}
+        state = tree_map_only(LazyTensor, materialise, self._original_state()) | {
+            "keys": keys,
+            "values": values,
+        }
         if isinstance(self, tuple(ENTRY_MIXINS.values())):  # Its constructor may need the model's config.
             return object.__new__, (self._original,), state
         return self._original, (self.sliding_window,) if self.is_sliding else (), state
@@ -278,10 +315,10 @@ class PagedSlidingLayer(PagedLayer):
         return max(table.start, table.length - self.sliding_window + 1)
 
     def _set_pages(self, pages: Pages[Any], cropped: bool = False) -> None:
-        attn, meta, pool, table = pages
+        attn, meta, claim, table = pages
         self.cumulative_length = table.length
         if cropped or not self.record_past:
-            pages = Pages(attn, meta, pool, table.trimmed(self._window_start(table), table.length))
+            pages = Pages(attn, meta, claim, table.trimmed(self._window_start(table), table.length))
         self._pages = pages
 
     def _can_crop_to(self, table: PageTable, length: int) -> bool:
@@ -315,50 +352,3 @@ def paged_class(original: Any) -> type[PagedLayer] | None:
         "__module__": __name__,
     }
     return type(original)(f"Paged{original.__name__}", bases, members)  # type: ignore[no-any-return]
-
-
-def install_hook(model: ModelState, module: torch.nn.Module, hook: Callable[..., object]) -> None:
-    """Run `replace_layers` or `replace_own_layer` before each call of the module, until `disable`."""
-    model.hooks.append(module.register_forward_pre_hook(functools.partial(hook, model), with_kwargs=True))
-
-
-@torch.compiler.disable
-def replace_layers(model: ModelState, module: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """Replace all the layers of the cache that is passed to a model."""
-    for cache in _dynamic_caches(args, kwargs):
-        _replace(model, cache.layers, range(len(cache.layers)))
-
-
-@torch.compiler.disable
-def replace_own_layer(
-    model: ModelState, module: object, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> None:
-    """Replace one attention module's layer, also if the model has made that layer or the cache in this step.
-
-    Only a quantised cache needs this. For any other, it is soon enough to move into pages at the next step.
-    """
-    index = getattr(module, "layer_idx", None)
-    for cache in _dynamic_caches(args, kwargs):
-        if isinstance(index, int) and cache.layer_class_to_replicate and len(cache.layers) == index:
-            cache.layers.append(cache.layer_class_to_replicate())
-        indices = range(len(cache.layers))
-        _replace(model, cache.layers, indices[index : index + 1] if isinstance(index, int) else indices)
-
-
-def _dynamic_caches(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[DynamicCache]:
-    """Caches are found by their type, because their keyword differs between versions of transformers."""
-    for value in (*args, *kwargs.values()):
-        cache = value.self_attention_cache if isinstance(value, EncoderDecoderCache) else value
-        if type(cache) is DynamicCache and not cache.offloading:
-            yield cache
-
-
-def _replace(model: ModelState, layers: list[object], indices: Iterable[int]) -> None:
-    for i in indices:
-        try:
-            if (kind := paged_class(type(layers[i]))) is not None:
-                layers[i] = kind.replacing(layers[i])
-        except Unsupported as reason:
-            model.report_fallback(
-                f"attnmux cannot keep the cache in pages: {reason}", "Such layers stay dense"
-            )

@@ -16,7 +16,8 @@ from attnmux.attention import SparseAttention
 from attnmux.batch import Batch, Integers, with_key_ranges
 from attnmux.hf.cache.entries import LazyEntries
 from attnmux.hf.cache.layers import update_behind
-from attnmux.hf.cache.pages import Pages, PageTable, packed
+from attnmux.hf.cache.pages import Pages, packed
+from attnmux.hf.cache.table import PageTable
 from attnmux.hf.call import Call
 from attnmux.hf.lazy import LAZY_RULES, LazyTensor, materialise, peek
 from attnmux.hf.masks import Flags, LazyMask, as_boolean

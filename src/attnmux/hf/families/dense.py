@@ -1,24 +1,22 @@
 """The handler for plain softmax attention, as in Llama, BERT and ViT: the dense, neo and vision families.
 
-`serve` takes any call. It leaves a `DecodeStep` behind, which serves the decode steps that follow.
+`serve` takes any call. It leaves a `FastPath` behind, which serves later calls while they are alike.
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from attnmux.attention import DenseAttention, VisionAttention
+from attnmux.hf.cache.cross import RepeatedRows
 from attnmux.hf.cache.layers import CacheUpdate, update_behind
 from attnmux.hf.cache.pages import packed
-from attnmux.hf.call import SERVED_KEYWORDS, UNSUPPORTED_KEYWORDS, Call
-from attnmux.hf.compat import weights_are_wanted
+from attnmux.hf.call import Call
+from attnmux.hf.fast_path import attend_fused, attend_tensors, prepare_fast_path
 from attnmux.hf.lazy import LazyKV, peek
-from attnmux.hf.masks import KeyRanges, LazyMask
+from attnmux.hf.masks import KeyRanges
 from attnmux.specs import DenseSpec, NeoSpec, Spec, VisionSpec
-
-_COMPARED_BY_VALUE = frozenset({float, int, bool, type(None)})
-_READ_KEYWORDS = frozenset({*SERVED_KEYWORDS, *UNSUPPORTED_KEYWORDS})
 
 
 def serve(call: Call) -> torch.Tensor:
@@ -26,7 +24,8 @@ def serve(call: Call) -> torch.Tensor:
 
     An unquantised prompt is read from its tensors, and `pages_for` stores it for the steps that follow.
     """
-    call.check_support()
+    repeated = RepeatedRows.behind(call.k, call.v)
+    call.check_support(also_served=("position_bias",) if repeated and _bias_is_zero(call) else ())
     ranges = call.key_ranges()
     update = update_behind(call.k, call.v)
 
@@ -34,18 +33,32 @@ def serve(call: Call) -> torch.Tensor:
     is_decoder = getattr(call.module, "is_causal", False) if ranges.causal is None else ranges.causal
     attn: DenseAttention | VisionAttention = call.attention(spec_type, fields, update, has_cache=is_decoder)
 
-    q, k, v = packed(call.q), call.k, call.v
+    q, k, v = peek(call.q), call.k, call.v
     if update and isinstance(attn, DenseAttention) and (pages := update.pages_for(attn, k, v, ranges)):
-        attend = functools.partial(attn, q, None, None, cache=pages.pool)  # The new keys are already stored.
-        out = call.attend_parts(attend, ranges.batches(attn.spec, pages.table))
-        if call.q.shape[2] == 1:
-            _prepare_fast_decode(call, attn, ranges)
+        out, can_repeat = attend_fused(attn, q, k, pages.pool, pages.table, ranges), True
+        if out is None:
+            attend = functools.partial(attn, packed(q), None, None, cache=pages.pool)  # The keys are stored.
+            out = call.attend_parts(attend, ranges.batches(attn.spec, pages.table))
     else:
-        k, v, pitch = _packed_views(peek(k), peek(v), allow_gaps=not attn._without_key_ranges)
-        out = call.attend_parts(functools.partial(attn, q, k, v), ranges.batches(attn.spec, pitch))
+        k, v, repeats = (repeated.k, repeated.v, repeated.repeats) if repeated else (peek(k), peek(v), 1)
+        out = attend_tensors(attn, q, k, v, repeats, ranges)
+        can_repeat = out is not None
+        if out is None:
+            k, v, pitch = _packed_views(k, v, allow_gaps=not attn._without_key_ranges)
+            batches = ranges.with_rows_joined(repeats).batches(attn.spec, pitch)
+            out = call.attend_parts(functools.partial(attn, packed(q), k, v), batches)
+    # A layer that should be quantised and is not gets a new try at each call.
+    if can_repeat and (attn.spec.kv_dtype == call.layer.model.kv_dtype or not (is_decoder or update)):
+        prepare_fast_path(call, attn, ranges, update is not None)
 
     group = call.q.shape[1] // call.v.shape[1]
     return call.result(out, ranges.fully_masked, lambda: peek(call.v).mean(2).repeat_interleave(group, dim=1))
+
+
+def _bias_is_zero(call: Call) -> bool:
+    """T5's cross-attention passes zeros. Looking makes a GPU wait, which pays only where beams share keys."""
+    bias = call.keywords.get("position_bias")
+    return type(bias) is torch.Tensor and not bias.requires_grad and not bias.any()
 
 
 def spec_for(
@@ -108,66 +121,3 @@ def _packed_views(
         for x in (k, v)
     )
     return k, v, pitch
-
-
-def _prepare_fast_decode(call: Call, attn: DenseAttention, ranges: KeyRanges) -> None:
-    """Let the next call repeat this decode step, unless something here has to be looked at each time."""
-    keywords = _comparable(call.keywords)
-    has_tensor_option = ... in map(keywords.get, _READ_KEYWORDS)
-    if attn.spec.kv_dtype == call.layer.model.kv_dtype and not (
-        attn._without_key_ranges or has_tensor_option
-    ):
-        call.layer.fast_decode = DecodeStep(attn, keywords, ranges.causal, ranges.window).run
-
-
-def _comparable(keywords: dict[str, Any]) -> dict[str, object]:
-    """Replace all but numbers and None with `...`, as the support check asks only whether they exist."""
-    return {name: x if type(x) in _COMPARED_BY_VALUE else ... for name, x in keywords.items()}
-
-
-class DecodeStep(NamedTuple):
-    """What `serve` decided for a layer's last decode step, so that the next need not decide it again.
-
-    The model's matrix products push all of Python out of the CPU's caches, so each function that is called
-    here costs microseconds. With a short context, that is most of attention's time.
-    """
-
-    attn: DenseAttention
-    keywords: dict[str, object]
-    causal: bool | None
-    window: int | None
-
-    def run(
-        self,
-        module: torch.nn.Module,
-        q: torch.Tensor,
-        k: object,
-        v: object,
-        mask: object,
-        keywords: dict[str, Any],
-    ) -> torch.Tensor | None:
-        """Attend, or do nothing and return None if the call differs in anything but its lengths and rows."""
-        attn, update = self.attn, CacheUpdate.behind(k, v)
-        if update is None or type(mask) is not LazyMask or type(q) is not torch.Tensor:
-            return None
-        if (pages := update.pages) is None or pages.attn is not attn or not update.is_latest:
-            return None
-        spec, rows = attn._spec, len(pages.table.pages)
-        if (
-            q.shape != (rows, spec.heads, 1, spec.head_dim)
-            or q.dtype is not attn._dtype
-            or q.requires_grad
-            or not mask.untouched
-            or mask.shape != (rows, 1, 1, update.count)
-            or _comparable(keywords) != self.keywords
-            or weights_are_wanted(module)
-            or torch._C._get_tracing_state()
-            or isinstance(ranges := mask.key_ranges, str)
-            or (ranges.causal, ranges.window, len(ranges.parts)) != (self.causal, self.window, 1)
-            or (ranges.spans is not None and any(map(len, ranges.spans)))
-            or ranges.fully_masked is not None
-        ):
-            return None
-        (batch,) = ranges.batches(spec, pages.table)
-        out: Any = attn._attend(q.squeeze(2), None, None, batch, pages.pool)
-        return out.unsqueeze(1)  # type: ignore[no-any-return]

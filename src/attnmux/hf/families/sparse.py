@@ -9,7 +9,8 @@ import torch
 from attnmux.attention import SparseAttention
 from attnmux.batch import Batch
 from attnmux.hf.cache.layers import update_behind
-from attnmux.hf.cache.pages import PageTable, packed
+from attnmux.hf.cache.pages import packed
+from attnmux.hf.cache.table import PageTable
 from attnmux.hf.call import Call
 from attnmux.hf.families import latent
 from attnmux.hf.families.indexer import our_choices

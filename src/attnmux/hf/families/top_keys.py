@@ -10,7 +10,7 @@ from attnmux.attention import Indexer
 from attnmux.batch import Batch, with_key_ranges
 from attnmux.errors import SelectionError
 from attnmux.hf.cache.entries import LazyEntries
-from attnmux.hf.cache.pages import PageTable
+from attnmux.hf.cache.table import PageTable
 from attnmux.hf.fetching import narrowed, once_a_step
 from attnmux.hf.lazy import peek
 from attnmux.hf.masks import Flags, as_ranges

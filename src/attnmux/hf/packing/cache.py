@@ -15,6 +15,7 @@ from transformers import (
     StaticSlidingWindowLayer,
 )
 
+from attnmux.hf.cache.cross import CrossLayer
 from attnmux.hf.cache.layers import PagedLayer
 from attnmux.hf.compat import internal
 from attnmux.hf.packing.layout import Packed, Stored
@@ -87,7 +88,7 @@ class WatchedCaches:
         layer, columns = cache.layers[index], new.shape[2]
         if type(layer) is _GuardedLayer:
             raise Unsupported("updates a layer of the cache twice")
-        kind = layer._original if issubclass(type(layer), PagedLayer) else type(layer)
+        kind = layer._original if issubclass(type(layer), PagedLayer | CrossLayer) else type(layer)
         is_dynamic = kind is internal("DynamicSlidingWindowLayer" if layer.is_sliding else "DynamicLayer")
         if not is_dynamic and kind not in (StaticLayer, StaticSlidingWindowLayer):
             raise Unsupported(f"updates a {kind.__name__}, which cannot be packed")
@@ -101,7 +102,7 @@ class WatchedCaches:
         stored = op.function(padded, padded if values is keys else values.padded())
 
         def undo() -> None:
-            cache.layers[index] = earlier if type(earlier) is type(layer) else layer.replacing(earlier)
+            cache.layers[index] = earlier
             if can_crop:
                 layer.crop(-columns)
             elif can_reset:

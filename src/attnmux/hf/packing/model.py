@@ -11,7 +11,7 @@ import torch
 from transformers import PreTrainedModel
 
 from attnmux.hf import compat
-from attnmux.hf.cache.layers import install_hook
+from attnmux.hf.cache.hooks import install_hook
 from attnmux.hf.discovery import AttentionModule
 from attnmux.hf.packing import experts
 from attnmux.hf.packing.cache import WatchedCaches

@@ -1,0 +1,127 @@
+"""Layers of a cross-attention cache, in which the beams of one input share its keys and values.
+
+Beam search reorders the cache's rows at every step, which copies all of the encoder's keys for each beam.
+But from the first step on, an input's beams all descend from one row. The indices of the reordering say so,
+and so no values are ever compared. A `CrossLayer` then holds that row once, behind lazy tensors of the full
+shape, and later reorderings among the beams change nothing.
+"""
+
+import copy
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+
+from attnmux.hf.compat import Mixin, cache_by_class, internal
+from attnmux.hf.lazy import KVSource, LazyKV, materialise
+
+
+@dataclass(eq=False)
+class RepeatedRows(KVSource):
+    """Keys and values in which each row of `k` and `v` comes `repeats` times in a row."""
+
+    k: torch.Tensor
+    v: torch.Tensor
+    repeats: int
+    _copies: Sequence[torch.Tensor] | None = None
+
+    def compute(self) -> Sequence[torch.Tensor]:
+        # Whoever asks may change them in place, also after leaving inference mode.
+        with torch.inference_mode(False), torch.no_grad():
+            self._copies = self._copies or [x.repeat_interleave(self.repeats, 0) for x in (self.k, self.v)]
+        return self._copies
+
+    def peek(self) -> Sequence[torch.Tensor]:
+        return self.compute()
+
+    def pair(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """The keys and the values, which are lazy if there is anything to repeat."""
+        if self.repeats == 1:
+            return self.k, self.v
+        rows, heads, tokens, dim = self.k.shape
+        shape = rows * self.repeats, heads, tokens, dim
+        return self.lazy_pair(shape, self.v.shape[3], self.k.dtype, self.k.device)
+
+
+class CrossLayer(Mixin):
+    """The methods that `cross_class` puts in front of transformers' `DynamicLayer`.
+
+    Other code may read, change or replace `keys` and `values`. They then count as unrelated rows again.
+    """
+
+    _original: ClassVar[Any]
+    keys: Any
+    values: Any
+
+    @classmethod
+    def replacing(cls, original: object, readers: object = ()) -> "CrossLayer":
+        layer = object.__new__(cls)
+        layer.__dict__.update(vars(original))
+        return layer
+
+    def reorder_cache(self, beam_idx: torch.Tensor) -> None:
+        if not self._select(beam_idx):
+            super().reorder_cache(beam_idx)
+
+    def batch_select_indices(self, indices: torch.Tensor) -> None:
+        if not self._select(indices):
+            super().batch_select_indices(indices)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        if not (self._is_plain() and self._select(torch.arange(len(self.keys)).repeat_interleave(repeats))):
+            super().batch_repeat_interleave(repeats)
+
+    def _is_plain(self) -> bool:
+        k, v = self.keys, self.values
+        if not all(
+            type(x) in (torch.Tensor, LazyKV) and x.dim() == 4 and not x.requires_grad for x in (k, v)
+        ):
+            return False
+        return bool((k.shape[:3], k.dtype, k.device) == (v.shape[:3], v.dtype, v.device))
+
+    def _select(self, rows: torch.Tensor) -> bool:
+        """Keep these rows, and store each run of equal ones once. Returns False for unusual arguments."""
+        if not torch.is_tensor(rows) or rows.dim() != 1 or rows.dtype not in (torch.int32, torch.int64):
+            return False
+        wanted = rows.tolist()
+        if not (wanted and self._is_plain() and min(wanted) >= 0 and max(wanted) < len(self.keys)):
+            return False
+        old = RepeatedRows.behind(self.keys, self.values)
+        old = old or RepeatedRows(materialise(self.keys), materialise(self.values), 1)
+        origins = [row // old.repeats for row in wanted]
+        repeats = math.gcd(*(len(list(run)) for _, run in itertools.groupby(origins)))
+        kept, tensors = origins[::repeats], [old.k, old.v]
+        if kept != list(range(len(old.k))) or old.repeats == 1:  # Other code may hold unrepeated tensors.
+            tensors = [x.index_select(0, torch.tensor(kept, device=x.device)) for x in tensors]
+        elif repeats == old.repeats:
+            return True
+        elif repeats == 1:  # These are handed out, while older lazy tensors may still need the originals.
+            tensors = [x.clone() for x in tensors]
+        self.keys, self.values = RepeatedRows(tensors[0], tensors[1], repeats).pair()
+        return True
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "CrossLayer":
+        """Nothing ever writes to the rows behind lazy tensors, so a copy shares them."""
+        copied = memo[id(self)] = object.__new__(type(self))
+        state = dict(vars(self))
+        if (rows := RepeatedRows.behind(self.keys, self.values)) is not None:
+            del state["keys"], state["values"]
+            copied.keys, copied.values = RepeatedRows(rows.k, rows.v, rows.repeats).pair()
+        copied.__dict__.update(copy.deepcopy(state, memo))
+        return copied
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Pickles are of the original class, so what a user saves does not depend on attnmux."""
+        return self._original, (), {name: materialise(x) for name, x in vars(self).items()}
+
+
+@cache_by_class
+def cross_class(original: Any) -> type[CrossLayer] | None:
+    """The class that replaces a layer of a cross-attention cache, or None if that layer stays as it is."""
+    if not original.__module__.startswith("transformers.") or original is not internal("DynamicLayer"):
+        return None
+    members = {"_original": original, "_layer_type": None, "__module__": __name__}
+    return type(original)(f"Cross{original.__name__}", (CrossLayer, original), members)  # type: ignore[no-any-return]

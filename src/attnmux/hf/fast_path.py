@@ -1,0 +1,220 @@
+"""Repeating a layer's last call without deciding it again.
+
+The model's matrix products push all of Python out of the CPU's caches, so each function that is called here
+costs microseconds. With a short context, that is most of attention's time. So `families/dense.py` leaves a
+`FastPath` behind, which checks only what may differ from call to call. Where the backend offers it, the call
+itself is a `FusedRead`, which needs neither a `Batch` nor a packed view of the keys.
+"""
+
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from attnmux.attention import DenseAttention, VisionAttention
+from attnmux.backends.protocol import FusedCall
+from attnmux.hf.cache.cross import RepeatedRows
+from attnmux.hf.cache.layers import CacheUpdate, update_behind
+from attnmux.hf.cache.pages import KVMeta, Pages, packed
+from attnmux.hf.cache.table import PageTable
+from attnmux.hf.call import SERVED_KEYWORDS, UNSUPPORTED_KEYWORDS, Call
+from attnmux.hf.compat import weights_are_wanted
+from attnmux.hf.lazy import LazyKV
+from attnmux.hf.masks import KeyRanges, LazyMask, without_mask
+from attnmux.plan.masks import clipped
+
+_COMPARED_BY_VALUE = frozenset({float, int, bool, type(None)})
+_READ_KEYWORDS = frozenset({*SERVED_KEYWORDS, *UNSUPPORTED_KEYWORDS})
+_UNPLANNED: Any = object()
+_tracing_state = torch._C._get_tracing_state
+
+Grouped = DenseAttention | VisionAttention
+
+
+class FusedRead(NamedTuple):
+    """The backend's one call for all the layers of a step, with the shapes that it was planned for."""
+
+    call: FusedCall
+    q_shape: tuple[int, ...]
+    k_shape: tuple[int, ...]
+    out_shape: tuple[int, ...]
+
+
+def attend_fused(
+    attn: Grouped, q: torch.Tensor, k: torch.Tensor, stored: Any, where: PageTable | int, ranges: KeyRanges
+) -> torch.Tensor | None:
+    """The result as [rows, queries, heads, dim], or None if this call has to take the ordinary way.
+
+    `stored` is a pool, and `where` is its table. Or else `stored` has transformers' own tensors as its `k`
+    and `v`, and `where` says how many rows of `q` in a row read each of their rows.
+    """
+    if (fused := ranges.fused.get((attn, where), _UNPLANNED)) is _UNPLANNED:
+        fused = ranges.fused[attn, where] = _plan(attn, where, ranges)
+    if fused is None:
+        return None
+    call, q_shape, k_shape, out_shape = fused
+    if q.shape != q_shape or k.shape != k_shape:
+        return None
+    tokens = q.squeeze(2) if q_shape[2] == 1 else q.transpose(1, 2).flatten(0, 1)
+    out = call(tokens, None, None, stored, None)
+    return None if out is None else out.view(out_shape)
+
+
+def attend_tensors(
+    attn: Grouped, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, repeats: int, ranges: KeyRanges
+) -> torch.Tensor | None:
+    """`attend_fused` for keys that are in no pages. The backend checks all that is not checked here."""
+    if type(k) is not torch.Tensor or type(v) is not torch.Tensor or k.is_neg() or v.is_neg():
+        return None
+    if k.shape[:1] != v.shape[:1]:
+        return None
+    return attend_fused(attn, q, k, SimpleNamespace(k=k, v=v), repeats, ranges)
+
+
+def _plan(attn: Grouped, where: PageTable | int, ranges: KeyRanges) -> FusedRead | None:
+    spec, keys, (lo, hi) = attn._spec, ranges.kv_length, ranges.parts[0]
+    (rows, queries), dispatch = lo.shape, attn._dispatch
+    if len(ranges.parts) > 1 or getattr(spec, "sinks", False) or not (lo.size and keys):
+        return None
+    if type(ranges) is not KeyRanges:  # A row of packed tokens holds several sequences.
+        return None
+    if isinstance(where, PageTable):
+        backends, page_size, layout = dispatch.chosen, attn.page_size, attn.layout
+        table, length = where.pages, where.length
+        if len(table) != rows or length < keys:
+            return None
+        if length > keys:
+            lo, hi = clipped(lo + (length - keys), hi + (length - keys), 0, length)
+    else:  # [rows, heads, keys, dim] is a pool in the layout HND, with one long page for each row.
+        backends, page_size, layout = dispatch.without_cache, keys, "HND"
+        table, length = np.arange(rows // where)[:, None], keys
+        if rows % where:
+            return None
+    backend = backends["decode" if lo.size == len(table) else "prefill"]
+    if (call := backend._prepare_fused_read(lo, hi, length, table, page_size, layout)) is None:
+        return None
+    q_shape, k_shape = (
+        (rows, spec.heads, queries, spec.head_dim),
+        (len(table), spec.kv_heads, keys, spec.head_dim),
+    )
+    return FusedRead(call, q_shape, k_shape, (rows, queries, spec.heads, spec.value_dim))
+
+
+def prepare_fast_path(call: Call, attn: Grouped, ranges: KeyRanges, has_update: bool) -> None:
+    """Let the next call repeat this one, unless something here has to be looked at each time."""
+    keywords, spec = _comparable(call.keywords), attn.spec
+    if attn._without_key_ranges or ... in map(keywords.get, _READ_KEYWORDS):
+        return
+    is_causal = getattr(call.module, "is_causal", None)
+    sees_all = call.mask is None and not keywords.get("sliding_window") and not call.is_causal_without_mask
+    call.layer.fast_path = FastPath(
+        attn,
+        keywords,
+        (ranges.causal, ranges.window),
+        KVMeta.of(call.k, call.v) if has_update else None,
+        takes_tensors=spec.family != "neo" and spec.kv_dtype == "auto",
+        sees_all_if=is_causal if sees_all else ...,
+        is_eager=call.layer.fallback == "eager",
+    ).run
+
+
+def _comparable(keywords: dict[str, Any]) -> dict[str, object]:
+    """Replace all but numbers and None with `...`, as the support check asks only whether they exist."""
+    return {name: x if type(x) in _COMPARED_BY_VALUE else ... for name, x in keywords.items()}
+
+
+class FastPath(NamedTuple):
+    """What was decided for a layer's last call.
+
+    Attributes:
+        attn: A `DenseAttention` if there is a `meta`. Otherwise it may also be a `VisionAttention`.
+        mask_kind: Whether the mask was causal, and its window.
+        meta: That of the keys, if they came from a layer that can be paged, and otherwise None.
+        takes_tensors: Whether `attn` is also the choice for keys that are not in pages yet.
+        sees_all_if: The module's `is_causal` with which a call without a mask sees every key, or else `...`.
+        is_eager: Whether a fully masked query needs the mean of the values, which only the handler computes.
+    """
+
+    attn: Any
+    keywords: dict[str, object]
+    mask_kind: tuple[bool | None, int | None]
+    meta: KVMeta | None
+    takes_tensors: bool
+    sees_all_if: object
+    is_eager: bool
+
+    def run(
+        self,
+        module: torch.nn.Module,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        mask: object,
+        keywords: dict[str, Any],
+    ) -> torch.Tensor | None:
+        """Attend, or do nothing and return None if the call differs in anything but its lengths and rows."""
+        attn, expected_keywords, mask_kind, meta, takes_tensors, sees_all_if, is_eager = self
+        if (
+            type(q) is not torch.Tensor
+            or _comparable(keywords) != expected_keywords
+            or _tracing_state()
+            or weights_are_wanted(module)
+        ):
+            return None
+        if type(mask) is LazyMask and mask.untouched:
+            ranges = mask.key_ranges
+        elif mask is None and getattr(module, "is_causal", None) is sees_all_if and q.dim() == k.dim() == 4:
+            rows, _, queries, _ = q.shape
+            ranges = without_mask(rows, queries, k.shape[2], False)
+        else:
+            return None
+        if (
+            isinstance(ranges, str)
+            or (ranges.causal, ranges.window) != mask_kind
+            or (ranges.spans is not None and any(map(len, ranges.spans)))
+            or (is_eager and ranges.fully_masked is not None)
+        ):
+            return None
+
+        if type(k) is not LazyKV:
+            update = update_behind(k, v)
+            if not takes_tensors or (update is None) != (meta is None):
+                return None
+            out = attend_tensors(attn, q, k, v, 1, ranges)
+            if out is not None and update is not None:
+                update.pages_for(attn, k, v)
+            return out
+        if meta is None:
+            if (repeated := RepeatedRows.behind(k, v)) is None:
+                return None
+            return attend_tensors(attn, q, repeated.k, repeated.v, repeated.repeats, ranges)
+        update = CacheUpdate.behind(k, v)
+        if update is None or (pages := update.pages) is None or not update.is_latest:
+            return None
+        # A fork's pages may have been made for another layer's attention.
+        if pages.attn is not attn and not (
+            pages.meta == meta and pages.attn.spec.family == attn.spec.family and pages.readable_by(attn)
+        ):
+            return None
+        out = attend_fused(attn, q, k, pages.pool, pages.table, ranges)
+        return _attend_pages(attn, q, k, pages, ranges) if out is None else out
+
+
+def _attend_pages(
+    attn: Grouped, q: torch.Tensor, k: torch.Tensor, pages: Pages[Any], ranges: KeyRanges
+) -> torch.Tensor | None:
+    """The call on a backend that offers no fused read, or on quantised pages."""
+    spec, (rows, queries) = attn._spec, ranges.parts[0][0].shape
+    if (
+        q.shape != (rows, spec.heads, queries, spec.head_dim)
+        or k.shape[::2] != (rows, ranges.kv_length)
+        or q.dtype is not attn._dtype
+        or q.requires_grad
+        or len(ranges.parts) > 1
+        or not queries
+    ):
+        return None
+    (batch,) = ranges.batches(spec, pages.table)
+    out: Any = attn._attend(packed(q), None, None, batch, pages.pool)
+    return out.view(rows, queries, spec.heads, -1)  # type: ignore[no-any-return]
