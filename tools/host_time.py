@@ -9,6 +9,7 @@ launches nothing, so the times lack the driver's share. A count above its limit 
 import argparse
 import contextlib
 import sys
+from unittest import mock
 
 import torch
 from host_time_parts.driver import recording_driver
@@ -18,6 +19,11 @@ from host_time_parts.models import MODELS
 
 def _row(name: str, *cells: object) -> None:
     print(f"{name:12}" + "".join(f"{cell:>16}" for cell in cells), flush=True)
+
+
+def _empty_like(x: torch.Tensor, dtype: torch.dtype | None = None, **_: object) -> torch.Tensor:
+    """On the meta device alone, torch's own is written in Python, and takes as long as a whole layer."""
+    return x.new_empty(x.shape, dtype=dtype)
 
 
 def main() -> None:
@@ -30,7 +36,10 @@ def main() -> None:
     has_gpu = torch.cuda.is_available()
     # Tensors have to be copied to the meta device, as to a GPU, and waiting for their values is an error.
     device = torch.empty(0, device="cuda" if has_gpu else "meta").device
-    with contextlib.nullcontext() if has_gpu else recording_driver():
+    with contextlib.ExitStack() as stack:
+        if not has_gpu:
+            stack.enter_context(recording_driver())
+            stack.enter_context(mock.patch.object(torch, "empty_like", _empty_like))
         _row("family", *Counts._fields, *(() if options.counts else Times._fields))
         for name in options.families or MODELS:
             counts = counts_of(MODELS[name], device)
