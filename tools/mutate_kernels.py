@@ -28,33 +28,49 @@ from mutate_kernels_parts.steps import SUBJECTS, Step, Subject, steps_of
 from attnmux.backends.triton.gpus import GPUS, Gpu
 
 CAUGHT, MISSED, HARMLESS, NOT_REACHED = VERDICTS = "caught", "missed", "harmless", "not reached"
-GENERATIONS = [name for name in GPUS if name != "interpreter"]
+GENERATIONS = sorted(GPUS.keys() - {"interpreter"}, key=lambda name: (name != "sm90", name))
 Verdicts = dict[Mutant, tuple[str, str]]
 """Each mutant's verdict, with the step that decided it."""
 
 
-def judge(generation: str, part: str, subjects: list[Subject], journal: Path | None = None) -> Verdicts:
-    """Gives the verdicts of the mutants that have `part` in their names."""
-    gpu = GPUS[generation]
+def judge(
+    generations: list[str], part: str, subjects: list[Subject], journal: Path | None = None
+) -> Iterator[Verdicts]:
+    """Gives, for each GPU, the verdicts of the mutants that have `part` in their names.
+
+    The first GPU runs every step. The others run a long one only for the mutants that it reached there, if
+    those are known to change a result.
+    """
+    steps, first = steps_of(subjects), GPUS[generations[0]]
     with interpreting(), instrumented(KERNELS) as switches:
-        runner = Runner(switches, journal)
-        verdicts = {i: (NOT_REACHED, "") for i, mutant in enumerate(switches.mutants) if part in str(mutant)}
-        for step in steps_of(subjects):
-            settled = (CAUGHT, MISSED) if step.is_witness else (CAUGHT,)
-            if not (open_ones := {i for i, (verdict, _) in verdicts.items() if verdict not in settled}):
-                continue
-            sound = runner.run(gpu, step)
-            if sound.failure:
-                raise RuntimeError(f"without a mutant, {step} on {generation} {sound.failure}")
-            reached = sorted(open_ones.intersection(sound.reached))
-            # Those that have been harmless so far will mostly be so again, and share a run.
-            together = [i for i in reached if verdicts[i][0] == HARMLESS]
-            verdicts |= {i: (HARMLESS, "") for i in reached if verdicts[i][0] == NOT_REACHED}
-            for group in (together, *([i] for i in reached if i not in together)):
-                for i, result in _those_that_show(runner, gpu, step, group):
-                    is_caught = result.failure is not None and not step.is_witness
-                    verdicts[i] = CAUGHT if is_caught else MISSED, str(step)
-        return {switches.mutants[i]: verdict for i, verdict in verdicts.items()}
+        runner, harmful = Runner(switches, journal), set[int]()
+        chosen = [i for i, mutant in enumerate(switches.mutants) if part in str(mutant)]
+        for gpu in map(GPUS.__getitem__, generations):
+            verdicts = dict.fromkeys(chosen, (NOT_REACHED, ""))
+            for step in steps:
+                settled = (CAUGHT, MISSED) if step.is_witness else (CAUGHT,)
+                left = {i: verdict for i, (verdict, _) in verdicts.items() if verdict not in settled}
+                if left and step.is_long and gpu is not first:
+                    wanted = {i for i in left if i in harmful or left[i] == MISSED}
+                    left = left if wanted and wanted.intersection(runner.run(first, step).reached) else {}
+                verdicts |= _try(runner, gpu, step, left) if left else {}
+            harmful |= {i for i, (verdict, _) in verdicts.items() if verdict in (CAUGHT, MISSED)}
+            yield {switches.mutants[i]: verdict for i, verdict in verdicts.items()}
+
+
+def _try(runner: Runner, gpu: Gpu, step: Step, so_far: dict[int, str]) -> dict[int, tuple[str, str]]:
+    """Gives the verdicts that this step changes, of the mutants in `so_far`."""
+    sound = runner.run(gpu, step)
+    if sound.failure:
+        raise RuntimeError(f"without a mutant, {step} on {gpu.generation} {sound.failure}")
+    reached = sorted(so_far.keys() & sound.reached)
+    verdicts = {i: (HARMLESS, "") for i in reached if so_far[i] == NOT_REACHED}
+    # Those that have been harmless so far will mostly be so again, and share a run.
+    together = [i for i in reached if so_far[i] == HARMLESS]
+    for group in (together, *([i] for i in reached if i not in together)):
+        for i, result in _those_that_show(runner, gpu, step, group):
+            verdicts[i] = CAUGHT if result.failure and not step.is_witness else MISSED, str(step)
+    return verdicts
 
 
 def _those_that_show(runner: Runner, gpu: Gpu, step: Step, group: list[int]) -> Iterator[tuple[int, Result]]:
@@ -89,15 +105,16 @@ def main() -> None:
     torch.use_deterministic_algorithms(True)
 
     found: dict[tuple[str, Mutant, str], list[str]] = collections.defaultdict(list)
-    for generation in options.gpu or GENERATIONS:
-        if not (verdicts := judge(generation, options.part, SUBJECTS, options.journal)):
+    chosen = options.gpu or GENERATIONS
+    for generation, verdicts in zip(chosen, judge(chosen, options.part, SUBJECTS, options.journal)):
+        if not verdicts:
             parser.error(f"no mutant has {options.part!r} in its name")
         print(f"{generation}: {_counted([verdict for verdict, _ in verdicts.values()])}", flush=True)
         for mutant, (verdict, step) in verdicts.items():
             found[verdict, mutant, step * (verdict == MISSED)].append(generation)
     for wanted in (NOT_REACHED, HARMLESS, MISSED):
         for (verdict, mutant, step), generations in sorted(found.items()):
-            where = "" if generations == (options.gpu or GENERATIONS) else f" on {', '.join(generations)}"
+            where = "" if generations == chosen else f" on {', '.join(generations)}"
             if verdict == wanted:
                 print(f"{verdict}{where}: {mutant}" + (step and f"\n    It changes the results of {step}"))
     print(f"In all, {_counted([key[0] for key, generations in found.items() for _ in generations])}")

@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import resource
+import sys
 import time
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -16,13 +17,13 @@ import numpy as np
 import torch
 from triton.runtime.errors import InterpreterError
 
-import attnmux
 from attnmux.backends.triton import gpus
 from attnmux.backends.triton.base import TritonBackend
 from attnmux.testing import comparing, problems
 from attnmux.testing.problems import Problem
 from attnmux.testing.runner import CaseRunner
 from attnmux.testing.scenarios import Scenario
+from mutate_kernels_parts.launches import remembering
 from mutate_kernels_parts.mutants import Switches
 from mutate_kernels_parts.steps import Step
 
@@ -52,8 +53,9 @@ class Runner:
 
     def __init__(self, switches: Switches, journal: Path | None) -> None:
         self._switches, self._journal, self._tiles = switches, journal, dict[object, str]()
-        folders = Path(attnmux.__file__).parent, Path(__file__).parent
-        self._version = _hash([x.read_bytes() for folder in folders for x in sorted(folder.rglob("*.py"))])
+        names = sorted(x for x in sys.modules if x.startswith(("attnmux.", "mutate_kernels_parts.")))
+        self._version = _hash([Path(x).read_bytes() for name in names if (x := sys.modules[name].__file__)])
+        self._launches: dict[bytes, Any] = {}
         self._results: dict[str, Result] = {}
         for line in journal.read_text().splitlines() if journal and journal.exists() else ():
             with contextlib.suppress(ValueError):  # An interruption may have cut the line short.
@@ -80,7 +82,7 @@ class Runner:
                 given = dict(zip(kernel.arg_names, arguments)) | named
                 constants.append([kernel.__name__, *(x for name, x in given.items() if name.isupper())])
 
-            scenario = Scenario("", ((1, 3000), (70, 3000)), layers=(0,))
+            scenario = Scenario("", ((1, 3000), (70, 3000)), cached=step.spec.family != "vision", layers=(0,))
             with (
                 _as_on(gpu),
                 mock.patch.object(TritonBackend, "launch", note),
@@ -94,7 +96,7 @@ class Runner:
         switches, start, failure = self._switches, time.process_time(), None
         switches.active, switches.reached = set(mutants), set()
         runner = CaseRunner(_TARGET, _CPU, step.case)
-        with _as_on(gpu), _recorded() as digests:
+        with _as_on(gpu), remembering(switches, self._launches), _recorded() as digests:
             try:
                 runner.run_scenario(step.spec, step.scenario)
             except (AssertionError, InterpreterError) as error:
@@ -103,7 +105,7 @@ class Runner:
 
     def _in_child(self, gpu: gpus.Gpu, step: Step, mutants: Collection[int]) -> Result:
         """A mutant may write anywhere in memory, or never end."""
-        seconds = 20 + int(10 * self.run(gpu, step).seconds)
+        seconds = 20 + int(10 * self.run(gpu, step).seconds) + 100 * step.is_long
         reader, writer = os.pipe()
         if (child := os.fork()) == 0:
             try:

@@ -242,7 +242,7 @@ GPU_ENTRIES = (
         ),
         install="pip install triton",
         modules=("triton",),
-        deterministic=True,
+        strict=True,
         interpreter="TRITON_INTERPRET",
     ),
 )

@@ -125,7 +125,8 @@ class Entry:
         switch: An environment variable that can turn it off.
         large_batch: From this many decoding sequences on it runs other code, which the probe must reach too.
         long_prompt: The same for the number of tokens in a prompt.
-        deterministic: Whether two runs of a call must give the same bits.
+        strict: Whether the probe asks more of it, as it does of attnmux's own GPU kernels: the same bits in
+            two runs, no harm from NaN that no query sees, and the right plans of very large batches.
         interpreter: An environment variable under which it also runs on the CPU, slowly, if it is named.
     """
 
@@ -140,7 +141,7 @@ class Entry:
     switch: str | None = None
     large_batch: int = 0
     long_prompt: int = 0
-    deterministic: bool = False
+    strict: bool = False
     interpreter: str | None = None
 
     @property

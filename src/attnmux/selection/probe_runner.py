@@ -37,7 +37,7 @@ class ConformanceCase:
         large_batch: A number of decoding sequences at which the backend takes another path, or 0.
         long: Whether to add the batches of thousands of tokens, which a probe runs. `thorough` implies it.
         long_prompt: The length of a prompt at which the backend takes another path, or 0.
-        deterministic: Whether two runs of a call must give the same bits, and not only agree.
+        strict: As in the backend's `Entry`.
     """
 
     spec: Spec
@@ -50,7 +50,7 @@ class ConformanceCase:
     large_batch: int = 0
     long: bool = False
     long_prompt: int = 0
-    deterministic: bool = False
+    strict: bool = False
 
     @classmethod
     def for_backend(cls, entry: Entry, spec: Spec, layout: str, page_size: int, stage: str) -> Self:
@@ -66,7 +66,7 @@ class ConformanceCase:
             large_batch=entry.large_batch,
             long=True,
             long_prompt=entry.long_prompt,
-            deterministic=entry.deterministic,
+            strict=entry.strict,
         )
 
     @property

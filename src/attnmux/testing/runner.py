@@ -20,6 +20,7 @@ from attnmux.selection.probe_runner import MIXED, UNREACHABLE, ConformanceCase
 from attnmux.specs import DenseSpec, Spec
 from attnmux.testing.attentions import attention_on, reference_for
 from attnmux.testing.comparing import Mismatch
+from attnmux.testing.planning import check_planning
 from attnmux.testing.problems import problem_for
 from attnmux.testing.problems.base import FAR_OUTSIDE, Problem
 from attnmux.testing.problems.softmax import GroupedProblem
@@ -64,14 +65,15 @@ class CaseRunner:
             where = scenario.name + (_ODD_LAYER if problem.is_strided else "")
             try:
                 if scenario.on_device:
-                    check_on_device(problem, attn, reference)
+                    check = check_planning if scenario.planned_sequences else check_on_device
+                    check(problem, attn, reference)
                     continue
                 batch = batch or problem.batch(attn.page_size)
                 out = problem.check(attn, reference, batch)
                 if layer + 2 in scenario.layers:
                     earlier += [problem, out, problem.cache(reference)]
                 if scenario.long and layer == 0:
-                    problem.check_second_run(out, attn, reference, batch, self._case.deterministic)
+                    problem.check_second_run(out, attn, reference, batch, self._case.strict)
                 # To stay quick, a probe gives a fused call only contiguous inputs and short sequences.
                 is_affordable = self._case.thorough or (layer == 0 and max(problem.kv_lens) <= 1024)
                 is_fusable = may_fuse and scenario.cached and not scenario.long
@@ -133,6 +135,9 @@ def check_on_device(problem: Problem[Any], attn: Attention[Any], reference: Atte
     """
     batch = problem.on_device(problem.batch(attn.page_size))
     assert isinstance(batch, DeviceBatch)
+    if problem.scenario.long:  # Such a scenario is only about its size.
+        problem.check(attn, reference, batch)
+        return
     given = batch._device_tensors
     tensors = [x for x in given if isinstance(x, torch.Tensor)]
     values = [x.clone() for x in tensors]

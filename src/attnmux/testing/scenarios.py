@@ -14,6 +14,7 @@ Lens = tuple[tuple[int, int], ...]
 _MAX_ELEMENTS = 1 << 25  # The reference is too slow where keys times heads times head size exceeds this.
 _SHORT_KEY_LIMITS = {"window": 24, "chunk": 32, "topk": 128}
 _LONG_PROMPT, _LONG_CONTEXT = 2100, 8200
+_MANY = 530  # The loops of the planning kernels take 512 sequences or tasks at a time.
 _TILE_ROWS = 128  # A prefill kernel's program takes about this many heads of tokens.
 
 
@@ -36,6 +37,8 @@ class Scenario:
         long: Whether the sequences are long. Only a sample of rows is then compared with the reference, the
             inputs give far keys a weight that shows, and layer 0 is run twice.
         layers: The layers to run, which `Problem` describes.
+        planned_sequences: If not 0, no output is checked. The backend's planning kernel is, on another batch
+            of this many sequences.
     """
 
     name: str
@@ -50,6 +53,7 @@ class Scenario:
     for_fusing: bool = False
     long: bool = False
     layers: tuple[int, ...] = (0, 1)
+    planned_sequences: int = 0
 
 
 def scenarios_for(case: ConformanceCase, processors: int = 0) -> Iterator[tuple[Spec, Scenario]]:
@@ -104,6 +108,8 @@ def _scenarios(case: ConformanceCase) -> Iterator[Scenario]:
         yield Scenario("without indices", lens, indexed=False)
     if case.key_ranges and not is_stateful:  # Each layer needs kernels of its own, so a probe runs one.
         ranged = Scenario("with key ranges", lens, cached=has_cache, key_ranges=True, layers=(1,))
+        if case.strict and spec.kv_dtype == "auto":
+            ranged = replace(ranged, stale=math.nan)
         yield from (ranged, replace(ranged, layers=(0,), for_fusing=not case.thorough))
     if case.large_batch and case.stage == "decode":
         large = tuple((1, 1 + i % 40) for i in range(case.large_batch))
@@ -161,6 +167,22 @@ def _long_prefill(case: ConformanceCase, processors: int) -> Iterator[Scenario]:
     if processors and isinstance(spec, LinearSpec):  # Its programs follow the sequences, and not the tokens.
         lens = tuple((300 + i, 300 + 2 * i) for i in range(_sequences_to_fill(spec, processors)))
         yield long(f"with {len(lens)} prompts", lens, layers=(0,))
+    if case.on_device and case.strict:
+        yield from _large_on_device(spec)
+
+
+def _large_on_device(spec: Spec) -> Iterator[Scenario]:
+    on_device = partial(Scenario, cached=not isinstance(spec, VisionSpec), on_device=True)
+    small = ((6, 40), (2, 0))
+    yield on_device("in planning long sequences", small, planned_sequences=24)
+    yield on_device("in planning many sequences", small, planned_sequences=_MANY, layers=(0,))
+    # The work lies at one end of the batch, so that a loop which misses that end misjudges all of it.
+    prompt, padding = (_MANY, _MANY + 40), ((0, 0),) * _MANY
+    for end, lens in {
+        "first": (prompt, *padding, *small),
+        "last": (small[0], *padding, prompt, small[1]),
+    }.items():
+        yield on_device(f"with a prompt {end} in a large batch on the device", lens, long=True, layers=(0,))
 
 
 def _tokens_per_key(spec: Spec) -> int:

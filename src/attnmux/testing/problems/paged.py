@@ -94,9 +94,18 @@ class PagedProblem(Problem[SpecT]):
     def cache(self, reference: Any) -> Any:
         if not self.scenario.cached:
             return None
-        firsts = [0] * len(self.counts) if self.scenario.key_ranges else self.first_visible()
-        pages = Pages(self.counts, reference.page_size)
-        return self.filled_cache(reference, pages, self.rows, self._keys_from(firsts) & ~self.is_new)
+        seen = self._keys_in_ranges() if self.scenario.key_ranges else self._keys_from(self.first_visible())
+        return self.filled_cache(
+            reference, Pages(self.counts, reference.page_size), self.rows, seen & ~self.is_new
+        )
+
+    def _keys_in_ranges(self) -> torch.Tensor:
+        """A mask over all keys, which is true for those in any query's range."""
+        seen = torch.zeros(sum(self.counts), dtype=torch.bool)
+        starts = np.repeat(np.cumsum([0, *self.counts[:-1]]), self.query_lens)
+        for start, lo, hi in zip(starts, *self.key_ranges()):
+            seen[start + lo : start + hi] = True
+        return seen
 
     def filled_cache(self, reference: Any, pages: Pages, rows: Rows, kept: torch.Tensor | slice) -> Any:
         """A new cache that holds `rows[kept]`, and the scenario's stale value everywhere else."""
