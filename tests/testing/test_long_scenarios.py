@@ -142,3 +142,16 @@ def test_the_vendors_switches_by_length_are_reached():
         pairs(replace(DENSE, heads=16), 16384) >= 1 << 24 and pairs(replace(DENSE, heads=8), 128) >= 1 << 22
     )
     assert max(x.lens[0][0] for x in long_scenarios(probe_of("flashqla", LINEAR, "prefill"))) > 512 * 64
+
+
+def test_only_triton_must_not_read_the_keys_between_key_ranges():
+    def run(name):
+        CaseRunner(
+            "faulty:MultipliesByStale",
+            CPU,
+            replace(probe_of(name, DENSE, "decode"), on_device=False, long=False),
+        ).run()
+
+    run("cpu")
+    with pytest.raises(Mismatch, match="NaN.*with key ranges"):
+        run("triton")
