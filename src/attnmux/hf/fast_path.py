@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from attnmux.attention import DenseAttention, VisionAttention
-from attnmux.backends.protocol import FusedCall
+from attnmux.backends.protocol import Backend, FusedCall
 from attnmux.hf.cache.cross import RepeatedRows
 from attnmux.hf.cache.layers import CacheUpdate, update_behind
 from attnmux.hf.cache.pages import KVMeta, Pages, packed
@@ -27,6 +27,8 @@ from attnmux.plan.masks import clipped
 _COMPARED_BY_VALUE = frozenset({float, int, bool, type(None)})
 _READ_KEYWORDS = frozenset({*SERVED_KEYWORDS, *UNSUPPORTED_KEYWORDS})
 _UNPLANNED: Any = object()
+# Up to here, copying a layer's keys and values takes less time than the lazy tensors and the write of pages.
+_MAX_DENSE_BYTES = 256 << 10
 _tracing_state = torch._C._get_tracing_state
 
 Grouped = DenseAttention | VisionAttention
@@ -39,6 +41,15 @@ class FusedRead(NamedTuple):
     q_shape: tuple[int, ...]
     k_shape: tuple[int, ...]
     out_shape: tuple[int, ...]
+
+
+def dense_bytes(attn: Grouped) -> int:
+    """The size up to which a cache layer is left out of pages. Whoever names a page size gets pages."""
+    has_fused_read = (
+        type(attn._dispatch.chosen["decode"])._prepare_fused_read is not Backend._prepare_fused_read
+    )
+    is_ours_to_choose = attn.selection._page_size_source != "argument"
+    return _MAX_DENSE_BYTES if has_fused_read and is_ours_to_choose and attn.spec.family == "dense" else 0
 
 
 def attend_fused(
@@ -179,11 +190,11 @@ class FastPath(NamedTuple):
 
         if type(k) is not LazyKV:
             update = update_behind(k, v)
-            if not takes_tensors or (update is None) != (meta is None):
+            if not takes_tensors or (update is not None and meta is None):
                 return None
             out = attend_tensors(attn, q, k, v, 1, ranges)
             if out is not None and update is not None:
-                update.pages_for(attn, k, v)
+                update.pages_for(attn, k, v, None, dense_bytes(attn))
             return out
         if meta is None:
             if (repeated := RepeatedRows.behind(k, v)) is None:

@@ -44,6 +44,37 @@ def test_the_cache_grows_but_no_step_copies_it(name, padding, monkeypatch):
     assert len(growths) <= 2 * 5
 
 
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+@pytest.mark.parametrize("options", [{}, {"num_beams": 2}], ids=str)
+def test_a_short_cache_stays_dense_until_it_has_grown(name, options, monkeypatch):
+    model, rows = make(name), 2 * options.get("num_beams", 1)
+    expected = logits(model, prompts(), **options)
+    monkeypatch.setattr(fast_path, "_MAX_DENSE_BYTES", rows * 25 * 256)  # A token takes 256 bytes.
+    hf.enable(model, strict=True)
+    assert cache_of(generate(model, prompts(), steps=5, **options)).layers[1]._pages is None
+    longer = generate(model, prompts(), **options)
+    assert cache_of(longer).layers[1]._pages is not None
+    assert_same(torch.cat(longer.logits), expected)
+
+
+def test_a_short_cache_can_be_forked_reset_and_quantised():
+    model, ids = make("llama"), prompts("none")["input_ids"]
+    expected = model(ids).logits[:, -1:]
+    hf.enable(model, strict=True)
+    cache = transformers.DynamicCache(config=model.config)
+    model(ids[:, :3], **with_cache(cache))
+    if not transformers.__version__.startswith("5.19"):  # Its `reset` keeps the length.
+        cache.reset()
+    model(ids[:, cache.get_seq_length() : -1], **with_cache(cache))
+    dense = copy.copy(cache)
+    dense.layers = [copy.copy(layer) for layer in cache.layers]
+    for each in (copy.deepcopy(cache), cache, dense):
+        assert_same(model(ids[:, -1:], **with_cache(each)).logits, expected)
+    hf.enable(model, kv_dtype="int8", strict=True)
+    model(ids[:, -1:], **with_cache(dense))
+    assert dense.layers[0]._pages.pool.k_format.kv_dtype == "int8"
+
+
 def test_pages_behind_the_window_are_reused():
     layer = cache_of(generate(enabled("mistral"), prompts(), steps=100)).layers[0]
     assert pages_in_use(layer) <= 2 * 2 and len(layer._pages.pool.k) <= 12

@@ -11,7 +11,7 @@ import torch
 from transformers import Cache, DynamicCache, EncoderDecoderCache
 
 from attnmux.hf.cache.cross import cross_class
-from attnmux.hf.cache.layers import paged_class
+from attnmux.hf.cache.layers import PagedLayer, paged_class
 from attnmux.hf.state import ModelState, Unsupported
 
 
@@ -59,6 +59,9 @@ def replace_own_layer(
         indices = range(len(cache.layers))
         chosen = indices[index : index + 1] if isinstance(index, int) else indices
         _replace(model, cache.layers, chosen, paged_class)
+        for i in chosen:
+            if isinstance(layer := cache.layers[i], PagedLayer):
+                layer.dense_room = 0  # It may have been filled before the model was quantised.
 
 
 def _is_dynamic(cache: Any) -> bool:

@@ -2,9 +2,9 @@
 
 A hook on the model swaps each of transformers' layers for a `PagedLayer`, which at first works as the
 original does, on dense tensors. It moves into pages once attnmux attends straight to the keys that it has
-returned. From then on, `update` writes only the new tokens, and returns lazy tensors. The layer moves back
-to dense tensors whenever other code reads or sets `keys` or `values`. A deep copy of it is a fork, which
-shares its pages.
+returned, unless they are so few that copying them costs less than pages do. From then on, `update` writes
+only the new tokens, and returns lazy tensors. The layer moves back to dense tensors whenever other code reads
+or sets `keys` or `values`. A deep copy of it is a fork, which shares its pages.
 """
 
 import copy
@@ -80,12 +80,13 @@ class CacheUpdate(KVSource):
         keys: torch.Tensor,
         values: torch.Tensor | None,
         ranges: KeyRanges | None = None,
+        dense_bytes: int = 0,
     ) -> Pages[Any] | None:
         """The pages from which `attn` reads these keys and values, or None if it is to read the tensors.
 
         A layer that is not yet in pages that `attn` can read moves into such pages here, for the next step.
         Quantised pages serve this step too, so that it attends to what is stored. With `ranges`, they are
-        calibrated on the keys that are not padding.
+        calibrated on the keys that are not padding. An unquantised layer stays dense up to `dense_bytes`.
         """
         if self.pages is not None and self.pages.readable_by(attn):
             return self.pages
@@ -93,7 +94,8 @@ class CacheUpdate(KVSource):
             return None
         meta = KVMeta.of(keys, values)
         if attn.spec.kv_dtype == "auto":
-            layer.enter_pages(attn, meta)
+            if not (dense_bytes and layer.stay_dense(attn, dense_bytes)):
+                layer.enter_pages(attn, meta)
             return None
         keys, values, calibration = peek(keys), None if values is None else peek(values), {}
         if ranges is not None:
@@ -146,6 +148,7 @@ class PagedLayer(Mixin):
         _template: The last result of `template`, after the kind of storage that it is for.
         _entered: The numbers of the last three updates after which the layer moved into pages.
         _readers: Attentions that may come to read it. A fork of dense tensors takes pages that fit one.
+        dense_room: How many more tokens it appends as the original does, with no record of the updates.
     """
 
     _original: ClassVar[Any]
@@ -155,20 +158,34 @@ class PagedLayer(Mixin):
     _template: tuple[object, PagedCache | LatentCache] | None
     _entered: tuple[int, ...]
     _readers: tuple[object, ...]
+    dense_room: int
 
     @classmethod
     def replacing(cls, original: object, readers: tuple[object, ...] = ()) -> "PagedLayer":
         layer = object.__new__(cls)
         state = layer.__dict__
         state.update(vars(original), _pages=None, _updates=0, _template=None, _entered=(), _readers=readers)
-        state["_dense"] = [state.pop("keys"), state.pop("values")]
+        state.update(_dense=[state.pop("keys"), state.pop("values")], dense_room=0)
         return layer
 
-    @torch.compiler.disable
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Store the new tokens, and return all the keys and values that they can see."""
+        if (
+            not torch.compiler.is_dynamo_compiling()
+            and 0 < (count := key_states.shape[-2]) <= self.dense_room
+        ):
+            self._updates += 1
+            self.dense_room -= count
+            return self._original.update(self, key_states, value_states, *args, **kwargs)  # type: ignore[no-any-return]
+        return self._recorded_update(key_states, value_states, *args, **kwargs)  # type: ignore[no-any-return]
+
+    @torch.compiler.disable
+    def _recorded_update(
+        self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """An update that `update_behind` finds from its result."""
         self._updates += 1
         pages, same = self._pages, key_states is value_states
         if pages is not None and pages.can_append(key_states, value_states) and key_states.numel():
@@ -186,6 +203,19 @@ class PagedLayer(Mixin):
         _dense_updates[id(keys)] = update, weakref.ref(keys, forget), weakref.ref(values)
         return keys, values
 
+    def stay_dense(self, attn: PagedAttention, limit: int) -> bool:
+        """Stay out of pages until the tensors take `limit` bytes. Returns False if they already do."""
+        keys, values = self._dense
+        if (
+            keys is None
+            or values is None
+            or not keys.numel()
+            or (size := keys.nbytes + values.nbytes) >= limit
+        ):
+            return False
+        self.dense_room, self._readers = (limit - size) * keys.shape[2] // size, (attn,)
+        return True
+
     def enter_pages(self, attn: PagedAttention, meta: KVMeta) -> None:
         """Move into pages that `attn` can read, if the layer holds keys and values as `meta` describes."""
         if self._pages is not None and self._pages.readable_by(attn):
@@ -196,7 +226,7 @@ class PagedLayer(Mixin):
         if length and keys.shape[2] and KVMeta.of(keys, values) == meta:
             self._pages = Pages.holding(attn, keys, values, length - keys.shape[2], self.template(attn, meta))
             self._dense, self._entered = [None, None], (*self._entered[-2:], self._updates)
-            self._readers = (attn,)
+            self._readers, self.dense_room = (attn,), 0
 
     def _leave_pages(self) -> list[Any]:
         if self._pages is not None:
@@ -220,19 +250,19 @@ class PagedLayer(Mixin):
 
     @property
     def keys(self) -> Any:
-        return self._leave_pages()[0]
+        return (self._dense if self._pages is None else self._leave_pages())[0]
 
     @keys.setter
     def keys(self, tensor: torch.Tensor | None) -> None:
-        self._leave_pages()[0] = tensor
+        (self._dense if self._pages is None else self._leave_pages())[0] = tensor
 
     @property
     def values(self) -> Any:
-        return self._leave_pages()[1]
+        return (self._dense if self._pages is None else self._leave_pages())[1]
 
     @values.setter
     def values(self, tensor: torch.Tensor | None) -> None:
-        self._leave_pages()[1] = tensor
+        (self._dense if self._pages is None else self._leave_pages())[1] = tensor
 
     def _window_start(self, table: PageTable) -> int:
         """The first position that the next token can see."""

@@ -13,7 +13,7 @@ from attnmux.hf.cache.cross import RepeatedRows
 from attnmux.hf.cache.layers import CacheUpdate, update_behind
 from attnmux.hf.cache.pages import packed
 from attnmux.hf.call import Call
-from attnmux.hf.fast_path import attend_fused, attend_tensors, prepare_fast_path
+from attnmux.hf.fast_path import attend_fused, attend_tensors, dense_bytes, prepare_fast_path
 from attnmux.hf.lazy import LazyKV, peek
 from attnmux.hf.masks import KeyRanges
 from attnmux.specs import DenseSpec, NeoSpec, Spec, VisionSpec
@@ -34,7 +34,10 @@ def serve(call: Call) -> torch.Tensor:
     attn: DenseAttention | VisionAttention = call.attention(spec_type, fields, update, has_cache=is_decoder)
 
     q, k, v = peek(call.q), call.k, call.v
-    if update and isinstance(attn, DenseAttention) and (pages := update.pages_for(attn, k, v, ranges)):
+    pages = None
+    if update and isinstance(attn, DenseAttention):
+        pages = update.pages_for(attn, k, v, ranges, dense_bytes(attn))
+    if pages:
         out, can_repeat = attend_fused(attn, q, k, pages.pool, pages.table, ranges), True
         if out is None:
             attend = functools.partial(attn, packed(q), None, None, cache=pages.pool)  # The keys are stored.
