@@ -26,6 +26,11 @@ def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
         return upload.add(tensor)
 
 
+def stream_of(device: torch.device) -> int:
+    """The handle of the current stream. torch's public way takes microseconds, which each layer would pay."""
+    return torch._C._cuda_getCurrentRawStream(device.index) if device.type == "cuda" else 0
+
+
 class Upload:
     """A block in which the copies of `to_device` are gathered into one.
 
@@ -91,8 +96,7 @@ class Upload:
 
     def join(self) -> None:
         """Make the current stream wait for the copy, if that went on another. The host does not wait."""
-        # The public way to ask for the stream takes several microseconds, which each layer would pay.
-        if self._arrived is None or torch._C._cuda_getCurrentRawStream(self.device.index) in self._streams:
+        if self._arrived is None or stream_of(self.device) in self._streams:
             return
         if is_capturing(self.device):  # A capture may not wait for earlier work, and torch lets that finish.
             return

@@ -1,5 +1,6 @@
 """Replayed launches, the plan's one copy and the planning kernels, against the reference on a GPU."""
 
+import contextlib
 import copy
 from concurrent.futures import ThreadPoolExecutor
 from random import Random
@@ -128,6 +129,31 @@ def test_a_host_batch_is_captured_only_once_it_is_planned():
         found = layer(batch)
     graph.replay()
     layer.check(found, STEPS[1])
+
+
+@pytest.mark.parametrize("name", ["llama", "deepseek_v32"])
+def test_through_transformers_no_later_layer_waits(name, monkeypatch):
+    """DeepSeek's first layer reads the step's mask. Its experts wait too, so only attention is watched."""
+    from small_models import forced, make, prompts
+
+    from attnmux import hf
+
+    monkeypatch.setenv("ATTNMUX_VALIDATE", "0")
+    model, inputs = make(name).to(GPU), {key: x.to(GPU) for key, x in prompts().items()}
+    with torch.no_grad():
+        wanted = forced(model, inputs)
+        hf.enable(model, strict=True, backend="triton")
+        steps, watching = [], contextlib.ExitStack()
+        model.register_forward_pre_hook(lambda *_: steps.append(None))
+        for layer in model.model.layers[name != "llama" :]:
+            layer.self_attn.register_forward_pre_hook(
+                lambda *_: watching.enter_context(no_waiting()) if len(steps) > 2 else None
+            )
+            layer.self_attn.register_forward_hook(lambda *_: watching.close())
+        with watching:
+            found = forced(model, inputs)
+    assert len(steps) > 3
+    torch.testing.assert_close(found, wanted, atol=1e-3, rtol=1e-3)
 
 
 def test_the_planning_kernel_gives_what_torch_gives():

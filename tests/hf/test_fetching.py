@@ -1,14 +1,18 @@
 """On a GPU the host waits whenever it reads a tensor, so only a step's first layer may do that."""
 
+import collections
 import inspect
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
-from small_models import generate, make, prompts
+import transformers
+from host_time_parts.counting import TorchWork
+from small_models import generate, make, prompts, with_cache
 from torch.overrides import TorchFunctionMode
 
+import attnmux as am
 from attnmux import hf
 from attnmux.hf import fetching
 from attnmux.hf.state import ModelState
@@ -42,6 +46,31 @@ def test_only_the_first_layer_of_a_decode_step_reads_values(name, padding):
     with reads:
         generate(model, prompts(padding), steps=4)
     assert reads.places and reads.places[at_layers[-2] : at_layers[-1]] == []
+
+
+class Idle(am.Backend):
+    def attend(self, prepared, call):
+        pass
+
+    def write(self, cache, k, v, locations):
+        assert locations.device == k.device
+
+
+def test_all_layers_share_one_copy_for_the_cache_and_one_for_the_plan_and_never_wait():
+    """The meta device stands for a GPU."""
+    am.register(
+        "idle",
+        f"{__name__}:Idle",
+        families=["dense"],
+        limits=am.Limits(devices=["meta"], features=["key_ranges"]),
+    )
+    model = make("llama", num_hidden_layers=3).to("meta")
+    hf.enable(model, strict=True, backend="idle", page_size=4, validate=False)
+    cache = with_cache(transformers.DynamicCache(config=model.config))
+    for number, tokens in enumerate([3, 1, 1, 1]):
+        with torch.no_grad(), TorchWork(counts := collections.Counter()):
+            model(torch.zeros(2, tokens, dtype=torch.long, device="meta"), **cache)
+        assert not counts["waits"] and (number < 2 or counts["copies"] == 2)
 
 
 def test_an_answer_is_shared_only_by_equal_tensors_of_one_step():

@@ -22,6 +22,7 @@ from attnmux.plan import Queries
 from attnmux.plan.masks import clipped, visible_range
 from attnmux.plan.queries import Ranges
 from attnmux.specs import Spec
+from attnmux.tensors import is_capturing
 
 ARBITRARY_MASK = "an arbitrary mask (a tensor that the caller or the model built)"
 _MAX_RUNS = 64  # Each run of real tokens costs a call, so a mask with more is as bad as an arbitrary one.
@@ -38,7 +39,16 @@ def make_mask(
     sizes = {"batch_size": batch_size, "q_length": q_length, "kv_length": kv_length}
     # A static cache passes its own counter as an offset, and later advances it in place.
     offsets = {"q_offset": int(q_offset), "kv_offset": int(kv_offset)}
-    return LazyMask.of({"dtype": torch.float32, "device": "cpu"} | arguments | sizes | offsets)
+    mask = LazyMask.of({"dtype": torch.float32, "device": "cpu"} | arguments | sizes | offsets)
+    padding = arguments.get("attention_mask")
+    if (
+        q_length == 1
+        and type(padding) is torch.Tensor
+        and padding.is_cuda
+        and not is_capturing(padding.device)
+    ):
+        _ = mask.key_ranges  # Reading the padding waits for the GPU, which has no layer's work queued yet.
+    return mask
 
 
 class LazyMask(LazyTensor):

@@ -3,7 +3,6 @@
 import functools
 from typing import Any, Generic, NamedTuple, TypeVar
 
-import numpy as np
 import torch
 
 from attnmux.attention import DenseAttention, Indexer, MLAAttention, SparseAttention
@@ -11,6 +10,7 @@ from attnmux.batch import Integers
 from attnmux.cache import LatentCache, PagedCache
 from attnmux.hf.cache.sharing import Claim, SharedPool
 from attnmux.hf.cache.table import PageTable
+from attnmux.upload import stream_of, to_device
 
 PagedAttention = DenseAttention | MLAAttention | SparseAttention | Indexer
 PoolT = TypeVar("PoolT", bound=PagedCache | LatentCache)
@@ -56,6 +56,12 @@ def storage_key(attn: PagedAttention) -> tuple[object, ...]:
     """Attentions that have the same key can read each other's pages."""
     family = "dense" if attn.spec.family == "neo" else attn.spec.family
     return family, attn.spec.dtype, attn.spec.kv_dtype, attn.layout, attn.page_size
+
+
+@functools.lru_cache(maxsize=32)
+def _sent(locations: torch.Tensor, device: torch.device, stream: int) -> torch.Tensor:
+    """All layers share one copy. Another stream gets its own, since it would not wait for this one."""
+    return to_device(locations, device)
 
 
 class Pages(NamedTuple, Generic[PoolT]):
@@ -116,16 +122,14 @@ class Pages(NamedTuple, Generic[PoolT]):
         """Grow to `length`, and write each row's keys from its own start on. No page may be shared."""
         with self.claim.shared.lock:
             table, _ = self.claim.lengthen(self.table, length - self.table.length, self.meta.device)
-            columns, offsets = np.divmod(starts[:, None] + np.arange(keys.shape[2]), table.page_size)
-            locations = np.take_along_axis(table.pages, columns, 1) * table.page_size + offsets
-            self._store(keys, None, torch.from_numpy(locations.ravel()).to(keys.device))
+            self._store(keys, None, table.locations_from(tuple(starts.tolist()), keys.shape[2]))
         return self._replace(table=table)
 
     def gathered(self, count: int | None = None) -> list[torch.Tensor]:
         """A dense copy of the keys and of the values, of the last `count` tokens or else of all."""
         table, (_, key_dim, value_dim, dtype, device) = self.table, self.meta
         begin = table.start if count is None else table.length - count
-        found = self.pool._gather(torch.from_numpy(table.locations(begin, table.length)).to(device))
+        found = self.pool._gather(to_device(torch.from_numpy(table.locations(begin, table.length)), device))
         if not isinstance(found, torch.Tensor):
             return [x.to(dtype).transpose(1, 2).contiguous() for x in found]
         rows = found.to(dtype)[:, None]
@@ -135,6 +139,8 @@ class Pages(NamedTuple, Generic[PoolT]):
 
     def _store(self, keys: torch.Tensor, values: torch.Tensor | None, locations: torch.Tensor) -> None:
         pool: PagedCache | LatentCache = self.claim.shared.pool
+        if not keys.is_cpu:
+            locations = _sent(locations, self.meta.device, stream_of(self.meta.device))
         if isinstance(pool, PagedCache):
             assert values is not None
             pool._store(pool, packed(keys), packed(values), locations)

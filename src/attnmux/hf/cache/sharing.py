@@ -55,7 +55,7 @@ class Claim:
 
     def lengthen(self, table: PageTable, count: int, device: torch.device) -> tuple[PageTable, torch.Tensor]:
         """The table with room for `count` more tokens, and their locations. The caller holds the lock."""
-        longer = table.within_last_pages(count, device) if table.length == self.own_length else None
+        longer = table.within_last_pages(count) if table.length == self.own_length else None
         if longer is None:
             longer = self._allocate(table, count, device)
         self.table, self.own_length = longer[0], longer[0].length
@@ -65,7 +65,7 @@ class Claim:
         shared = self.shared
         others = [claim.table for ref in shared.claims if (claim := ref()) is not None and claim is not self]
         longer, locations, capacity, sources, targets = table.appended(
-            count, device, shared.capacity, pages_of(frozenset(others))
+            count, shared.capacity, pages_of(frozenset(others))
         )
         # Forks may run on several streams of a GPU, which the lock does not put in order.
         if waits := bool(shared.claims) and device.type != "cpu":

@@ -20,7 +20,7 @@ class Appended(NamedTuple):
 
     Attributes:
         table: The longer table.
-        locations: Where the new tokens go, row after row.
+        locations: Where the new tokens go, row after row. It is on the host.
         capacity: The number of pages that the pool must have.
         sources: Pages that are shared, and so must be copied to `targets` before the write.
     """
@@ -59,7 +59,15 @@ class PageTable:
         return self.pages[:, columns] * self.page_size + offsets
 
     @_memoised
-    def within_last_pages(self, count: int, device: torch.device) -> tuple["PageTable", torch.Tensor] | None:
+    def locations_from(self, starts: tuple[int, ...], count: int) -> torch.Tensor:
+        """Where `count` positions of each row lie, from that row's own start on."""
+        columns, offsets = np.divmod(np.array(starts)[:, None] + np.arange(count), self.page_size)
+        return torch.from_numpy(
+            (np.take_along_axis(self.pages, columns, 1) * self.page_size + offsets).ravel()
+        )
+
+    @_memoised
+    def within_last_pages(self, count: int) -> tuple["PageTable", torch.Tensor] | None:
         """The longer table and the new locations, if each row's last page is its own and has room."""
         size, length = self.page_size, self.length
         if not 0 < length + count <= self.pages.shape[1] * size:
@@ -69,10 +77,10 @@ class PageTable:
             return None
         offsets = range(length % size, length % size + count)
         locations = torch.from_numpy(np.array([x * size + i for x in last for i in offsets], np.int64))
-        return PageTable(self.pages, size, self.start, length + count), locations.to(device)
+        return PageTable(self.pages, size, self.start, length + count), locations
 
     @_memoised
-    def appended(self, count: int, device: torch.device, capacity: int, taken: frozenset[int]) -> Appended:
+    def appended(self, count: int, capacity: int, taken: frozenset[int]) -> Appended:
         """Make room for `count` more tokens in each row. A pool that is too small grows by half.
 
         The pool has `capacity` pages. Other tables name those in `taken`, so nothing may be written to them.
@@ -103,7 +111,7 @@ class PageTable:
             is_free[used] = False
             pages[wanted] = np.flatnonzero(is_free)[:needed]
         longer = PageTable(pages, self.page_size, self.start, length)
-        locations = torch.from_numpy(longer.locations(self.length, length).ravel()).to(device)
+        locations = torch.from_numpy(longer.locations(self.length, length).ravel())
         sources, targets = ([x[row, width - 1].item() for row in sharers] for x in (self.pages, pages))
         return Appended(longer, locations, capacity, sources, targets)
 
