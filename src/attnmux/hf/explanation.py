@@ -72,7 +72,9 @@ def _packing(model: torch.nn.Module) -> list[str]:
     layers = layers_of(model)
     if not layers or (notes := layers[0].model.packing_notes) is None:
         return []
-    names: dict[object, str] = {module: name for name, module in model.named_modules()}
+    names: dict[object, str] = {
+        module: type(module).__name__ if name.isdigit() else name for name, module in model.named_modules()
+    }
     lines = [f"{names.get(module) or 'the model'} {text}" for module, text in notes]
     return ["", *(f"pack: {line}" for line in lines or ["no layer has been given enough padding to skip"])]
 

@@ -36,6 +36,8 @@ def operations(rng, shape):
     return [
         assign_by_flags,
         lambda x: torch.min(x, operand),
+        lambda x: x * (operand > 0.5),
+        lambda x: x.masked_fill(operand > -0.5, 3.0),
         lambda x: x.max(dim).values,
         lambda x: x * operand + x,
         lambda x: x.clone().add_(operand),
@@ -47,6 +49,7 @@ def operations(rng, shape):
         lambda x: x.unflatten(dim, (2, -1)) if shape[dim] % 2 == 0 else x.unsqueeze(dim),
         lambda x: x.unsqueeze(other).expand(*shape[:other], 2, *shape[other:]),
         lambda x: x.squeeze(),
+        lambda x: x.flatten(0, other).reshape_as(x) + operand.expand_as(x),
         lambda x: x[index],
         assign,
         lambda x: x.sum(dim),
@@ -70,7 +73,7 @@ def operations(rng, shape):
 
 def taped(x, real):
     tape, layout = Tape(x.device, lambda *_: None), Packed(x, Tokens(real, real, real), -3, -2)
-    return tape.start(x, layout.holding(layout.gather(x)))
+    return tape.start(x, layout)
 
 
 @pytest.mark.parametrize("shape", [(2, 4, 6), (2, 2, 2), (1, 4, 4), (4, 2, 1)])

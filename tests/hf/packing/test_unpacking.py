@@ -184,6 +184,28 @@ def test_a_method_of_the_model_that_calls_one_of_its_parts():
     assert "model was called by embed, which may read its padding" in hf.explain(model)
 
 
+POOLING = {
+    "mean": lambda x, real: (x * real).sum(1),
+    "expanded mean": lambda x, real: (x * real.expand_as(x).float()).sum(1),
+    "max": lambda x, real: x.masked_fill(~real, -torch.inf).amax(1),
+    "last": lambda x, real: x.gather(1, (real.sum(1, keepdim=True) - 1).expand(-1, 1, 48)),
+    "no mask": lambda x, real: x.mean(1),
+}
+
+
+@pytest.mark.parametrize("pooling", POOLING)
+def test_a_module_around_the_model_is_part_of_the_call(pooling):
+    class Embedder(torch.nn.Sequential):
+        def forward(self, inputs):
+            return POOLING[pooling](self[0](**inputs)[0], inputs["attention_mask"].bool()[..., None])
+
+    model = Embedder(make("bert"))
+    expected = model(prompts("right"))
+    hf.enable(model, pack=True, strict=True)
+    assert_same(model(prompts("right")), expected)
+    assert ("0.encoder.layer ran packed" in hf.explain(model)) == (pooling != "no mask")
+
+
 def test_tokens_that_the_model_hides_are_not_padding():
     class Hiding(transformers.LlamaForCausalLM):
         def forward(self, input_ids, attention_mask):

@@ -6,7 +6,7 @@ token alone runs on those, and is recorded on a tape. At any other operation the
 padded batch, and the call goes on as it would have without packing. So no code reads a made-up value of a
 padding position. Zeros are filled in only in what the model returns, and in the cache.
 
-To read the code, start at `model.py`, and go on to `tape.py`, `layout.py` and `rules.py`.
+To read the code, start at `model.py` and `run.py`, and go on to `tape.py`, `layout.py` and `rules.py`.
 
 `attention.py`, `cache.py` and `experts.py` each add an operation that no torch function describes. Another,
 such as a recurrence, is added as they are: pass `tape.apply` the function that does the work on the padded

@@ -97,23 +97,22 @@ class Packed:
         front = front.expand(*self.tokens.kept.shape, *front.shape[2:])
         return front[rows, columns][None].movedim((0, 1), dims)
 
-    def padded(self) -> torch.Tensor:
-        """The padded tensor, with zeros at the positions that are not kept."""
+    def padded(self, fill: float = 0) -> torch.Tensor:
+        """The padded tensor, with `fill` at the positions that are not kept."""
         *_, flat = self.tokens.indices(self.data.device)
         if self.row is None:
-            return self.data.new_zeros(self.shape).index_copy_(self.column, flat, self.data)
+            return self.data.new_full(self.shape, fill).index_copy_(self.column, flat, self.data)
         dims, kept = (self.row, self.column), self.tokens.kept
         front = self.data.movedim(dims, (0, 1))[0]
-        whole = front.new_zeros((kept.size, *front.shape[1:])).index_copy_(0, flat, front)
+        whole = front.new_full((kept.size, *front.shape[1:]), fill).index_copy_(0, flat, front)
         return whole.view(*kept.shape, *front.shape[1:]).movedim((0, 1), dims)
 
     def spread(self, flags: Flags) -> torch.Tensor:
-        """A flag for each position, as a view with the padded tensor's shape."""
+        """A flag for each position, as a tensor that broadcasts with the padded one."""
         tensor = torch.tensor(flags, device=self.data.device)
         tensor = tensor.flatten() if self.row is None else tensor
         ones = (1,) * (self.data.dim() - tensor.dim())
-        moved = tensor.view(*tensor.shape, *ones).movedim(tuple(range(tensor.dim())), tuple(self.sizes))
-        return moved.expand(self.shape)
+        return tensor.view(*tensor.shape, *ones).movedim(tuple(range(tensor.dim())), tuple(self.sizes))
 
 
 @dataclass(frozen=True, eq=False, slots=True)

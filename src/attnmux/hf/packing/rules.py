@@ -94,19 +94,30 @@ def _elementwise(op: Operation) -> Packed:
 def _multiply(op: Operation) -> Packed | torch.Tensor:
     """A product with the padding mask is known to be zero at all padding, so it can be a plain tensor.
 
-    Convolutions and recurrent layers begin with that product. They then run on the padded batch, while the
-    rest of their layer stays packed.
+    Pooling, convolutions and recurrent layers begin with that product. They then run on the padded batch,
+    while the rest of the model stays packed.
     """
     product = _elementwise(op)
-    for factor in op.args:
-        if isinstance(factor, torch.Tensor) and factor.numel() == product.tokens.real.size:
-            sizes = product.sizes
-            is_per_position = all(-dim <= factor.dim() and factor.shape[dim] == sizes[dim] for dim in sizes)
-            if is_per_position and (product.row is None or product.row < product.column):
-                is_zero = (factor == 0).numpy(force=True).reshape(product.tokens.real.shape)
-                if (is_zero | product.tokens.real).all():
-                    return product.padded()
-    return product
+    factors = (x for x in op.args if _may_be_mask(x, product))
+    return product.padded() if any(_covers_padding(x == 0, product) for x in factors) else product
+
+
+def _masked_fill(op: Operation) -> Packed | torch.Tensor:
+    """Likewise if the padding is overwritten with a number."""
+    out, mask, value = _elementwise(op), op.argument(1, "mask"), op.argument(2, "value")
+    is_known = type(value) in (int, float) and _may_be_mask(mask, out) and _covers_padding(mask, out)
+    return out.padded(value) if is_known else out
+
+
+def _may_be_mask(x: object, like: Packed) -> bool:
+    """A mask has one value for each position, or is expanded to hidden states. RoPE's angles are neither."""
+    if not isinstance(x, torch.Tensor):
+        return False
+    return x.numel() == like.tokens.real.size or (x.dim() == 3 and list(x.shape) == like.shape)
+
+
+def _covers_padding(flags: torch.Tensor, like: Packed) -> bool:
+    return bool((flags | like.spread(like.tokens.real)).all())
 
 
 def _where(op: Operation) -> Packed:
@@ -194,6 +205,17 @@ def _along(position: int, default: int | None, op: Operation, adds_dim: bool = F
     return mapped(result, op.run(gather))
 
 
+def _gather(op: Operation) -> Any:
+    """Along the columns, it may pick exact positions, as pooling by the first or the last token does."""
+    x, dim = op.layout(), op.argument(1, "dim")
+    if dim % x.data.dim() - x.data.dim() not in x.sizes:
+        return _along(1, None, op)
+    index = op.argument(2, "index")
+    if not op.only().spread(x.tokens.exact).expand(x.shape).gather(dim, index).all():
+        raise ReadsPadding
+    return x.padded().gather(dim, index)
+
+
 def _min_or_max(op: Operation) -> Any:
     is_of_two = isinstance(op.argument(1, "other"), torch.Tensor | Packed)
     return _elementwise(op) if is_of_two else _along(1, None, op)
@@ -218,12 +240,8 @@ def _repeat_interleave(op: Operation) -> Any:
 
 def _on_meta(op: Operation, shape: Sequence[int]) -> torch.Tensor:
     """The function's result for a first argument of this shape. It has no values, and costs little."""
-
-    def meta(x: Any) -> Any:
-        return torch.empty(x.shape, device="meta") if type(x) is Packed else x
-
     first = torch.empty(shape, dtype=op.args[0].data.dtype, device="meta")
-    out: torch.Tensor = op.function(first, *mapped(meta, op.args[1:]), **mapped(meta, op.kwargs))
+    out: torch.Tensor = op.function(first, *op.args[1:], **op.kwargs)
     if out.dtype is not first.dtype:  # `view` also takes a dtype.
         raise Unsupported
     return out
@@ -234,8 +252,7 @@ def _reshape(op: Operation) -> Packed:
 
     A new dimension is the same as an old one if their sizes agree, and so do the sizes of all before them.
     """
-    if type(x := op.args[0]) is not Packed:
-        raise Unsupported
+    x = op.only()
     old, (rows, columns) = x.shape, x.tokens.kept.shape
     new = list(_on_meta(op, old).shape)
 
@@ -265,14 +282,22 @@ def _permute(op: Operation) -> Packed:
 
 
 def _expand(op: Operation) -> Packed:
-    if type(x := op.args[0]) is not Packed:
-        raise Unsupported
+    x = op.only()
     shape = list(_on_meta(op, x.shape).shape)
     for dim, size in x.sizes.items():
         if shape[dim] != size:
             raise Unsupported
         shape[dim] = -1
     return x.holding(x.data.expand(shape))
+
+
+def _shaped_as(op: Operation) -> Any:
+    """`x.view_as(other)` is `x.view(other.shape)`, and so on. `x` may be plain."""
+    x, other = op.args
+    function = getattr(torch.Tensor, op.function.__name__.removesuffix("_as"))
+    if type(x) is not Packed:
+        return function(x, other.shape)
+    return RULES[function].run(Operation(function, (x, other.shape), {}, [x]))
 
 
 def _sliced(x: Packed, index: Any) -> Packed | None:
@@ -298,7 +323,7 @@ def _get_item(op: Operation) -> Packed | Picked | torch.Tensor:
     x, index = op.only(), op.args[1]
     if (view := _sliced(x, index)) is not None:
         return view
-    flags = x.spread(x.tokens.exact)
+    flags = x.spread(x.tokens.exact).expand(x.shape)
     if not (picked := flags[index]).all():
         raise ReadsPadding
     is_view = picked.untyped_storage().data_ptr() == flags.untyped_storage().data_ptr()
@@ -357,6 +382,7 @@ _add("__eq__ __rsub__ __rtruediv__ __pow__ __rpow__ __and__ __or__ __invert__", 
 _add("clone zeros_like ones_like full_like empty_like", _elementwise)
 _add("contiguous detach", _elementwise, views=True)
 _add("where", _where)
+_add("gather", _gather)
 _add("min max", _min_or_max)
 _add("to type type_as float double half bfloat16 long int bool", _convert)
 _add("dropout", _dropout)
@@ -369,7 +395,7 @@ _add("one_hot", functools.partial(_on_last_dims, _one_hot_dims, 0))
 _add("view_as_real", functools.partial(_on_last_dims, lambda _: 0, 0), views=True)
 _add("view_as_complex", functools.partial(_on_last_dims, lambda _: 1, 0), views=True)
 _add("sum mean var std amax amin argmax logsumexp any all", functools.partial(_along, 1, None))
-_add("softmax log_softmax cumsum gather scatter", functools.partial(_along, 1, None), in_place=True)
+_add("softmax log_softmax cumsum scatter", functools.partial(_along, 1, None), in_place=True)
 _add("norm normalize", functools.partial(_along, 2, None))
 _add("sort argsort glu", functools.partial(_along, 1, -1))
 _add("topk", functools.partial(_along, 2, -1))
@@ -378,10 +404,13 @@ _add("stack", functools.partial(_along, 1, 0, adds_dim=True))
 _add("unbind narrow select", functools.partial(_along, 1, 0), views=True)
 _add("split chunk", functools.partial(_along, 2, 0), views=True)
 _add("repeat_interleave", _repeat_interleave)
-_add("view view_as reshape reshape_as flatten unflatten squeeze unsqueeze", _reshape, views=True)
+_add("view reshape flatten unflatten squeeze unsqueeze", _reshape, views=True)
 _add("transpose swapaxes permute movedim t T mT", _permute, views=True)
-_add("expand expand_as", _expand, views=True)
+_add("expand", _expand, views=True)
+_add("view_as reshape_as expand_as", _shaped_as, views=True)
 _add("__getitem__", _get_item, views=True)
 _add("cross_entropy", _cross_entropy)
-RULES[torch.mul] = RULES[torch.Tensor.mul] = Rule(_multiply, note="runs unpacked, after zeroing its padding")
+for _owner in (torch, torch.Tensor):
+    RULES[_owner.mul] = Rule(_multiply, note="runs unpacked, after masking its padding")
+    RULES[_owner.masked_fill] = RULES[_owner.mul]._replace(run=_masked_fill)
 RULES[torch.Tensor.__setitem__] = Rule(_set_item, writes=True)

@@ -114,9 +114,10 @@ class Tape:
         self._tensors: list[weakref.ref[TapedTensor]] = []
         self._snapshots: dict[object, tuple[weakref.ref[object], torch.Tensor]] = {}
 
-    def start(self, padded: torch.Tensor, packed: Packed) -> TapedTensor:
-        """A taped tensor in the place of a plain one."""
-        tensor = self._tensor(packed, [weakref.ref(padded)])
+    def start(self, padded: torch.Tensor, layout: Packed) -> TapedTensor:
+        """A taped tensor in the place of a plain one, whose positions lie as the layout says."""
+        tensor = self._tensor(layout.holding(layout.gather(padded)), [weakref.ref(padded)])
+        self.allowance -= 2 * padded.nbytes
         copy = padded.clone()  # The model still has the plain tensor, and may change it.
         self._add_step(lambda: padded if torch.equal(padded, copy) else copy, ((), {}), [tensor.slot])
         return tensor
@@ -135,6 +136,8 @@ class Tape:
         if None in kinds or (Stored in kinds and function in RULES):
             raise Unsupported
         is_of_first = args[0] is first if args else kwargs.get("input") is first
+        if rule.views and len(kinds) > 1:  # A view of picked positions would pass for a plain tensor.
+            raise Unsupported
         if writes and not (is_of_first and first.may_be_written):
             raise Unsupported
         arguments = mapped(self._operand, args), mapped(self._operand, kwargs)
