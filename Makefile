@@ -41,7 +41,7 @@ test: ready
 	$(PYTEST) -m 'not extended'
 
 test-all: ready
-	$(MAKE) $(OLDEST)/installed
+	$(MAKE) $(OLDEST)/installed $(VENV)/recipes
 	$(PYTEST)
 	PYTHONPATH=$(OLDEST) $(PYTEST) tests/hf tests/cli tests/model_specs
 
@@ -121,6 +121,11 @@ build/native/compiled-once: | $(VENV)/build-tools
 $(VENV)/tools: $(VENV)/build-tools Makefile pyproject.toml
 	$(VENV)/bin/python -c '$(PRINT_REQUIREMENTS)' > $(VENV)/requirements.txt
 	$(PIP) --requirement $(VENV)/requirements.txt build clang-format hypothesis mypy pytest pytest-xdist ruff
+	touch $@
+
+# Only docs/recipes.md needs this, and it brings SciPy and scikit-learn.
+$(VENV)/recipes: $(VENV)/tools
+	$(PIP) sentence-transformers
 	touch $@
 
 $(ANY_TRANSFORMERS): constraints.txt

@@ -4,6 +4,7 @@ import re
 import shlex
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -14,11 +15,18 @@ from attnmux.backends import registry
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+# This page loads three real models, and needs sentence-transformers, which only `make test-all` installs.
+MARKS = {
+    "recipes.md": [
+        pytest.mark.extended,
+        pytest.mark.skipif(not find_spec("sentence_transformers"), reason="needs sentence-transformers"),
+    ]
+}
 
 
 def pages_with(pattern):
     found = {page.name: re.findall(pattern, page.read_text(), re.MULTILINE) for page in PAGES}
-    return [pytest.param(matches, id=name) for name, matches in found.items() if matches]
+    return [pytest.param(x, id=name, marks=MARKS.get(name, ())) for name, x in found.items() if x]
 
 
 def run(arguments, folder, request):

@@ -9,33 +9,19 @@ import subprocess
 import sys
 
 import pytest
-import tokenizers
 import transformers
 from PIL import ExifTags, Image
+from safetensors.torch import load_file, save_file
+from saved_model import assert_one_line, save_chat_model, stock_answer
 from small_models import make
 
 from attnmux.cli import generate
-from attnmux.generation import images, prompts
+from attnmux.generation import images, products, prompts, speed
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """Each character is a token, and the context is 64."""
-    folder = tmp_path_factory.mktemp("model")
-    characters = ["¤", "«", "»", "é", "\n", *map(chr, range(32, 123))]
-    tokenizer = tokenizers.Tokenizer(
-        tokenizers.models.BPE({c: i for i, c in enumerate(characters)}, [], unk_token="¤")
-    )
-    tokenizer.decoder = tokenizers.decoders.Fuse()
-    template = "«{{ messages[0].content }}{% if add_generation_prompt %}:{% endif %}"
-    wrapped = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, eos_token="»", chat_template=template
-    )
-    wrapped.save_pretrained(folder)
-    model = make("llama", max_position_embeddings=64)
-    model.generation_config.update(do_sample=True, suppress_tokens=[0, 1, 2])
-    model.save_pretrained(folder)
-    return folder
+    return save_chat_model(tmp_path_factory.mktemp("model"))
 
 
 @pytest.fixture
@@ -43,19 +29,12 @@ def run(command):
     return functools.partial(command, "generate")
 
 
-def stock_answer(folder, text, tokens=8):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
-    inputs = tokenizer(text, return_tensors="pt", return_token_type_ids=False)
-    return (
-        tokenizer.decode(model.generate(**inputs, max_new_tokens=tokens, do_sample=False)[0, -tokens:]) + "\n"
-    )
-
-
 def test_the_answer_is_greedy_templated_and_alone_on_stdout(run, folder):
     code, out, err = run(folder, "--prompt", "[b]hi[/b]", "--max-new-tokens", 8, "--compare")
     assert (code, out) == (0, stock_answer(folder, "«[b]hi[/b]:"))
-    assert "prefill and decode: cpu" in err and "the answers are the same" in err
+    selection, _, _, comparison = err.splitlines()
+    assert selection == "2 of 2 layers served by cpu, in float32 on cpu; --verbose says why"
+    assert comparison.endswith("the answers are the same")
     for who in ("attnmux", "transformers"):
         assert re.search(rf"{who}: +prefill 11 tokens at [\d,]+ tokens/s, decode 7 at [\d,.]+ tokens/s", err)
 
@@ -74,14 +53,35 @@ def test_a_comparison_times_no_call_that_is_the_first_of_its_shapes(run, folder,
 
 
 def test_options_reach_the_selection(run, folder):
-    options = ["--backend", "prefill=SDPA,decode=cpuu", "--dtype", "bfloat16", "--device", "cpu"]
+    options = ["--backend", "prefill=SDPA,decode=cpuu", "--dtype", "bfloat16", "--device", "cpu", "--verbose"]
     code, _, err = run(folder, "--prompt", "hi", "--max-new-tokens", 1, *options)
     assert code == 0 and "bfloat16 on cpu" in err and "prefill: sdpa (by argument)" in err
     assert err.count("warning: backend 'cpuu'") == 1
 
 
+def test_only_the_default_dtype_departs_from_the_checkpoints(run, folder, monkeypatch):
+    monkeypatch.setattr(speed, "_SMALL_MODEL", 0)
+    monkeypatch.setattr(speed, "best_seconds", lambda dtype: (dtype.itemsize, 1))
+    _, _, err = run(folder, "--prompt", "hi", "--max-new-tokens", 1)
+    assert "in bfloat16 on cpu" in err and "--dtype auto keeps" in err
+    _, _, err = run(folder, "--prompt", "hi", "--max-new-tokens", 1, "--dtype", "auto")
+    assert "in float32 on cpu" in err and "--dtype auto keeps" not in err
+
+
+def test_a_comparison_widens_both_prompts_and_no_later_step(run, folder, monkeypatch):
+    rows, widened = [], products.widened_linear
+    monkeypatch.setattr(
+        products, "widened_linear", lambda x, *rest: rows.append(x.shape[1]) or widened(x, *rest)
+    )
+    monkeypatch.setattr(
+        speed, "fastest_methods", lambda _: [products.Method.DEFAULT, products.Method.WIDENED]
+    )
+    code, _, _ = run(folder, "--prompt", "hello", "--max-new-tokens", 3, "--dtype", "bfloat16", "--compare")
+    assert code == 0 and rows == [7] * (2 * 7) * 4  # Each side reads the prompt twice, once to warm up.
+
+
 def test_a_quantised_cache(run, folder):
-    code, _, err = run(folder, "--prompt", "hi", "--max-new-tokens", 3, "--kv-dtype", "INT8KV")
+    code, _, err = run(folder, "--prompt", "hi", "--max-new-tokens", 3, "--kv-dtype", "INT8KV", "--verbose")
     assert code == 0 and "int8" in err and "warning" not in err
 
 
@@ -142,11 +142,6 @@ def test_an_answer_that_the_terminal_cannot_show(run, folder, tmp_path, monkeypa
     monkeypatch.setattr(sys, "stdout", terminal)
     assert run(tmp_path / "model", "--prompt", "hi", "--max-new-tokens", 2)[0] == 0
     assert terminal.buffer.getvalue() == b"??\n"
-
-
-def assert_one_line(result, cause):
-    message, out, err = result
-    assert re.fullmatch(f"error: .*{cause}.*", message) and out == err == ""
 
 
 @pytest.mark.parametrize(
@@ -211,6 +206,28 @@ def test_a_missing_or_unsuitable_model(run, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("kind", "cause"),
+    [
+        ("LlamaModel", "no language head"),
+        ("LlamaForSequenceClassification", "no language head"),
+        ("BertModel", "no language head"),
+        ("BertForMaskedLM", "no language head"),
+        ("BertLMHeadModel", "bert encoder"),
+    ],
+)
+def test_a_model_that_would_write_noise(run, tmp_path, kind, cause):
+    getattr(transformers, kind).config_class(architectures=[kind]).save_pretrained(tmp_path)
+    assert_one_line(run(tmp_path, "--prompt", "hi"), cause)
+
+
+def test_a_checkpoint_without_the_weights_of_its_head(run, tmp_path):
+    file = save_chat_model(tmp_path, tie_word_embeddings=False) / "model.safetensors"
+    save_file({name: x.clone() for name, x in load_file(file).items() if "lm_head" not in name}, file)
+    message, out, _ = run(tmp_path, "--prompt", "hi")
+    assert message.endswith("lacks weights of a language model: lm_head.weight") and out == ""
+
+
+@pytest.mark.parametrize(
     ("setting", "cause"),
     [
         ("sys.modules['transformers'] = None", "'hf' extra"),
@@ -242,7 +259,7 @@ def test_the_real_model_sees_an_image(run, smolvlm, red_disc, tmp_path):
     for file in (tmp_path / "processor").iterdir():
         file.replace(tmp_path / "model" / file.name)
     red_disc.save(tmp_path / "disc.png")
-    options = ["--image", tmp_path / "disc.png", "--dtype", "float32", "--max-new-tokens", 6]
+    options = ["--image", tmp_path / "disc.png", "--dtype", "float32", "--max-new-tokens", 6, "--verbose"]
     code, out, err = run(tmp_path / "model", "--prompt", "What colour is the circle?", *options)
     assert code == 0 and "red" in out.lower() and "vision 12" in err
     assert_one_line(run(tmp_path / "model", "--prompt", "<image>?", *options), "refuses this prompt")

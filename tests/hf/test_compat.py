@@ -36,7 +36,9 @@ from attnmux.hf.cache.layers import paged_class
 from attnmux.hf.state import Unsupported
 
 IS_OLDEST = transformers.__version__.startswith("5.19")
-PRESENT = [name for name in compat.INTERNALS if not (IS_OLDEST and name == "MLACacheAllocator")]
+# Without its internals the server cannot fall back, and tests/cli/test_serve.py tests its error.
+LEFT_OUT = [*compat.SERVING_INTERNALS, *["MLACacheAllocator"] * IS_OLDEST]
+PRESENT = [name for name in compat.INTERNALS if name not in LEFT_OUT]
 LLAMA_NEEDS = {
     "causal_mask_function",
     "PreTrainedModel._supports_sdpa",

@@ -65,5 +65,5 @@ def check_command(device: torch.device) -> None:
         transformers.PreTrainedTokenizerFast(tokenizer_object=characters).save_pretrained(folder)
         random_llama(device).save_pretrained(folder)
         generate(folder, "a prompt. " * 30, [], None, "auto", "auto", str(device), _STEPS, 0, compare=True)
-    if "serves no layer" in printed.getvalue() or "speed-up" not in printed.getvalue():
+    if " layers served by " not in printed.getvalue() or "speed-up" not in printed.getvalue():
         raise Mismatch(f"it printed {printed.getvalue()!r}")

@@ -1,8 +1,8 @@
 """The `attnmux` command: its options, and the printing of results.
 
-Each command but `generate` calls one function that returns a report, which is a dict that can be written as
-JSON. `reports` prints it otherwise. torch and transformers are imported only inside a command, so that help
-is quick and `doctor` works without them.
+Each command but `generate` and `serve` calls one function that returns a report, which is a dict that can be
+written as JSON. `reports` prints it otherwise. torch and transformers are imported only inside a command, so
+that help is quick and `doctor` works without them.
 """
 
 import io
@@ -33,6 +33,11 @@ _Backend = Annotated[
     str | None, Option(help="The backend to use, such as sdpa, or by phase: prefill=sdpa,decode=cpu.")
 ]
 _Dtype = Annotated[str, Option(help="float32, bfloat16, float16, or auto for the model's own.")]
+_FastDtype = Annotated[
+    str | None,
+    Option(help="float32, bfloat16, float16, or auto for the model's own.", show_default="the fastest"),
+]
+_Verbose = Annotated[bool, Option("--verbose", help="Say what serves each layer, and why.")]
 _KvDtype = Annotated[str, Option(help="fp8, int8 or int4 quantises the KV cache; auto does not.")]
 _Device = Annotated[str, Option(help="A torch device, such as cpu or cuda:0.")]
 _Json = Annotated[bool, Option("--json", help="Print the report as JSON.")]
@@ -49,17 +54,18 @@ def _commands() -> None:
 
 @app.command("generate")
 def _generate(
-    model: Annotated[str, Argument(help="A name on the Hugging Face hub, or a model's folder.")],
+    model: Annotated[str, Argument(help="A name on the Hugging Face hub, or a model's or a LoRA's folder.")],
     prompt: Annotated[str | None, Option(help="The message to answer.")] = None,
     prompt_file: Annotated[Path | None, Option(help="Read the message from a file; - means stdin.")] = None,
     image: Annotated[list[Path] | None, Option(help="An image file for the model. May be repeated.")] = None,
     backend: _Backend = None,
-    dtype: _Dtype = "auto",
+    dtype: _FastDtype = None,
     kv_dtype: _KvDtype = "auto",
     device: _Device = "cpu",
     max_new_tokens: Annotated[int, Option(min=1, help="The most tokens that the answer may have.")] = 256,
     temperature: Annotated[float, Option(min=0, help="0 decodes greedily; more than 0 samples.")] = 0,
     compare: Annotated[bool, Option("--compare", help="Also run and time transformers alone.")] = False,
+    verbose: _Verbose = False,
 ) -> None:
     """Answer a prompt with a transformers model whose attention runs on attnmux.
 
@@ -75,7 +81,38 @@ def _generate(
     _require_transformers()
     from attnmux.cli.generate import generate
 
-    generate(model, text, images, backend, dtype, kv_dtype, device, max_new_tokens, temperature, compare)
+    generate(
+        model, text, images, backend, dtype, kv_dtype, device, max_new_tokens, temperature, compare, verbose
+    )
+
+
+@app.command("serve")
+def _serve(
+    model: Annotated[str, Argument(help="A name on the Hugging Face hub, or a model's folder.")],
+    host: Annotated[
+        str, Option(help="The address to listen on. The default is this machine alone.")
+    ] = "127.0.0.1",
+    port: Annotated[int, Option(min=1, max=65535, help="The port to listen on.")] = 8000,
+    backend: _Backend = None,
+    dtype: _FastDtype = None,
+    device: _Device = "cpu",
+    cache_tokens: Annotated[
+        int | None,
+        Option(
+            min=512, help="Tokens in the KV cache, which all requests share.", show_default="16384 on a CPU"
+        ),
+    ] = None,
+    verbose: _Verbose = False,
+) -> None:
+    """Serve one model with OpenAI's API, until Ctrl+C.
+
+    This is transformers' own server with its continuous batching, and the model's attention runs on attnmux.
+    It has no authentication.
+    """
+    _require_transformers()
+    from attnmux.cli.serve import serve
+
+    serve(model, host, port, backend, dtype, device, cache_tokens, verbose)
 
 
 @app.command("doctor")

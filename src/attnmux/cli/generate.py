@@ -1,4 +1,4 @@
-"""`attnmux generate`, which prints as it goes: the selection, the answer and the speed."""
+"""`attnmux generate`, which prints as it goes: the answer, then the selection and the speed."""
 
 import math
 from typing import TYPE_CHECKING, Any
@@ -7,14 +7,15 @@ import torch
 from transformers import TextStreamer
 
 from attnmux import hf
+from attnmux.cli.models import dtype_option, tell_dtype, tell_selection
 from attnmux.cli.terminal import tell
 from attnmux.errors import InputError
-from attnmux.generation.loading import load
+from attnmux.generation.checkpoints import find_checkpoint
+from attnmux.generation.inputs import encode, tokenizer_of
 from attnmux.generation.timing import TimedAnswer, timed_generate
 from attnmux.hardware import local_platform
-from attnmux.hf.explanation import selections
-from attnmux.options import fold, one_of
-from attnmux.specs import KV_DTYPES, parse_dtype
+from attnmux.options import one_of
+from attnmux.specs import KV_DTYPES
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -25,23 +26,32 @@ def generate(
     text: str,
     images: "list[Image]",
     backend: str | None,
-    dtype: str,
+    dtype: str | None,
     kv_dtype: str,
     device_name: str,
     max_new_tokens: int,
     temperature: float,
     compare: bool,
+    verbose: bool = False,
 ) -> None:
-    dtype = "auto" if fold(dtype) == "auto" else parse_dtype(dtype)
+    dtype = dtype_option(dtype)
     kv_dtype = one_of("--kv-dtype", kv_dtype, KV_DTYPES)
     device = local_platform(device_name).device
     assert device is not None
     if not math.isfinite(temperature):
         raise InputError(f"--temperature must be a finite number; got {temperature}")
-    model, tokenizer, inputs, context, is_templated = load(name, text, images, dtype, device)
+    checkpoint = find_checkpoint(name)
+    if images and not checkpoint.reads_images:
+        raise InputError(f"{name!r} is a {checkpoint.config.model_type} model, which reads no images")
+    with_vision, context = bool(images) or not checkpoint.has_text_model, checkpoint.context
+    processor = checkpoint.load_processor(with_vision)
+    inputs = encode(processor, text, images, context)  # The weights are read once the prompt is known to fit.
+    model, tokenizer = checkpoint.load_model(with_vision, dtype, device), tokenizer_of(processor)
+    tell_dtype(model, checkpoint, dtype)
+    inputs = inputs.to(device=device, dtype=model.dtype)
     prompt = inputs.pop("input_ids")
     hf.enable(model, backend=backend, kv_dtype=kv_dtype)
-    if not is_templated:
+    if not processor.chat_template:
         tell("The model has no chat template, so it continues the prompt as it is.")
     if context is not None and max_new_tokens > context - prompt.shape[1]:
         max_new_tokens = context - prompt.shape[1]
@@ -68,12 +78,8 @@ def generate(
 
     seed = torch.seed()
     warm_up()
-    shown = selections(model)
-    tell("\n".join(map(str, shown)) or "attnmux serves no layer of this model.")
     ours = answer(TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True))
-    for selection in selections(model):
-        if selection not in shown:  # A short warm-up does not reach a vision tower.
-            tell(str(selection))
+    tell_selection(model, verbose)
     tell(f"attnmux:      {ours}")
     if compare:
         hf.disable(model)

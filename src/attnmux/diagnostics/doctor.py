@@ -122,6 +122,18 @@ def _advice(report: dict[str, Any]) -> Iterator[Finding]:
         hidden = [name for name in ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES") if name in os.environ]
         reinstall = f"{sys.executable} -m pip install --force-reinstall torch  # a build for this driver"
         yield {"cause": cause, "mend": f"unset {' '.join(hidden)}" if hidden else reinstall}
+    if report["devices"]:
+        yield from _slow_dtypes()
     if failure := report["cache"]["failure"]:
         cause = f"the cache folder cannot be written ({failure}), so each process probes anew"
         yield {"cause": cause, "mend": 'export ATTNMUX_CACHE_DIR="$(mktemp -d)"'}
+
+
+def _slow_dtypes() -> Iterator[Finding]:
+    import torch
+
+    from attnmux import slow_dtypes
+
+    for dtype in filter(slow_dtypes.is_slow, (torch.bfloat16, torch.float16)):
+        cause, call = slow_dtypes.advice(dtype)
+        yield {"cause": cause, "mend": f"{call}  # `attnmux generate` and `serve` need no such change"}

@@ -1,1 +1,1 @@
-"""What `attnmux generate` needs: reading a prompt and images, loading a model, and timing its answer."""
+"""What `attnmux generate` and `serve` need: reading a prompt, loading a model, and running it quickly."""

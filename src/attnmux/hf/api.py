@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from attnmux import slow_dtypes
 from attnmux.errors import InputError
 from attnmux.hf import compat
 from attnmux.hf.attention import choose_handler
@@ -40,6 +41,9 @@ def enable(
     call that attnmux cannot serve, such as one that needs gradients or attention weights, runs on
     transformers' own attention, with one `FallbackWarning` for each reason. So does a layer on a GPU that
     would otherwise fall to the backend "sdpa" or "reference", unless `backend` names that.
+
+    Only attention changes. If torch multiplies the model's dtype slowly on this CPU, the logger "attnmux"
+    says so once.
 
     Args:
         model: A `transformers.PreTrainedModel`, a module that contains one, or a pipeline.
@@ -81,6 +85,8 @@ def enable(
         if item.reason is not None:
             state.report_unsupported(item.name, item.reason, "as before")
 
+    if found and found[0].owner.device.type == "cpu":
+        slow_dtypes.log_once_if_slow(found[0].owner.dtype)
     disable(model)
     for item in found:
         fallback, was_ours = compat.fallback_for(item.owner), item.names_attnmux

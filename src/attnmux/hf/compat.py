@@ -73,6 +73,14 @@ BATCHING_INTERNALS = {
 """Continuous batching needs all of these, and checks them before it makes a manager."""
 INTERNALS |= {name: (f"{_BATCHING}.{file}", members) for name, (file, members) in BATCHING_INTERNALS.items()}
 
+SERVING_INTERNALS = {
+    "Serve": ("cli.serve", ""),
+    "ModelLoader": ("cli.serving.model_manager", "load_model_and_processor() _load_model()"),
+    "ModelManager": ("cli.serving.model_manager", "load_model_and_processor() _load_model()"),
+}
+"""`attnmux serve` needs the first, and one of the others: in older releases the manager loads the models."""
+INTERNALS |= SERVING_INTERNALS
+
 
 @functools.cache
 def internal(name: str) -> Any:

@@ -49,7 +49,7 @@ def explain(model: AnyModel) -> str:
     return "\n".join([summary(model), *lines, *_packing(model), *blocks])
 
 
-def summary(model: torch.nn.Module) -> str:
+def summary(model: torch.nn.Module, with_backends: bool = False) -> str:
     """How many layers attnmux has served. One that has also fallen back is served only in part."""
     found, numbered = attention_modules(model), selections(model)
     if not found:
@@ -60,7 +60,13 @@ def summary(model: torch.nn.Module) -> str:
         _NOT_CALLED: sum(_describe(item, numbered) == _NOT_CALLED for item in found),
     }
     counts = [f"{count} {remark}" for remark, count in remarks.items() if count]
-    return ", ".join([f"{len(served)} of {len(found)} layers served", *counts])
+    backends = " and ".join(dict.fromkeys(map(_backends, numbered)))
+    by = f" by {backends}" if with_backends and backends else ""
+    return ", ".join([f"{len(served)} of {len(found)} layers served{by}", *counts])
+
+
+def _backends(selection: Selection) -> str:
+    return "/".join(dict.fromkeys([selection.prefill.backend, selection.decode.backend]))
 
 
 def selections(model: torch.nn.Module) -> list[Selection]:
@@ -104,11 +110,10 @@ def _describe(item: AttentionModule, numbered: list[Selection]) -> str:
     if (layer := layer_of(item.module)) is not None:
         for attn, paged in layer.served_by.items():
             selection = attn.selection
-            backends = "/".join(dict.fromkeys([selection.prefill.backend, selection.decode.backend]))
             name = _PART_NAMES.get(type(attn.spec), attn.spec.family)
             kind = "paged" if attn.spec.kv_dtype == "auto" else f"paged {attn.spec.kv_dtype}"
             cache = f", {kind} cache" if paged else ""
-            parts.append(f"{name} on {backends} [{numbered.index(selection) + 1}]{cache}")
+            parts.append(f"{name} on {_backends(selection)} [{numbered.index(selection) + 1}]{cache}")
         parts += layer.notes
     elif item.reason is not None or not item.calls_interface:
         parts.append(f"transformers: {item.reason or 'only `enable` reaches such a layer'}")

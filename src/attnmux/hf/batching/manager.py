@@ -9,9 +9,10 @@ from transformers import PreTrainedModel
 
 from attnmux.errors import InputError, SelectionError
 from attnmux.hf.batching.step import Step, wrap_pools
-from attnmux.hf.compat import BATCHING_INTERNALS, Mixin, implementation_of, internal
+from attnmux.hf.compat import BATCHING_INTERNALS, Mixin, has_latent, implementation_of, indexer_in, internal
+from attnmux.hf.discovery import attention_modules
 from attnmux.hf.patching import Function, with_globals
-from attnmux.hf.state import NAME, layer_of
+from attnmux.hf.state import NAME, Unsupported, layer_of
 
 _REPLAY_OFF = {
     "use_cuda_graph": (False, False),
@@ -31,6 +32,24 @@ def with_our_manager(init_continuous_batching: Function) -> Function:
     for name in BATCHING_INTERNALS:
         internal(name)
     return with_globals(init_continuous_batching, {"ContinuousBatchingManager": _manager_class})
+
+
+def why_no_batching(model: PreTrainedModel) -> str | None:
+    """Why transformers' continuous batching cannot run this model, or None. The model needs no weights."""
+    found = attention_modules(model)
+    kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
+    if others := sorted(kinds - {"full_attention", "sliding_attention"}):
+        return f"it has layers of the type {others[0]}"
+    if not found or not all(item.calls_interface for item in found):
+        return "not all of its layers call transformers' attention interface"
+    if any(indexer_in(item.module) is not None for item in found):
+        return "its attention is sparse"
+    try:
+        if any(has_latent(item.module) for item in found):
+            internal("MLACacheAllocator")
+    except Unsupported as reason:
+        return str(reason)
+    return None
 
 
 @functools.cache
