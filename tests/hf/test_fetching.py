@@ -17,6 +17,7 @@ from attnmux import hf
 from attnmux.hf import fetching
 from attnmux.hf.state import ModelState
 from attnmux.selection import Options
+from attnmux.upload import to_device
 
 
 class Reads(TorchFunctionMode):
@@ -49,6 +50,9 @@ def test_only_the_first_layer_of_a_decode_step_reads_values(name, padding):
 
 
 class Idle(am.Backend):
+    def prepare(self, plan):
+        return [to_device(x, self.device) for x in (plan.kv_lens, plan.page_table) if x is not None]
+
     def attend(self, prepared, call):
         pass
 
