@@ -23,7 +23,17 @@ from attnmux.errors import InputError
 P = ParamSpec("P")
 R = TypeVar("R")
 _CONSTANTS = {"None": None, "True": True, "False": False}
-_by_id: "weakref.WeakValueDictionary[int, Opaque]" = weakref.WeakValueDictionary()
+_by_id: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+
+
+def handle_for(thing: object) -> torch.Tensor:
+    """A tensor by which an operator finds the object, for as long as something else keeps that alive."""
+    _by_id[id(thing)] = thing
+    return torch.from_numpy(np.array([id(thing)]))
+
+
+def behind(handle: torch.Tensor) -> Any:
+    return _by_id[int(handle)]
 
 
 class Opaque:
@@ -34,8 +44,7 @@ class Opaque:
     _handle: torch.Tensor
 
     def _take_handle(self) -> None:
-        _by_id[id(self)] = self
-        vars(self)["_handle"] = torch.from_numpy(np.array([id(self)]))
+        vars(self)["_handle"] = handle_for(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -118,7 +127,7 @@ def _unflatten(word: str, inputs: Iterator[torch.Tensor], mutated: Iterator[torc
         return tuple(_unflatten(part, inputs, mutated) for part in word.split(","))
     if word != "opaque":
         return next(inputs) if word == "tensor" else _CONSTANTS[word]
-    opaque = _by_id[int(next(inputs))]
+    opaque = behind(next(inputs))
     tensors = {attribute: next(mutated) for attribute in opaque._mutated}
     if any(not tensor.is_set_to(getattr(opaque, attribute)) for attribute, tensor in tensors.items()):
         opaque = copy.copy(opaque)  # The compiler has given the call copies to change.
@@ -144,10 +153,18 @@ def _run(
 
 
 _library = torch.library.Library("attnmux", "DEF")
-# The tag keeps it out of the compiler's CUDA graphs, which would replay one batch's plan for all.
-_library.define(
+
+
+def define_operator(schema: str, run: Callable[..., Any], shapes: Callable[..., Any]) -> None:
+    """Define `torch.ops.attnmux.<name>`. The compiler calls `shapes` in place of `run`, for empty results."""
+    # The tag keeps it out of the compiler's CUDA graphs, which would replay one batch's plan for all.
+    name = _library.define(schema, tags=(torch.Tag.cudagraph_unsafe,))
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    _library._register_fake(name, shapes)
+
+
+define_operator(
     "call(str method, str signature, Tensor[] inputs, Tensor(a!)[] mutated, int results) -> ()",
-    tags=(torch.Tag.cudagraph_unsafe,),
+    _run,
+    lambda *_: None,
 )
-_library.impl("call", _run, "CompositeExplicitAutograd")
-_library._register_fake("call", lambda *_: None)

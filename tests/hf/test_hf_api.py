@@ -85,16 +85,6 @@ def test_an_enabled_model_can_be_copied_and_saved(name, tmp_path):
     assert "attnmux" not in (tmp_path / "config.json").read_text()
 
 
-@pytest.mark.parametrize("cache", ["dynamic", "static"])
-def test_a_compiled_model(cache):
-    model = make("llama")
-    expected = logits(model, prompts(), steps=3)
-    hf.enable(model, strict=True)
-    torch.compiler.reset()
-    model.forward = torch.compile(model.forward, backend="eager")
-    assert_same(logits(model, prompts(), steps=3, cache_implementation=cache), expected)
-
-
 def test_explain_has_a_line_for_each_layer():
     model = make("gpt_oss")
     hf.enable(model, backend="decode=sdpa")

@@ -11,7 +11,7 @@ from attnmux.hf.patching import with_globals
 PATCHED_FROM = {
     "llama": {"api"},
     "qwen3_next": {"api", "linear"},
-    "deepseek_v32": {"api", "latent", "indexer"},
+    "deepseek_v32": {"api", "latent", "breaks", "indexer"},
     "windowed tower": {"vision_windows"},
 }
 

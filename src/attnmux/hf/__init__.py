@@ -16,9 +16,8 @@ except ModuleNotFoundError as error:
     ) from None
 
 from attnmux.hf.api import disable, enable
-from attnmux.hf.attention import attend
+from attnmux.hf.compiled.interface import attend, make_mask
 from attnmux.hf.explanation import explain
-from attnmux.hf.masks import make_mask
 from attnmux.hf.state import NAME
 
 __all__ = ["disable", "enable", "explain"]

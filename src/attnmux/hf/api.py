@@ -13,6 +13,8 @@ from attnmux.hf import compat
 from attnmux.hf.attention import choose_handler
 from attnmux.hf.batching.manager import drop_managers, with_our_manager
 from attnmux.hf.cache.hooks import install_hook, install_model_hooks, replace_own_layer
+from attnmux.hf.compiled.breaks import has_operator, sparse_forward
+from attnmux.hf.compiled.handles import HANDLE_ATTRIBUTE, give_handle
 from attnmux.hf.discovery import AnyModel, attention_modules, layers_of, module_of
 from attnmux.hf.families import indexer, latent, linear, vision_windows
 from attnmux.hf.packing.model import install as install_packing
@@ -93,6 +95,7 @@ def enable(
         stock = compat.default_for(type(item.module)) if was_ours else fallback
         layer = LayerState(state, item.name, choose_handler(item.module), fallback, stock)
         vars(item.module)[LAYER_ATTRIBUTE] = layer
+        give_handle(item.module)
         if item.reason is None:
             _patch_layer(item.module, layer)
         else:
@@ -118,6 +121,8 @@ def _patch_layer(module: torch.nn.Module, layer: LayerState) -> None:
         patch(module, "forward", linear.forward)
     if code.loops_over_windows and can_patch(module, "forward"):
         patch(module, "forward", vision_windows.forward)
+    if not has_operator(module) and can_patch(module, "forward"):
+        patch(module, "forward", sparse_forward)
     if compat.has_latent(module) and can_patch(module, "expand_kv"):
         patch(module, "expand_kv", latent.expand_kv)
     if (child := compat.indexer_in(module)) is not None:
@@ -189,6 +194,7 @@ def disable(model: AnyModel) -> None:
     drop_managers(model)
     for module in model.modules():
         unpatch(module)
+        vars(module).pop(HANDLE_ATTRIBUTE, None)
         if (layer := vars(module).pop(LAYER_ATTRIBUTE, None)) is not None:
             while layer.model.hooks:
                 layer.model.hooks.pop().remove()

@@ -15,6 +15,7 @@ from attnmux.hf.batching.step import Step, StepMask
 from attnmux.hf.cache.hooks import install_hook, replace_layers
 from attnmux.hf.call import Call
 from attnmux.hf.compat import code_of, default_for, has_compressor, has_latent
+from attnmux.hf.compiled.handles import give_handle
 from attnmux.hf.fallback import run_fallback
 from attnmux.hf.families import compressed, dense, latent, sparse, vision_windows
 from attnmux.hf.packing.attention import attend_packed
@@ -34,7 +35,6 @@ def choose_handler(module: torch.nn.Module) -> Callable[[Call], torch.Tensor]:
     return vision_windows.serve if code_of(type(module)).loops_over_windows else dense.serve
 
 
-@torch.compiler.disable
 def attend(
     module: torch.nn.Module,
     query: torch.Tensor,
@@ -49,7 +49,7 @@ def attend(
     The tensors are [rows, heads, length, dim], where a row is one sequence of the padded batch. The result
     is [rows, queries, heads, value_dim] and the attention weights, which only the fallback can give.
     """
-    layer = layer_of(module) or _first_call(module)
+    layer = layer_of(module) or first_call(module)
     if (fast_path := layer.fast_path) is not None and not args:
         if (out := fast_path(module, query, key, value, attention_mask, kwargs)) is not None:
             return out, None
@@ -71,7 +71,7 @@ def attend(
     return run_fallback(call, implementation)
 
 
-def _first_call(module: torch.nn.Module) -> LayerState:
+def first_call(module: torch.nn.Module) -> LayerState:
     """Set up a module of a model that was loaded with attn_implementation="attnmux" and never enabled.
 
     We cannot reach that model, so the modules that share a config are taken to belong to one.
@@ -86,4 +86,5 @@ def _first_call(module: torch.nn.Module) -> LayerState:
     )
     if isinstance(module, torch.nn.Module):
         install_hook(model, module, replace_layers)
+        give_handle(module)
     return layer

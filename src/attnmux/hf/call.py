@@ -13,6 +13,7 @@ from attnmux.batch import Batch
 from attnmux.errors import SelectionError
 from attnmux.hf.cache.layers import CacheUpdate
 from attnmux.hf.compat import code_of, weights_are_wanted
+from attnmux.hf.compiled.masks import read
 from attnmux.hf.lazy import LazyTensor
 from attnmux.hf.masks import ARBITRARY_MASK, KeyRanges, LazyMask, without_mask
 from attnmux.hf.state import LayerState, NoBackend, Unsupported
@@ -100,6 +101,8 @@ class Call(NamedTuple):
         """
         (rows, _, queries, _), keys, mask = self.q.shape, self.k.shape[2], self.mask
         if mask is not None:
+            if isinstance(mask, LazyMask) and mask.in_graph:  # Another layer of the model is compiled.
+                mask = read(mask, bool(getattr(self.module, "is_causal", False)))
             if not isinstance(mask, LazyMask) or not mask.untouched or mask.shape != (rows, 1, queries, keys):
                 raise Unsupported(ARBITRARY_MASK)
             if isinstance(mask.key_ranges, str):

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 import transformers
+from torch.compiler import is_dynamo_compiling
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
 
 from attnmux.hf.patching import Function, names_in
@@ -29,6 +30,19 @@ Mixin: Any = object
 _F = TypeVar("_F")
 cache_by_class: Callable[[_F], _F] = functools.cache  # type: ignore[assignment]
 """`functools.cache` for a function of a class, which mypy wrongly takes to be unhashable."""
+
+
+def constant_by_class(function: _F) -> _F:
+    """`cache_by_class` for code that torch.compile traces. The compiler runs it, and keeps the result."""
+    cached: Any = cache_by_class(function)
+
+    @torch.compiler.assume_constant_result
+    def constant(kind: object) -> object:
+        return cached(kind)
+
+    vars(constant).update(cache_clear=cached.cache_clear)
+    return constant  # type: ignore[no-any-return]
+
 
 _BATCHING = "generation.continuous_batching"
 _MASKS = ["causal_mask_function", "bidirectional_mask_function", "and_masks", "or_masks"]
@@ -232,14 +246,14 @@ class ModuleCode(NamedTuple):
 
     calls_interface: bool
     eager: Callable[..., Any] | None
-    eager_keywords: frozenset[str]
+    eager_keywords: tuple[str, ...]
     takes_output_attentions: bool
     is_gated_delta: bool
     loops_over_windows: bool
     unsupported: str | None
 
 
-@cache_by_class
+@constant_by_class
 def code_of(kind: type) -> ModuleCode:
     callers = [method for method in _methods(kind) if "ALL_ATTENTION_FUNCTIONS" in method.__code__.co_names]
     used = [(name, method.__globals__.get(name)) for method in callers for name in method.__code__.co_names]
@@ -259,7 +273,7 @@ def code_of(kind: type) -> ModuleCode:
     return ModuleCode(
         calls_interface=bool(callers),
         eager=eager,
-        eager_keywords=frozenset(inspect.signature(eager).parameters if eager else ()),
+        eager_keywords=tuple(inspect.signature(eager).parameters if eager else ()),
         takes_output_attentions=any("output_attentions" in x.__code__.co_varnames for x in callers),
         is_gated_delta=is_gated_delta,
         loops_over_windows=has_windows and ASKS_FOR_FLASH in names,
@@ -274,6 +288,8 @@ def weights_are_wanted(module: torch.nn.Module) -> bool:
     Falcon, keep `output_attentions` in a local variable. If the collector is gone, this raises `Unsupported`,
     because we could then overlook a request in any call.
     """
+    if is_dynamo_compiling():
+        return any(name.endswith("attentions") for name in traced_collector() or ())
     for name in internal("_active_collector.get")() or ():
         if name.endswith("attentions"):
             return True
@@ -283,6 +299,12 @@ def weights_are_wanted(module: torch.nn.Module) -> bool:
             return bool(frame.f_locals.get("output_attentions"))
         frame = frame.f_back
     return False
+
+
+def traced_collector() -> Iterable[str] | None:
+    """The outputs that the collector gathers, or None unless the compiler has traced it being set."""
+    collector = getattr(getattr(transformers.utils, "output_capturing", None), "_active_collector", None)
+    return getattr(collector, "global_var", None) if getattr(collector, "compiling", False) else None
 
 
 def is_named_as_attention(module: torch.nn.Module) -> bool:

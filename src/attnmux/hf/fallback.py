@@ -5,7 +5,8 @@ import torch
 from attnmux.errors import SelectionError
 from attnmux.hf.cache.cross import RepeatedRows
 from attnmux.hf.call import Call
-from attnmux.hf.compat import code_of, sdpa_attention
+from attnmux.hf.compat import sdpa_attention
+from attnmux.hf.compiled.handles import eager_of
 from attnmux.hf.lazy import materialise, peek
 from attnmux.hf.masks import LazyMask
 
@@ -13,7 +14,7 @@ from attnmux.hf.masks import LazyMask
 def run_fallback(call: Call, wanted: str) -> tuple[torch.Tensor, torch.Tensor | None]:
     """`wanted` is "eager" or "sdpa". Raises `SelectionError` where neither would give the right result."""
     _, module, q, k, v, mask, _, positional, keywords = call
-    name, eager = type(module).__name__, code_of(type(module)).eager
+    name, eager = type(module).__name__, eager_of(module)
     # sdpa has no softcap or sinks, and in some versions drops them without a word.
     needs_eager = [option for option in ("softcap", "s_aux", "sinks") if keywords.get(option) is not None]
     if eager is not None and (wanted == "eager" or needs_eager):

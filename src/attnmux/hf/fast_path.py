@@ -173,7 +173,7 @@ class FastPath(NamedTuple):
             or weights_are_wanted(module)
         ):
             return None
-        if type(mask) is LazyMask and mask.untouched:
+        if isinstance(mask, LazyMask) and mask.untouched:
             ranges = mask.key_ranges
         elif mask is None and getattr(module, "is_causal", None) is sees_all_if and q.dim() == k.dim() == 4:
             rows, _, queries, _ = q.shape

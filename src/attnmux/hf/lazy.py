@@ -25,10 +25,12 @@ class LazyTensor(torch.Tensor):
 
     Attributes:
         operation: The function, arguments and keywords that give the values, unless `_compute` is overridden.
+        in_graph: Whether torch.compile has passed it to a graph, for which it was materialised.
     """
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
     operation: tuple[Callable[..., torch.Tensor], Any, Any]
+    in_graph = False
     _real: torch.Tensor | None = None
     _slice_of: "tuple[LazyTensor, int, range] | None" = None
 
@@ -59,7 +61,7 @@ class LazyTensor(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         operator, kwargs = func.overloadpacket, kwargs or {}
-        if func in (_aten.slice.Tensor, _aten.alias.default) and not kwargs:
+        if func in (_aten.slice.Tensor, _aten.alias.default) and not kwargs and args[0]._real is None:
             defaults: tuple[Any, ...] = (None, 0, None, None, 1)
             whole, dim, start, stop, step = tuple(args) + defaults[len(args) :]
             dim, part = dim % whole.dim(), range(whole.shape[dim])[start:stop:step]
@@ -76,6 +78,20 @@ class LazyTensor(torch.Tensor):
             return result
         args, kwargs = tree_map_only(LazyTensor, materialise, (args, kwargs))
         return func(*args, **kwargs)
+
+    # With the next three, torch.compile gives a graph the real tensor in place of a lazy one.
+    @property
+    def _for_graph(self) -> torch.Tensor:
+        self.in_graph = True
+        return materialise(self)
+
+    def __tensor_flatten__(self) -> tuple[list[str], object]:
+        return ["_for_graph"], type(self)
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Any], kind: Any, shape: Sequence[int], strides: object) -> Any:
+        real = inner["_for_graph"]
+        return kind.create(shape, real.dtype, real.device, _real=real)
 
     # The methods below read memory without going through torch's dispatcher.
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]

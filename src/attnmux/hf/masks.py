@@ -31,11 +31,10 @@ _MASK_ELEMENTS_AT_ONCE = 1 << 22
 Flags = NDArray[np.bool_]
 
 
-@torch.compiler.disable
 def make_mask(
     batch_size: int, q_length: int, kv_length: int, q_offset: Any = 0, kv_offset: Any = 0, **arguments: Any
 ) -> torch.Tensor:
-    """The function that is registered with transformers' `AttentionMaskInterface`."""
+    """The function of transformers' `AttentionMaskInterface`, outside a compiled graph."""
     sizes = {"batch_size": batch_size, "q_length": q_length, "kv_length": kv_length}
     # A static cache passes its own counter as an offset, and later advances it in place.
     offsets = {"q_offset": int(q_offset), "kv_offset": int(kv_offset)}
@@ -72,7 +71,7 @@ class LazyMask(LazyTensor):
     def key_ranges(self) -> "KeyRanges | str":
         """The mask as ranges, or else the reason why attnmux cannot serve it."""
         try:
-            return _with_padding(_from_rule(self.arguments) or _evaluate(self.arguments), self.arguments)
+            return with_padding(_from_rule(self.arguments) or _evaluate(self.arguments), self.arguments)
         except Unsupported as reason:
             return str(reason)
 
@@ -238,7 +237,7 @@ def _evaluate(arguments: dict[str, Any]) -> KeyRanges:
     return KeyRanges(None, None, [(lo, hi)], keys)
 
 
-def _with_padding(whole: KeyRanges, arguments: dict[str, Any]) -> KeyRanges:
+def with_padding(whole: KeyRanges, arguments: dict[str, Any]) -> KeyRanges:
     """Cut the ranges into parts: the first part is each row's first run of real tokens, and so on."""
     if (padding := arguments.get("attention_mask")) is None:
         return whole

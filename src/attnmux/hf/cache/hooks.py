@@ -1,6 +1,7 @@
 """The hooks that swap the layers of a `DynamicCache` for those of `layers` and `cross`.
 
-Caches are found by their type, because their keyword differs between versions of transformers.
+Caches are found by their type, because their keyword differs between versions of transformers. In a compiled
+graph the hooks do nothing, because it does not use pages.
 """
 
 import functools
@@ -8,6 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 from transformers import Cache, DynamicCache, EncoderDecoderCache
 
 from attnmux.hf.cache.cross import cross_class
@@ -28,6 +30,8 @@ def install_model_hooks(model: ModelState, module: torch.nn.Module) -> None:
 
 def replace_layers(model: ModelState, module: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """Replace all the layers of the cache that is passed to a model."""
+    if is_dynamo_compiling():
+        return
     for value in (*args, *kwargs.values()):
         if isinstance(value, Cache):
             _replace_all(model, value)
@@ -35,13 +39,12 @@ def replace_layers(model: ModelState, module: object, args: tuple[Any, ...], kwa
 
 def replace_returned_layers(model: ModelState, module: object, args: object, output: object) -> None:
     """Replace the layers that the model has made in this call, so that a prompt's cache forks cheaply."""
-    if isinstance(output, dict | tuple) and not torch.compiler.is_compiling():
+    if not torch.compiler.is_compiling() and isinstance(output, dict | tuple):
         for value in output.values() if isinstance(output, dict) else output:
             if isinstance(value, Cache):
                 _replace_all(model, value)
 
 
-@torch.compiler.disable
 def replace_own_layer(
     model: ModelState, module: object, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> None:
@@ -49,6 +52,8 @@ def replace_own_layer(
 
     Only a quantised cache needs this. For any other, it is soon enough to move into pages at the next step.
     """
+    if is_dynamo_compiling():
+        return
     index = getattr(module, "layer_idx", None)
     for value in (*args, *kwargs.values()):
         cache: Any = value.self_attention_cache if isinstance(value, EncoderDecoderCache) else value
@@ -68,7 +73,6 @@ def _is_dynamic(cache: Any) -> bool:
     return type(cache) is DynamicCache and not cache.offloading
 
 
-@torch.compiler.disable
 def _replace_all(model: ModelState, cache: Cache) -> None:
     parts: list[tuple[Any, Callable[[Any], Any]]] = [(cache, paged_class)]
     if isinstance(cache, EncoderDecoderCache):

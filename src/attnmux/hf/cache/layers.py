@@ -16,14 +16,17 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, cast
 
 import torch
+from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_map_only
 
 from attnmux.cache import LatentCache, PagedCache
+from attnmux.compile_op import handle_for
 from attnmux.errors import AttnmuxError
 from attnmux.hf.cache.entries import ENTRY_MIXINS, mixins_for
 from attnmux.hf.cache.pages import KVMeta, PagedAttention, Pages, storage_key
 from attnmux.hf.cache.table import PageTable
 from attnmux.hf.compat import Mixin, cache_by_class, internal
+from attnmux.hf.compiled.pages import gathered_in_graph
 from attnmux.hf.lazy import KVSource, LazyKV, LazyTensor, materialise, peek
 from attnmux.hf.masks import KeyRanges
 
@@ -148,6 +151,7 @@ class PagedLayer(Mixin):
         _template: The last result of `template`, after the kind of storage that it is for.
         _entered: The numbers of the last three updates after which the layer moved into pages.
         _readers: Attentions that may come to read it. A fork of dense tensors takes pages that fit one.
+        _handle: By this a compiled graph finds the layer, while it is in pages.
         dense_room: How many more tokens it appends as the original does, with no record of the updates.
     """
 
@@ -158,6 +162,7 @@ class PagedLayer(Mixin):
     _template: tuple[object, PagedCache | LatentCache] | None
     _entered: tuple[int, ...]
     _readers: tuple[object, ...]
+    _handle: torch.Tensor
     dense_room: int
 
     @classmethod
@@ -172,16 +177,14 @@ class PagedLayer(Mixin):
         self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Store the new tokens, and return all the keys and values that they can see."""
-        if (
-            not torch.compiler.is_dynamo_compiling()
-            and 0 < (count := key_states.shape[-2]) <= self.dense_room
-        ):
+        if is_dynamo_compiling():  # A graph works on dense tensors, as the original does.
+            return self._original.update(self, key_states, value_states, *args, **kwargs)  # type: ignore[no-any-return]
+        if 0 < (count := key_states.shape[-2]) <= self.dense_room:
             self._updates += 1
             self.dense_room -= count
             return self._original.update(self, key_states, value_states, *args, **kwargs)  # type: ignore[no-any-return]
-        return self._recorded_update(key_states, value_states, *args, **kwargs)  # type: ignore[no-any-return]
+        return self._recorded_update(key_states, value_states, *args, **kwargs)
 
-    @torch.compiler.disable
     def _recorded_update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -226,11 +229,12 @@ class PagedLayer(Mixin):
         if length and keys.shape[2] and KVMeta.of(keys, values) == meta:
             self._pages = Pages.holding(attn, keys, values, length - keys.shape[2], self.template(attn, meta))
             self._dense, self._entered = [None, None], (*self._entered[-2:], self._updates)
-            self._readers, self.dense_room = (attn,), 0
+            self._readers, self.dense_room, self._handle = (attn,), 0, handle_for(self)
 
     def _leave_pages(self) -> list[Any]:
-        if self._pages is not None:
-            self._dense, self._pages = self._pages.gathered(), None
+        if (pages := self._pages) is not None:
+            dense = gathered_in_graph(self._handle, pages) if is_dynamo_compiling() else pages.gathered()
+            self._dense, self._pages = dense, None
         return self._dense
 
     def template(self, attn: PagedAttention, meta: KVMeta, **calibration: Any) -> PagedCache | LatentCache:
@@ -317,7 +321,7 @@ class PagedLayer(Mixin):
         fork = memo[id(self)] = object.__new__(type(self))
         fork.__dict__.update(vars(self) | copy.deepcopy(self._original_state(), memo))
         fork._dense = [None, None] if self._pages else copy.deepcopy(self._dense, memo)
-        fork._pages = self._pages and self._pages.forked()
+        fork._pages, fork._handle = self._pages and self._pages.forked(), handle_for(fork)
         return fork
 
     def _original_state(self) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from attnmux.errors import InputError
 from attnmux.hf import fetching
 from attnmux.hf.cache.entries import LazyEntries
+from attnmux.hf.compiled.breaks import breaks_graph
 from attnmux.hf.families.top_keys import ScoreInputs, top_keys
 from attnmux.hf.lazy import LazyTensor, materialise
 from attnmux.hf.masks import as_boolean
@@ -66,7 +67,7 @@ def kv_dtype_for(module: torch.nn.Module, wanted: str) -> str:
     return wanted
 
 
-@torch.compiler.disable
+@breaks_graph
 def forward(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """The patch of an indexer's `forward`.
 

@@ -11,12 +11,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as torch_modules
 
 from attnmux.attention import MLAAttention
 from attnmux.hf.cache.layers import update_behind
 from attnmux.hf.cache.pages import packed
 from attnmux.hf.call import Call
+from attnmux.hf.compat import constant_by_class
+from attnmux.hf.compiled.origins import note_expansion
 from attnmux.hf.families import dense
 from attnmux.hf.lazy import KVSource, LazyKV, materialise, peek
 from attnmux.hf.patching import Function
@@ -34,14 +37,21 @@ class Expansion(KVSource):
     module: Any
     latent: torch.Tensor
     rope: torch.Tensor
+    up_proj: torch.Tensor
 
-    @property
-    def up_proj(self) -> torch.Tensor:
-        return self.module.kv_b_proj.weight  # type: ignore[no-any-return]
+    def pair(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """The keys and the values, as lazy tensors."""
+        module, latent, (rows, _, keys, rope_dim) = self.module, self.latent, self.rope.shape
+        nope_dim, value_dim = module.qk_nope_head_dim, module.v_head_dim
+        heads = self.up_proj.shape[0] // (nope_dim + value_dim)
+        k, v = (
+            LazyKV.create((rows, heads, keys, dim), latent.dtype, latent.device, source=self, which=which)
+            for which, dim in enumerate((nope_dim + rope_dim, value_dim))
+        )
+        return k, v
 
     def compute(self) -> Sequence[torch.Tensor]:
-        original: Function = type(self.module).expand_kv
-        return original(self.module, materialise(self.latent), materialise(self.rope))  # type: ignore[no-any-return]
+        return _expanded(self.module, self.latent, self.rope)
 
     def per_head(self) -> tuple[torch.Tensor, ...]:
         """`up_proj` split into [heads, nope_dim, latent_dim] and [heads, value_dim, latent_dim]."""
@@ -89,22 +99,26 @@ def spec_fields(call: Call, expansion: Expansion) -> dict[str, Any]:
     }
 
 
-@torch.compiler.disable
 def expand_kv(module: Any, latent: torch.Tensor, rope: torch.Tensor) -> Sequence[torch.Tensor]:
     """The patch of the module's method. It returns real tensors where the weight alone would not do."""
-    layer, expansion = layer_of(module), Expansion(module, latent, rope)
+    layer = layer_of(module)
     inputs = (latent, rope, *module.kv_b_proj.parameters()) if torch.is_grad_enabled() else ()
     if layer is None or any(x.requires_grad for x in inputs):
-        return expansion.compute()
-    if (reason := _reason_to_expand(module, latent, rope)) is not None:
+        return _expanded(module, latent, rope)
+    reason = _reason_to_expand(module, latent, rope)
+    if is_dynamo_compiling():
+        k, v = _expanded(module, latent, rope)
+        if not torch.compiler.is_exporting():
+            note_expansion(k, v, reason, *(() if reason else (latent, rope, module.kv_b_proj.weight)))
+        return k, v
+    if reason is not None:
         layer.notes[f"not absorbed: {reason}"] = None
-        return expansion.compute()
-    (rows, _, keys, rope_dim), nope_dim, value_dim = rope.shape, module.qk_nope_head_dim, module.v_head_dim
-    heads = module.kv_b_proj.out_features // (nope_dim + value_dim)
-    return tuple(
-        LazyKV.create((rows, heads, keys, dim), latent.dtype, latent.device, source=expansion, which=which)
-        for which, dim in enumerate((nope_dim + rope_dim, value_dim))
-    )
+        return _expanded(module, latent, rope)
+    return Expansion(module, latent, rope, module.kv_b_proj.weight).pair()
+
+
+def _expanded(module: Any, latent: torch.Tensor, rope: torch.Tensor) -> Sequence[torch.Tensor]:
+    return type(module).expand_kv(module, materialise(latent), materialise(rope))  # type: ignore[no-any-return]
 
 
 def _reason_to_expand(module: Any, latent: torch.Tensor, rope: torch.Tensor) -> str | None:
@@ -129,7 +143,7 @@ def _reason_to_expand(module: Any, latent: torch.Tensor, rope: torch.Tensor) -> 
     return None
 
 
-@functools.cache
+@constant_by_class
 def _expands_as_usual(function: Function) -> bool:
     """Try a class's `expand_kv` on a module of two heads, with whole numbers so that nothing is rounded."""
     module = torch.nn.Module()

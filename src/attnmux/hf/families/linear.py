@@ -18,6 +18,7 @@ from attnmux.batch import Batch
 from attnmux.cache import StateCache
 from attnmux.hf.call import check_inference
 from attnmux.hf.compat import CONVOLUTIONS, DELTA_RULES, overwritten_states
+from attnmux.hf.compiled.breaks import breaks_graph
 from attnmux.hf.lazy import materialise
 from attnmux.hf.patching import Function, underlying, with_globals
 from attnmux.hf.state import LayerState, Unsupported, layer_of
@@ -28,7 +29,7 @@ _running: ContextVar[tuple[LayerState, list[torch.Tensor]]] = ContextVar("linear
 """The layer whose `forward` is running, and the cached states that it is about to overwrite."""
 
 
-@torch.compiler.disable
+@functools.partial(breaks_graph, reports=True)
 def forward(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if (layer := layer_of(module)) is None:
         return type(module).forward(module, *args, **kwargs)

@@ -16,6 +16,7 @@ from attnmux.attention import DenseAttention, VisionAttention
 from attnmux.batch import Batch
 from attnmux.hf.call import Call
 from attnmux.hf.compat import ASKS_FOR_FLASH, implementation_of
+from attnmux.hf.compiled.breaks import breaks_graph
 from attnmux.hf.families import dense
 from attnmux.hf.lazy import materialise
 from attnmux.hf.patching import Function, with_globals
@@ -28,7 +29,7 @@ class _NeedsLoop(Exception):
     """The call with all the windows cannot be served, nor fall back: eager attention ignores their bounds."""
 
 
-@torch.compiler.disable
+@breaks_graph
 def forward(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """If the one call fails, the layer's own loop runs, and its calls report the reason.
 

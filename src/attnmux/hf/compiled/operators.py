@@ -1,0 +1,79 @@
+"""The attention operator, which runs the eager call on a graph's tensors."""
+
+import functools
+from typing import Any
+
+import torch
+
+from attnmux.compile_op import define_operator
+from attnmux.hf.attention import attend
+from attnmux.hf.compiled.handles import behind_handle
+from attnmux.hf.compiled.masks import ranges_in, with_ranges
+from attnmux.hf.families.latent import Expansion
+
+_split = functools.lru_cache(maxsize=64)(str.split)
+
+
+def _attend(
+    handle: torch.Tensor,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    mask: torch.Tensor | None,
+    summary: torch.Tensor | None,
+    up_proj: torch.Tensor | None,
+    not_absorbed: str | None,
+    value_dim: int,
+    names: str,
+    sinks: torch.Tensor | None,
+    scaling: float | None,
+    softcap: float | None,
+    is_causal: bool | None,
+    sliding_window: int | None,
+) -> torch.Tensor:
+    """What only the values or the selection show may still fall back here, as in any eager call.
+
+    With `up_proj`, `k` and `v` are MLA's latent and RoPE part. `names` are the keywords that the model has
+    passed and that its eager attention may need. Those that are not arguments here were off.
+    """
+    module, layer = behind_handle(handle)
+    if mask is not None and summary is not None:
+        causal = bool(getattr(module, "is_causal", False) if is_causal is None else is_causal)
+        ranges = ranges_in(summary, mask.shape, causal, True)
+        if ranges is not None and layer.fallback == "eager" and ranges.fully_masked is not None:
+            # Eager attention gives such a query the mean of all the values.
+            ranges = ranges_in(summary, mask.shape, causal, False)
+        if ranges is not None:
+            if (length := ranges.kv_length) < k.shape[2]:
+                k, v, mask = k.narrow(2, 0, length), v.narrow(2, 0, length), mask.narrow(3, 0, length)
+            mask = with_ranges(mask, ranges)
+    if up_proj is not None:
+        k, v = Expansion(module, k, v, up_proj).pair()
+    if not_absorbed is not None:
+        layer.notes[f"not absorbed: {not_absorbed}"] = None
+    known: dict[str, Any] = {
+        "scaling": scaling,
+        "softcap": softcap,
+        "is_causal": is_causal,
+        "sliding_window": sliding_window,
+        "s_aux": sinks,
+        "sinks": sinks,
+        "dropout": 0.0,
+    }
+    out, _ = attend(module, q, k, v, mask, **{name: known.get(name) for name in _split(names)})
+    return (out if out.dtype is q.dtype else out.to(q.dtype)).contiguous()
+
+
+def _empty_result(handle: torch.Tensor, q: torch.Tensor, *others: Any) -> torch.Tensor:
+    rows, heads, queries, _ = q.shape
+    _, _, _, _, _, _, value_dim, *_ = others
+    return q.new_empty((rows, queries, heads, value_dim))
+
+
+define_operator(
+    "hf_attend(Tensor handle, Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? summary, Tensor? up_proj, "
+    "str? not_absorbed, SymInt value_dim, str names, Tensor? sinks, float? scaling, float? softcap, "
+    "bool? is_causal, SymInt? sliding_window) -> Tensor",
+    _attend,
+    _empty_result,
+)
