@@ -111,6 +111,7 @@ def test_torch_calls_the_elementwise_functions_pointwise_too():
         "or",
         "invert",
         "rpow",
+        "floordiv",
         "rdiv",
         "log_sigmoid",
         "hardswish",

@@ -137,9 +137,10 @@ def test_a_tensor_that_outlives_the_call_has_its_true_padding():
     assert f"keeps a tensor beyond the call, {UNPACKED}" in hf.explain(model)
 
 
-def test_code_that_reads_the_cache_itself():
+@pytest.mark.parametrize("read", [lambda cache: cache, copy.deepcopy], ids=["itself", "a copy"])
+def test_code_that_reads_the_cache(read):
     caches = []
-    stock, model = pair(lambda x: x + caches[-1].layers[0].values.mean())
+    stock, model = pair(lambda x: x + read(caches[-1]).layers[0].values.mean())
     found = []
     for x in (stock, model):
         caches.append(transformers.DynamicCache())

@@ -136,5 +136,8 @@ class _GuardedLayer:
         is_harmless = name in _READS_NO_KEYS or name.startswith("is_")
         return getattr(self.layer if is_harmless and self._tape.is_packed else self._unpacked(), name)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return copy.deepcopy(self._unpacked(), memo)
+
     def __setattr__(self, name: str, value: object) -> None:
         setattr(self._unpacked(), name, value)
