@@ -15,6 +15,7 @@ import torch
 import vendor_sources
 
 from attnmux.backends import registry
+from attnmux.selection.probe_runner import ConformanceCase
 from attnmux.testing.runner import CaseRunner
 from attnmux.testing.suite import cases_for, title_of
 
@@ -28,6 +29,12 @@ class LoopIndex(int):
         import triton.language as tl
 
         return tl.full([], int(self), dtype)
+
+
+def _for_interpreter(case: ConformanceCase) -> ConformanceCase:
+    """The interpreter is too slow for long batches, and its matrix product is wrong in bfloat16."""
+    spec = replace(case.spec, dtype="float16") if case.spec.dtype == "bfloat16" else case.spec
+    return replace(case, spec=spec, thorough=False)
 
 
 def main(folder: str) -> None:
@@ -44,15 +51,14 @@ def main(folder: str) -> None:
     importlib.import_module("fla.ops.common.chunk_delta_h").range = lambda *x: map(LoopIndex, range(*x))
 
     entry, failures = registry.find("fla", "linear"), 0
-    for case in cases_for(entry, "cuda", "sm90"):
-        if case.spec.dtype != "bfloat16":  # The interpreter's matrix product is wrong in bfloat16.
-            runner = CaseRunner(entry.target, torch.device("cpu"), replace(case, thorough=False))
-            try:
-                runner.run()
-                print(f"fla, {title_of(case)}: passed", flush=True)
-            except Exception as error:
-                failures += 1
-                print(f"fla, {title_of(case)}: {runner.failure(error)}", flush=True)
+    for case in dict.fromkeys(map(_for_interpreter, cases_for(entry, "cuda", "sm90"))):
+        runner = CaseRunner(entry.target, torch.device("cpu"), case)
+        try:
+            runner.run()
+            print(f"fla, {title_of(case)}: passed", flush=True)
+        except Exception as error:
+            failures += 1
+            print(f"fla, {title_of(case)}: {runner.failure(error)}", flush=True)
     sys.exit(failures and f"{failures} cases failed on fla's own kernels")
 
 
