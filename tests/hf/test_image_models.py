@@ -16,6 +16,7 @@ from small_models import (
 from attnmux import hf
 from attnmux.attention.planner import Planner
 from attnmux.cache import PagedCache
+from attnmux.hf import fast_path
 
 VISION, NEO, DENSE = {"vision"}, {"neo"}, {"dense"}
 FAMILIES = {
@@ -53,9 +54,10 @@ def test_images_go_in_as_spans_and_the_steps_stay_in_pages(name, monkeypatch):
     model, inputs = multimodal(name)
     batches, plan = [], Planner._plan
     monkeypatch.setattr(Planner, "_plan", lambda *args: batches.append(args[1]) or plan(*args))
+    monkeypatch.setattr(fast_path, "_plan", lambda *_: None)  # A fused read makes no batch to look at.
     monkeypatch.setattr(PagedCache, "_gather", lambda *_: pytest.fail("the cache was gathered"))
     one_row = {key: value[:1] for key, value in inputs.items()}
-    hf.enable(model, strict=True)
+    hf.enable(model, strict=True, page_size=16)
     generate(model, one_row, steps=5, suppress_tokens=[IMAGE])
     del batches[0]  # The vision tower's batch comes first.
     assert batches[0]._spans == (((6, 15),),) and all(batch._key_ranges is None for batch in batches)

@@ -15,7 +15,8 @@ from typing import Any, ClassVar
 
 import torch
 
-from attnmux.hf.compat import Mixin, cache_by_class, internal
+from attnmux.hf.cache.rows import SelectsRows
+from attnmux.hf.compat import cache_by_class, internal
 from attnmux.hf.lazy import KVSource, LazyKV, materialise
 
 
@@ -46,7 +47,7 @@ class RepeatedRows(KVSource):
         return self.lazy_pair(shape, self.v.shape[3], self.k.dtype, self.k.device)
 
 
-class CrossLayer(Mixin):
+class CrossLayer(SelectsRows):
     """The methods that `cross_class` puts in front of transformers' `DynamicLayer`.
 
     Other code may read, change or replace `keys` and `values`. They then count as unrelated rows again.
@@ -62,46 +63,29 @@ class CrossLayer(Mixin):
         layer.__dict__.update(vars(original))
         return layer
 
-    def reorder_cache(self, beam_idx: torch.Tensor) -> None:
-        if not self._select(beam_idx):
-            super().reorder_cache(beam_idx)
-
-    def batch_select_indices(self, indices: torch.Tensor) -> None:
-        if not self._select(indices):
-            super().batch_select_indices(indices)
-
-    def batch_repeat_interleave(self, repeats: int) -> None:
-        if not (self._is_plain() and self._select(torch.arange(len(self.keys)).repeat_interleave(repeats))):
-            super().batch_repeat_interleave(repeats)
-
-    def _is_plain(self) -> bool:
+    def _row_count(self) -> int:
         k, v = self.keys, self.values
-        if not all(
+        is_plain = all(
             type(x) in (torch.Tensor, LazyKV) and x.dim() == 4 and not x.requires_grad for x in (k, v)
-        ):
-            return False
-        return bool((k.shape[:3], k.dtype, k.device) == (v.shape[:3], v.dtype, v.device))
+        )
+        return (
+            len(k) if is_plain and (k.shape[:3], k.dtype, k.device) == (v.shape[:3], v.dtype, v.device) else 0
+        )
 
-    def _select(self, rows: torch.Tensor) -> bool:
-        """Keep these rows, and store each run of equal ones once. Returns False for unusual arguments."""
-        if not torch.is_tensor(rows) or rows.dim() != 1 or rows.dtype not in (torch.int32, torch.int64):
-            return False
-        wanted = rows.tolist()
-        if not (wanted and self._is_plain() and min(wanted) >= 0 and max(wanted) < len(self.keys)):
-            return False
+    def _select(self, rows: tuple[int, ...]) -> None:
+        """Each run of rows that have one origin is stored once."""
         old = RepeatedRows.behind(self.keys, self.values)
         old = old or RepeatedRows(materialise(self.keys), materialise(self.values), 1)
-        origins = [row // old.repeats for row in wanted]
+        origins = [row // old.repeats for row in rows]
         repeats = math.gcd(*(len(list(run)) for _, run in itertools.groupby(origins)))
         kept, tensors = origins[::repeats], [old.k, old.v]
         if kept != list(range(len(old.k))) or old.repeats == 1:  # Other code may hold unrepeated tensors.
             tensors = [x.index_select(0, torch.tensor(kept, device=x.device)) for x in tensors]
         elif repeats == old.repeats:
-            return True
+            return
         elif repeats == 1:  # These are handed out, while older lazy tensors may still need the originals.
             tensors = [x.clone() for x in tensors]
         self.keys, self.values = RepeatedRows(tensors[0], tensors[1], repeats).pair()
-        return True
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "CrossLayer":
         """Nothing ever writes to the rows behind lazy tensors, so a copy shares them."""

@@ -24,8 +24,9 @@ from attnmux.compile_op import handle_for
 from attnmux.errors import AttnmuxError
 from attnmux.hf.cache.entries import ENTRY_MIXINS, mixins_for
 from attnmux.hf.cache.pages import KVMeta, PagedAttention, Pages, storage_key
+from attnmux.hf.cache.rows import SelectsRows
 from attnmux.hf.cache.table import PageTable
-from attnmux.hf.compat import Mixin, cache_by_class, internal
+from attnmux.hf.compat import cache_by_class, internal
 from attnmux.hf.compiled.pages import gathered_in_graph
 from attnmux.hf.lazy import KVSource, LazyKV, LazyTensor, materialise, peek
 from attnmux.hf.masks import KeyRanges
@@ -142,7 +143,7 @@ def _can_move(x: object) -> bool:
     return type(x) is torch.Tensor and x.dim() == 4 and x.numel() > 0 and not x.requires_grad
 
 
-class PagedLayer(Mixin):
+class PagedLayer(SelectsRows):
     """The methods that `paged_class` puts in front of transformers' `DynamicLayer`.
 
     Attributes:
@@ -290,26 +291,12 @@ class PagedLayer(Mixin):
                 return
         super().crop(tokens_to_remove)
 
-    def reorder_cache(self, beam_idx: torch.Tensor) -> None:
-        if not self._select(beam_idx):
-            super().reorder_cache(beam_idx)
+    def _row_count(self) -> int:
+        return 0 if self._pages is None else len(self._pages.table.pages)
 
-    def batch_select_indices(self, indices: torch.Tensor) -> None:
-        if not self._select(indices):
-            super().batch_select_indices(indices)
-
-    def batch_repeat_interleave(self, repeats: int) -> None:
-        if self._pages is None:
-            super().batch_repeat_interleave(repeats)
-        else:
-            self._select(torch.arange(len(self._pages.table.pages)).repeat_interleave(repeats))
-
-    def _select(self, rows: torch.Tensor) -> bool:
-        """Keep these rows by changing the table alone. Returns False where that is not possible."""
-        if self._pages is None or not torch.is_tensor(rows) or rows.dim() != 1 or rows.dtype is torch.bool:
-            return False
-        self._pages = self._pages._replace(table=self._pages.table.selected(tuple(rows.tolist())))
-        return True
+    def _select(self, rows: tuple[int, ...]) -> None:
+        assert self._pages is not None
+        self._pages = self._pages._replace(table=self._pages.table.selected(rows))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PagedLayer":
         """A fork. It gets its own copy of everything but the pages."""
