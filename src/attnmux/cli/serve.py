@@ -23,7 +23,7 @@ from attnmux.errors import AttnmuxError, InputError, first_line
 from attnmux.generation.checkpoints import Checkpoint, find_checkpoint
 from attnmux.hardware import local_platform
 from attnmux.hf import compat
-from attnmux.hf.batching.manager import why_no_batching
+from attnmux.hf.batching.manager import stop_managers, why_no_batching
 from attnmux.hf.state import ModelState, Unsupported
 from attnmux.selection import Options
 
@@ -77,6 +77,7 @@ def serve(
         cause = first_line(error).removeprefix(f"{InputError.__name__}: ")
         raise AttnmuxError(f"cannot serve {name!r}: {cause}") from error
     finally:
+        stop_managers()  # The server of older releases leaves its manager running.
         for module in holders:
             setattr(sys.modules[module], stock.__name__, stock)
 

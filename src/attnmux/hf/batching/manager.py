@@ -112,6 +112,12 @@ class Manager(Mixin):
             raise error
 
 
+def stop_managers() -> None:
+    """Stop all of our managers, and fail their pending requests. A running one keeps its process alive."""
+    for manager in [manager for manager in _managers if manager.is_running()]:
+        manager.stop(hard_stop=True)
+
+
 def drop_managers(model: torch.nn.Module) -> None:
     """Call this before the model's attention is switched, because our managers have no masks for another."""
     modules = set(model.modules())
