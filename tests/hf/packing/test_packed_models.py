@@ -228,6 +228,14 @@ def test_pack_must_be_a_bool():
 
 
 @pytest.mark.extended
+def test_a_model_still_compiles_into_one_graph():
+    stock, model = pair("llama")
+    model.forward = torch.compile(model.forward, backend="eager", fullgraph=True)
+    actual = logits(model, prompts(), steps=3, cache_implementation="static")
+    assert_same(actual, logits(stock, prompts(), steps=3).float())
+
+
+@pytest.mark.extended
 def test_compiled_code_never_gets_a_taped_tensor():
     (stock, model), inputs = pair("llama"), prompts()
     expected = stock(**inputs).logits
