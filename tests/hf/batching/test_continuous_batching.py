@@ -25,7 +25,7 @@ MODELS_UPDATE_THE_CACHE = hasattr(cache_allocators, "MLACacheAllocator")
 @pytest.fixture(autouse=True)
 def no_collection(monkeypatch):
     """A manager collects garbage when it stops, which takes longer than all else here."""
-    monkeypatch.setattr(gc, "collect", lambda: 0)
+    monkeypatch.setattr(gc, "collect", lambda *_: 0)
 
 
 @pytest.fixture
@@ -209,3 +209,14 @@ def test_a_manager_does_not_outlive_the_switch():
     manager.start()
     manager.stop()
     assert "has been switched" in manager.get_result().error
+
+
+@pytest.mark.extended
+def test_a_compiled_model():
+    model = make("llama", num_hidden_layers=1)
+    hf.enable(model, strict=True)
+    expected = model.generate_batch(PROMPTS[2:4], **configs())
+    torch.compiler.reset()
+    model.forward = torch.compile(model.forward, backend="eager")
+    actual = model.generate_batch(PROMPTS[2:4], **configs())
+    assert [x.generated_tokens for x in actual.values()] == [x.generated_tokens for x in expected.values()]

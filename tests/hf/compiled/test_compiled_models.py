@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import warnings
 import weakref
 
 import pytest
@@ -99,7 +100,7 @@ def test_only_the_filled_part_of_a_static_cache_is_read(graphs, name, family):
 
 @extended
 @pytest.mark.parametrize("cache", ["static", "dynamic"])
-@pytest.mark.parametrize("name", ["mistral", "gemma2", "gpt_oss", "deepseek_v2", "falcon", "bart"])
+@pytest.mark.parametrize("name", ["mistral", "gemma2", "gpt_oss", "deepseek_v2", "bart"])
 def test_generation_compiles_as_often_as_on_stock(graphs, name, cache):
     def run(model):
         return logits(
@@ -299,6 +300,32 @@ def test_other_families_are_served_in_graph_breaks(graphs, name):
     expected = logits(model, prompts(), steps=2)
     assert_same(logits(compiled(model, "eager", fullgraph=False), prompts(), steps=2), expected)
     assert all(served(model))
+
+
+@extended
+def test_a_sparse_models_dynamic_cache_in_a_full_graph(graphs):
+    model = make("deepseek_v32", num_hidden_layers=1)
+    expected = logits(model, prompts(), steps=2)
+    with pytest.warns(am.FallbackWarning, match="sparse attention"):
+        assert_same(logits(compiled(model, "eager", strict=False), prompts(), steps=2), expected)
+
+
+@extended
+def test_packing_leaves_a_graph_alone(graphs):
+    model = make("bert", num_hidden_layers=1)
+    expected = whole(model)
+    assert_same(whole(compiled(model, graphs, pack=True)), expected)
+    assert graphs.calls("hf_attend") == [1]
+
+
+@extended
+@pytest.mark.parametrize("name", ["t5", "falcon"])
+def test_transformers_own_attention_takes_the_masks_that_generate_makes(graphs, name):
+    model = make(name, **{"num_layers" if name == "t5" else "num_hidden_layers": 1})
+    expected = logits(model, prompts(), steps=5)
+    with warnings.catch_warnings(action="ignore", category=am.FallbackWarning):
+        assert_same(logits(compiled(model, graphs, strict=False), prompts(), steps=5, **STATIC), expected)
+    assert len(graphs) == 2
 
 
 @extended

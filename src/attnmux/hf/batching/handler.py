@@ -20,7 +20,7 @@ def serve_step(call: Call) -> torch.Tensor:
     """As transformers does here, this takes the window from the layer's allocator, and is always causal."""
     call.check_support(also_served=("cu_seq_lens_q", "cu_seq_lens_k"))
     mask, shape = call.mask, (call.q.shape[0], 1, call.q.shape[2], call.k.shape[2])
-    if not isinstance(mask, StepMask) or not mask.untouched or mask.shape != shape:
+    if not isinstance(mask, StepMask) or not mask.is_unchanged or mask.shape != shape:
         raise Unsupported(ARBITRARY_MASK)
     if call.layer.model.kv_dtype != "auto":
         call.layer.report_unquantised("continuous batching has a cache of its own")

@@ -121,6 +121,11 @@ class StepMask(LazyTensor):
         internal("build_attention_mask")(mask, *starts, self.group.window or 1)
         return mask
 
+    @property
+    def is_unchanged(self) -> bool:
+        """A compiled model makes the mask real without changing it, so then the values have to tell."""
+        return self.untouched or (self.in_graph and torch.equal(materialise(self), self._compute()))
+
 
 class Step:
     """What the model gets as its cache for one step."""
@@ -145,6 +150,7 @@ class Step:
             )
         return masks if len(masks) > 1 else masks.popitem()[1]
 
+    @torch.compiler.disable
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, kwargs: Any = None
     ) -> tuple[LazyKV, LazyKV]:

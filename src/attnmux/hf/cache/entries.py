@@ -5,6 +5,8 @@ the pages. Whatever transformers does to that tensor, as in beam search, `crop` 
 tensor, which moves into new pages at the next step.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -61,12 +63,24 @@ def _fit_in_pages(old: object, new: torch.Tensor) -> bool:
     return old.untouched and old.held.can_append(one_head, one_head)
 
 
+def _outside_graphs(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Decorate a mixin's method, so that a compiled graph gets the one of transformers' own layer."""
+    name = method.__name__
+
+    @functools.wraps(method)
+    def wrapper(layer: Any, *args: Any, **kwargs: Any) -> Any:
+        chosen = getattr(layer._original, name) if torch.compiler.is_dynamo_compiling() else method
+        return chosen(layer, *args, **kwargs)
+
+    return wrapper
+
+
 class CompressedStates(Mixin):
     """For transformers 5.27's layer, in which each row holds its real tokens' entries from the start on."""
 
     compressed_states: dict[str, Any]
 
-    @torch.compiler.disable
+    @_outside_graphs
     def update_compressed_states(
         self,
         states: torch.Tensor,
@@ -99,7 +113,7 @@ class IndexerKeys(Mixin):
 
     indexer_keys: Any
 
-    @torch.compiler.disable
+    @_outside_graphs
     def update_indexer(self, new: torch.Tensor) -> Any:
         if _fit_in_pages(self.indexer_keys, new):
             self.indexer_keys = self.indexer_keys.appended(new)
@@ -114,7 +128,7 @@ class CompressorStates(Mixin):
 
     compressed_kv: dict[str, Any]
 
-    @torch.compiler.disable
+    @_outside_graphs
     def update_compressor_states(self, name: str, new: torch.Tensor) -> Any:
         old = self.compressed_kv[name]
         in_pages = _fit_in_pages(old, new)

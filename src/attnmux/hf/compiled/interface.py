@@ -6,6 +6,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from attnmux.hf import attention, masks
+from attnmux.hf.batching.step import Step, StepMask
 from attnmux.hf.call import SERVED_KEYWORDS, Call
 from attnmux.hf.compat import build_mask, code_of, traced_collector
 from attnmux.hf.compiled import operators, origins  # noqa: F401 (Importing `operators` registers it.)
@@ -15,7 +16,7 @@ from attnmux.hf.fallback import run_fallback
 from attnmux.hf.lazy import LazyTensor
 from attnmux.hf.state import LAYER_ATTRIBUTE, Unsupported, layer_of
 
-_EXPORTED = "torch.export"
+_as_break = torch.compiler.disable(attention.attend)
 
 
 def make_mask(*args: Any, **kwargs: Any) -> torch.Tensor | None:
@@ -38,6 +39,8 @@ def attend(
     """`attention.attend`. A graph gets the operator, or else transformers' own attention and a report."""
     if not is_dynamo_compiling():
         return attention.attend(module, query, key, value, attention_mask, *args, **kwargs)
+    if type(attention_mask) is StepMask or type(kwargs.get("cache")) is Step:  # This is continuous batching.
+        return _as_break(module, query, key, value, attention_mask, *args, **kwargs)  # type: ignore[no-any-return]
     _set_up_traced_module()
     layer = getattr(module, LAYER_ATTRIBUTE)
     sinks = kwargs.get("s_aux") if kwargs.get("sinks") is None else kwargs["sinks"]
@@ -103,4 +106,4 @@ def _set_up_traced_module() -> None:
 @torch.compiler.assume_constant_result
 def _report_export() -> None:
     if (layer := layer_of(traced_local("module"))) is not None:
-        layer.report_unsupported(_EXPORTED, f"on transformers' {layer.fallback} attention")
+        layer.report_unsupported("torch.export", f"on transformers' {layer.fallback} attention")

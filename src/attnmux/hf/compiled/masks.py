@@ -16,6 +16,7 @@ from attnmux.hf.masks import Flags, KeyRanges, LazyMask, as_boolean, as_ranges, 
 from attnmux.hf.state import Unsupported
 
 _BYTES_PER_QUERY = 8
+_HIDDEN = np.finfo(np.float32).min
 
 
 class ReadMask(LazyMask):
@@ -35,6 +36,14 @@ class ReadMask(LazyMask):
 
 def with_ranges(mask: torch.Tensor, ranges: KeyRanges | str) -> ReadMask:
     return ReadMask.create(mask.shape, mask.dtype, mask.device, tensor=mask, key_ranges=ranges)
+
+
+@functools.lru_cache(maxsize=8)
+def bare_mask(ranges: KeyRanges) -> LazyMask:
+    """A mask with nothing but these ranges, for a `FastPath`, which never asks for values."""
+    rows, queries = ranges.parts[0][0].shape
+    shape = rows, 1, queries, ranges.kv_length
+    return LazyMask.create(shape, torch.float32, torch.device("cpu"), key_ranges=ranges)
 
 
 def read(mask: torch.Tensor, causal: bool, window: int | None = None) -> torch.Tensor:
@@ -57,8 +66,7 @@ def summarise(mask: torch.Tensor) -> torch.Tensor:
     rows, _, queries, keys = mask.shape
     bounds = np.full((rows, 2, queries), -1, np.int32)
     real: Flags = np.ones((rows, keys), bool)
-    if (flags := as_boolean(mask)) is not None:
-        visible = flags.numpy(force=True)[:, 0]
+    if (visible := _visible(mask)) is not None:
         if (ranges := as_ranges(visible)) is None:
             real, counts = np.any(visible, axis=1), np.count_nonzero(visible, axis=2)
             lo, hi = visible.argmax(2), np.where(counts, keys - visible[..., ::-1].argmax(2), 0)
@@ -67,7 +75,18 @@ def summarise(mask: torch.Tensor) -> torch.Tensor:
             ranges = (lo, hi) if np.array_equal(within, counts) else None
         if ranges is not None:
             bounds[:, 0], bounds[:, 1] = ranges
-    return torch.from_numpy(np.hstack([bounds.reshape(rows, -1).view(np.uint8), np.packbits(real, axis=1)]))
+    return torch.from_numpy(
+        np.concatenate([bounds.reshape(rows, -1).view(np.uint8), np.packbits(real, 1)], 1)
+    )
+
+
+def _visible(mask: torch.Tensor) -> Flags | None:
+    """`as_boolean` as an array of [rows, queries, keys]. Where numpy can do it, that takes half the time."""
+    if not mask.is_cpu or mask.dtype is not torch.float32:
+        return None if (flags := as_boolean(mask)) is None else flags.numpy(force=True)[:, 0]
+    values = mask.numpy(force=True)[:, 0]
+    visible: Flags = values == 0
+    return visible if np.count_nonzero(visible) + np.count_nonzero(values <= _HIDDEN) == values.size else None
 
 
 def _empty_summary(mask: torch.Tensor) -> torch.Tensor:
@@ -97,7 +116,7 @@ def _decode(summary: bytes, shape: torch.Size, causal: bool, trim: bool) -> KeyR
     # Rows that are all padded on the right see no key at the last queries' own positions.
     filled = min(max(int((hi - np.arange(queries)).max()) + queries - 1, queries), keys)
     causal = causal and bool((hi <= np.arange(filled - queries, filled) + 1).all())
-    length = max(filled if causal else int(hi.max()), 1) if trim else keys
+    length = max(filled if causal else int(hi.max()), min(queries, keys)) if trim else keys
     real = torch.from_numpy(np.unpackbits(by_row[:, split:], axis=1, count=length).view(bool))
     padding: dict[str, Any] = {"attention_mask": real, "batch_size": rows, "kv_offset": 0}
     try:

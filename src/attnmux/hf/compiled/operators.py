@@ -8,10 +8,8 @@ import torch
 from attnmux.compile_op import define_operator
 from attnmux.hf.attention import attend
 from attnmux.hf.compiled.handles import behind_handle
-from attnmux.hf.compiled.masks import ranges_in, with_ranges
+from attnmux.hf.compiled.masks import bare_mask, ranges_in, with_ranges
 from attnmux.hf.families.latent import Expansion
-
-_split = functools.lru_cache(maxsize=64)(str.split)
 
 
 def _attend(
@@ -37,31 +35,38 @@ def _attend(
     passed and that its eager attention may need. Those that are not arguments here were off.
     """
     module, layer = behind_handle(handle)
+    keywords, ranges = _keywords(names, scaling, softcap, is_causal, sliding_window), None
+    if sinks is not None:
+        keywords = keywords | {name: sinks for name in ("s_aux", "sinks") if name in keywords}
     if mask is not None and summary is not None:
         causal = bool(getattr(module, "is_causal", False) if is_causal is None else is_causal)
-        ranges = ranges_in(summary, mask.shape, causal, True)
-        if ranges is not None and layer.fallback == "eager" and ranges.fully_masked is not None:
+        # The CPU's dense kernels skip a cache's empty part by the ranges alone. Others may copy the keys.
+        trim = up_proj is not None or not q.is_cpu
+        ranges = ranges_in(summary, mask.shape, causal, trim)
+        if trim and ranges is not None and layer.fallback == "eager" and ranges.fully_masked is not None:
             # Eager attention gives such a query the mean of all the values.
             ranges = ranges_in(summary, mask.shape, causal, False)
-        if ranges is not None:
-            if (length := ranges.kv_length) < k.shape[2]:
-                k, v, mask = k.narrow(2, 0, length), v.narrow(2, 0, length), mask.narrow(3, 0, length)
-            mask = with_ranges(mask, ranges)
+        # Making each layer's own mask would take as long as a short decode step's attention.
+        if not trim and ranges is not None and (fast_path := layer.fast_path) is not None:
+            repeated = fast_path(module, q, k, v, bare_mask(ranges), keywords)
+            if repeated is not None:
+                return repeated
+    if mask is not None and ranges is not None:
+        if (length := ranges.kv_length) < k.shape[2]:
+            k, v, mask = k.narrow(2, 0, length), v.narrow(2, 0, length), mask.narrow(3, 0, length)
+        mask = with_ranges(mask, ranges)
     if up_proj is not None:
         k, v = Expansion(module, k, v, up_proj).pair()
     if not_absorbed is not None:
         layer.notes[f"not absorbed: {not_absorbed}"] = None
-    known: dict[str, Any] = {
-        "scaling": scaling,
-        "softcap": softcap,
-        "is_causal": is_causal,
-        "sliding_window": sliding_window,
-        "s_aux": sinks,
-        "sinks": sinks,
-        "dropout": 0.0,
-    }
-    out, _ = attend(module, q, k, v, mask, **{name: known.get(name) for name in _split(names)})
+    out, _ = attend(module, q, k, v, mask, **keywords)
     return (out if out.dtype is q.dtype else out.to(q.dtype)).contiguous()
+
+
+@functools.lru_cache(maxsize=64)
+def _keywords(names: str, *values: object) -> dict[str, Any]:
+    known = dict(zip(("scaling", "softcap", "is_causal", "sliding_window"), values), dropout=0.0)
+    return {name: known.get(name) for name in names.split()}
 
 
 def _empty_result(handle: torch.Tensor, q: torch.Tensor, *others: Any) -> torch.Tensor:

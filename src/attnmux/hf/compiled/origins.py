@@ -7,6 +7,7 @@ these functions. They run when its back end traces the graph, on tensors that co
 from typing import Any, NamedTuple
 
 import torch
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from attnmux.hf.lazy import materialise
@@ -56,9 +57,9 @@ def plain(x: torch.Tensor) -> torch.Tensor:
 
 
 def _summary_of(mask: torch.Tensor) -> torch.Tensor:
-    """The layers share one summary while a graph is traced. Real tensors may change without a count."""
+    """The layers share one summary while the back end traces. Only its tensors count every change."""
     real = materialise(mask)
-    versions = None if type(real) is torch.Tensor else _versions(mask, real)
+    versions = _versions(mask, real) if isinstance(real, FunctionalTensor) else None
     known, summary = _summaries.get(mask, (None, None))
     if versions is None or versions != known:
         summary = torch.ops.attnmux.hf_summarise(real)
