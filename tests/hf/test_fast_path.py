@@ -50,10 +50,17 @@ def test_a_second_generation_never_reaches_the_handler(name, options, monkeypatc
 
 
 @pytest.mark.parametrize(
-    "sizes", [{"rows": 1}, {"queries": 1}, {"keys": 70}, {"heads": 2}, {"dim": 8}, {"queries": 40}], ids=str
+    "sizes",
+    [{"rows": 1}, {"queries": 1}, {"keys": 70}, {"heads": 2}, {"dim": 8}, {"rows": 1, "queries": 40}],
+    ids=str,
 )
 def test_other_sizes(module, sizes):
     q, k, v = tensors(**sizes)
+    assert_same(attend(module, q, k, v, None, scaling=0.3)[0], definition(q, k, v))
+
+
+def test_one_row_of_queries_with_any_strides(module):
+    (_, k, v), q = tensors(rows=1), torch.randn(2, 24, 5, 7).permute(0, 3, 2, 1)[1:, 2:6, :, ::2]
     assert_same(attend(module, q, k, v, None, scaling=0.3)[0], definition(q, k, v))
 
 

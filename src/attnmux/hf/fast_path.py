@@ -35,11 +35,10 @@ Grouped = DenseAttention | VisionAttention
 
 
 class FusedRead(NamedTuple):
-    """The backend's one call for all the layers of a step, with the shapes that it was planned for."""
+    """The backend's one call for all the layers of a step, with the shapes of its q, k and v."""
 
     call: FusedCall
-    q_shape: tuple[int, ...]
-    k_shape: tuple[int, ...]
+    shapes: tuple[tuple[int, ...], ...]
     out_shape: tuple[int, ...]
 
 
@@ -53,34 +52,42 @@ def dense_bytes(attn: Grouped) -> int:
 
 
 def attend_fused(
-    attn: Grouped, q: torch.Tensor, k: torch.Tensor, stored: Any, where: PageTable | int, ranges: KeyRanges
+    attn: Grouped,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    where: Pages[Any] | int,
+    ranges: KeyRanges,
 ) -> torch.Tensor | None:
     """The result as [rows, queries, heads, dim], or None if this call has to take the ordinary way.
 
-    `stored` is a pool, and `where` is its table. Or else `stored` has transformers' own tensors as its `k`
-    and `v`, and `where` says how many rows of `q` in a row read each of their rows.
+    `where` is the pages that hold `k` and `v`. For keys that are in no pages, it says how many consecutive
+    rows of `q` read each of their rows. The backend checks all that is not checked here.
     """
-    if (fused := ranges.fused.get((attn, where), _UNPLANNED)) is _UNPLANNED:
-        fused = ranges.fused[attn, where] = _plan(attn, where, ranges)
-    if fused is None:
+    stored: Any
+    key: tuple[Grouped, PageTable | int]
+    if not isinstance(where, int):
+        stored, key = where.pool, (attn, where.table)
+    elif type(k) is type(v) is torch.Tensor and not (k.is_neg() or v.is_neg()):
+        stored, key = SimpleNamespace(k=k, v=v), (attn, where)
+    else:
         return None
-    call, q_shape, k_shape, out_shape = fused
-    if q.shape != q_shape or k.shape != k_shape:
+    if (fused := ranges.fused.get(key, _UNPLANNED)) is _UNPLANNED:
+        fused = ranges.fused[key] = _plan(*key, ranges)
+    if fused is None or (q.shape, k.shape, v.shape) != fused.shapes:
         return None
-    tokens = q.squeeze(2) if q_shape[2] == 1 else q.transpose(1, 2).flatten(0, 1)
-    out = call(tokens, None, None, stored, None)
+    rows, queries, heads, _ = out_shape = fused.out_shape
+    if queries == 1:
+        tokens = q.squeeze(2)
+    elif rows == 1:  # This is one of torch's operations, where `packed` takes two.
+        _, head_stride, query_stride, channel_stride = q.stride()
+        tokens = q.as_strided(
+            (queries, heads, attn._spec.head_dim), (query_stride, head_stride, channel_stride)
+        )
+    else:
+        tokens = packed(q)
+    out = fused.call(tokens, None, None, stored, None)
     return None if out is None else out.view(out_shape)
-
-
-def attend_tensors(
-    attn: Grouped, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, repeats: int, ranges: KeyRanges
-) -> torch.Tensor | None:
-    """`attend_fused` for keys that are in no pages. The backend checks all that is not checked here."""
-    if type(k) is not torch.Tensor or type(v) is not torch.Tensor or k.is_neg() or v.is_neg():
-        return None
-    if k.shape[:1] != v.shape[:1]:
-        return None
-    return attend_fused(attn, q, k, SimpleNamespace(k=k, v=v), repeats, ranges)
 
 
 def _plan(attn: Grouped, where: PageTable | int, ranges: KeyRanges) -> FusedRead | None:
@@ -105,11 +112,9 @@ def _plan(attn: Grouped, where: PageTable | int, ranges: KeyRanges) -> FusedRead
     backend = backends["decode" if lo.size == len(table) else "prefill"]
     if (call := backend._prepare_fused_read(lo, hi, length, table, page_size, layout)) is None:
         return None
-    q_shape, k_shape = (
-        (rows, spec.heads, queries, spec.head_dim),
-        (len(table), spec.kv_heads, keys, spec.head_dim),
-    )
-    return FusedRead(call, q_shape, k_shape, (rows, queries, spec.heads, spec.value_dim))
+    q_shape, stored = (rows, spec.heads, queries, spec.head_dim), (len(table), spec.kv_heads, keys)
+    shapes = q_shape, (*stored, spec.head_dim), (*stored, spec.value_dim)
+    return FusedRead(call, shapes, (rows, queries, spec.heads, spec.value_dim))
 
 
 def prepare_fast_path(call: Call, attn: Grouped, ranges: KeyRanges, has_update: bool) -> None:
@@ -192,14 +197,14 @@ class FastPath(NamedTuple):
             update = update_behind(k, v)
             if not takes_tensors or (update is not None and meta is None):
                 return None
-            out = attend_tensors(attn, q, k, v, 1, ranges)
+            out = attend_fused(attn, q, k, v, 1, ranges)
             if out is not None and update is not None:
                 update.pages_for(attn, k, v, None, dense_bytes(attn))
             return out
         if meta is None:
             if (repeated := RepeatedRows.behind(k, v)) is None:
                 return None
-            return attend_tensors(attn, q, repeated.k, repeated.v, repeated.repeats, ranges)
+            return attend_fused(attn, q, repeated.k, repeated.v, repeated.repeats, ranges)
         update = CacheUpdate.behind(k, v)
         if update is None or (pages := update.pages) is None or not update.is_latest:
             return None
@@ -208,7 +213,7 @@ class FastPath(NamedTuple):
             pages.meta == meta and pages.attn.spec.family == attn.spec.family and pages.readable_by(attn)
         ):
             return None
-        out = attend_fused(attn, q, k, pages.pool, pages.table, ranges)
+        out = attend_fused(attn, q, k, v, pages, ranges)
         return _attend_pages(attn, q, k, pages, ranges) if out is None else out
 
 

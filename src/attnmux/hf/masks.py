@@ -27,6 +27,7 @@ from attnmux.tensors import is_capturing
 ARBITRARY_MASK = "an arbitrary mask (a tensor that the caller or the model built)"
 _MAX_RUNS = 64  # Each run of real tokens costs a call, so a mask with more is as bad as an arbitrary one.
 _MASK_ELEMENTS_AT_ONCE = 1 << 22
+_SHORT_TEXT_TOKENS = 256
 
 Flags = NDArray[np.bool_]
 
@@ -174,6 +175,12 @@ def without_mask(rows: int, queries: int, keys: int, causal: bool) -> KeyRanges:
     return _by_position(rows, queries, keys, keys - queries, causal, None)
 
 
+@functools.lru_cache(maxsize=256)
+def _of_short_text(rows: int, tokens: int) -> KeyRanges:
+    """An encoder's ranges. Planning them takes a noticeable part of a short query, and lengths recur."""
+    return _by_position(rows, tokens, tokens, 0, False, None)
+
+
 def _by_position(
     rows: int, queries: int, keys: int, first_query: int, causal: bool, window: int | None
 ) -> KeyRanges:
@@ -195,6 +202,8 @@ def _from_rule(arguments: dict[str, Any]) -> KeyRanges | None:
     first_key = arguments["kv_offset"]
     first_query = arguments["q_offset"] - first_key
     if rule.blocks is None and not rule.causal and rule.window is None:
+        if queries == keys > 1 and rows * queries <= _SHORT_TEXT_TOKENS:
+            return _of_short_text(rows, queries)
         return without_mask(rows, queries, keys, False)  # Cross-attention has the same plan at every step.
     ranges = _by_position(rows, queries, keys, first_query, rule.causal, rule.window)
     if rule.blocks is None:

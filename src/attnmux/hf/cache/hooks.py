@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
-from transformers import Cache, DynamicCache, EncoderDecoderCache
+from transformers import Cache, DynamicCache, EncoderDecoderCache, PreTrainedModel
 
 from attnmux.hf.cache.cross import cross_class
 from attnmux.hf.cache.layers import PagedLayer, paged_class
-from attnmux.hf.state import ModelState, Unsupported
+from attnmux.hf.state import ModelState, Unsupported, layer_of
 
 
 def install_hook(model: ModelState, module: torch.nn.Module, hook: Callable[..., object]) -> None:
@@ -22,8 +22,14 @@ def install_hook(model: ModelState, module: torch.nn.Module, hook: Callable[...,
     model.hooks.append(module.register_forward_pre_hook(functools.partial(hook, model), with_kwargs=True))
 
 
-def install_model_hooks(model: ModelState, module: torch.nn.Module) -> None:
-    """Replace the layers of the caches that a transformers model gets and returns, until `disable`."""
+def install_model_hooks(model: ModelState, module: PreTrainedModel) -> None:
+    """Replace the layers of the caches that a transformers model gets and returns, until `disable`.
+
+    An encoder is spared the hooks, whose time would show in a short query.
+    """
+    layers = [x for x in module.modules() if layer_of(x) is not None]
+    if layers and not module.can_generate() and all(getattr(x, "is_causal", None) is False for x in layers):
+        return
     install_hook(model, module, replace_layers)
     model.hooks.append(module.register_forward_hook(functools.partial(replace_returned_layers, model)))
 

@@ -13,7 +13,7 @@ from attnmux.hf.cache.cross import RepeatedRows
 from attnmux.hf.cache.layers import CacheUpdate, update_behind
 from attnmux.hf.cache.pages import packed
 from attnmux.hf.call import Call
-from attnmux.hf.fast_path import attend_fused, attend_tensors, dense_bytes, prepare_fast_path
+from attnmux.hf.fast_path import attend_fused, dense_bytes, prepare_fast_path
 from attnmux.hf.lazy import LazyKV, peek
 from attnmux.hf.masks import KeyRanges
 from attnmux.specs import DenseSpec, NeoSpec, Spec, VisionSpec
@@ -38,13 +38,13 @@ def serve(call: Call) -> torch.Tensor:
     if update and isinstance(attn, DenseAttention):
         pages = update.pages_for(attn, k, v, ranges, dense_bytes(attn))
     if pages:
-        out, can_repeat = attend_fused(attn, q, k, pages.pool, pages.table, ranges), True
+        out, can_repeat = attend_fused(attn, q, k, v, pages, ranges), True
         if out is None:
             attend = functools.partial(attn, packed(q), None, None, cache=pages.pool)  # The keys are stored.
             out = call.attend_parts(attend, ranges.batches(attn.spec, pages.table))
     else:
         k, v, repeats = (repeated.k, repeated.v, repeated.repeats) if repeated else (peek(k), peek(v), 1)
-        out = attend_tensors(attn, q, k, v, repeats, ranges)
+        out = attend_fused(attn, q, k, v, repeats, ranges)
         can_repeat = out is not None
         if out is None:
             k, v, pitch = _packed_views(k, v, allow_gaps=not attn._without_key_ranges)
