@@ -73,7 +73,7 @@ def attend_fused(
     else:
         return None
     if (fused := ranges.fused.get(key, _UNPLANNED)) is _UNPLANNED:
-        fused = ranges.fused[key] = _plan(*key, ranges)
+        fused = ranges.fused[key] = _plan(attn, key[1], ranges)
     if fused is None or (q.shape, k.shape, v.shape) != fused.shapes:
         return None
     rows, queries, heads, _ = out_shape = fused.out_shape
