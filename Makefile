@@ -30,8 +30,8 @@ SEED ?= 0
 RANDOM_CASES := cmake -S . -G Ninja --log-level=WARNING -DATTNMUX_RANDOM_CASES=ON -DATTNMUX_WERROR=ON
 SANITIZERS := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
 
-.PHONY: demo test test-all ready lint format bench sanitize neon compile-check vendor-check gpu-check gpu-check-stage \
-	test-vllm bench-vllm clean
+.PHONY: demo test test-all ready lint format bench sanitize neon compile-check mutation-check host-time \
+	vendor-check gpu-check gpu-check-stage test-vllm bench-vllm clean
 
 demo: $(VENV)/installed
 	{ cat LICENSE; echo; echo 'Summarise the text above in two sentences.'; } | \
@@ -64,6 +64,7 @@ format: $(VENV)/tools
 bench: $(VENV)/installed
 	$(VENV)/bin/attnmux bench
 	$(VENV)/bin/python benchmarks/model.py $(MODEL)
+	$(VENV)/bin/python benchmarks/jobs.py
 
 # -Og, because unrolled kernels take many minutes to compile with sanitizers.
 sanitize: CASES ?= 2000
@@ -83,6 +84,12 @@ neon: $(VENV)/build-tools
 
 compile-check: $(VENV)/installed
 	$(VENV)/bin/python tools/compile_check.py --sweep
+
+mutation-check: $(VENV)/installed
+	$(VENV)/bin/python tools/mutate_kernels.py $(OPTIONS)
+
+host-time: $(VENV)/installed
+	$(VENV)/bin/python tools/host_time.py
 
 vendor-check: $(VENV)/installed $(VENV)/tools
 	$(VENV)/bin/python tools/vendor_sources.py build/vendors $(SOURCES)
