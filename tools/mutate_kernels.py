@@ -29,6 +29,7 @@ from attnmux.backends.triton.gpus import GPUS, Gpu
 
 CAUGHT, MISSED, HARMLESS, NOT_REACHED = VERDICTS = "caught", "missed", "harmless", "not reached"
 GENERATIONS = sorted(GPUS.keys() - {"interpreter"}, key=lambda name: (name != "sm90", name))
+_STEPS_BETWEEN_LINES = 50
 Verdicts = dict[Mutant, tuple[str, str]]
 """Each mutant's verdict, with the step that decided it."""
 
@@ -47,7 +48,12 @@ def judge(
         chosen = [i for i, mutant in enumerate(switches.mutants) if part in str(mutant)]
         for gpu in map(GPUS.__getitem__, generations):
             verdicts = dict.fromkeys(chosen, (NOT_REACHED, ""))
-            for step in steps:
+            for number, step in enumerate(steps, 1):
+                if number % _STEPS_BETWEEN_LINES == 0:
+                    caught = sum(verdict == CAUGHT for verdict, _ in verdicts.values())
+                    print(
+                        f"{gpu.generation}: step {number} of {len(steps)}, {caught} caught", file=sys.stderr
+                    )
                 settled = (CAUGHT, MISSED) if step.is_witness else (CAUGHT,)
                 left = {i: verdict for i, (verdict, _) in verdicts.items() if verdict not in settled}
                 if left and step.is_long and gpu is not first:

@@ -7,8 +7,10 @@ from mutate_kernels_parts import running, steps
 import attnmux as am
 from attnmux.testing import comparing
 
-DENSE = steps.Subject(am.DenseSpec(heads=2, kv_heads=1, head_dim=64, dtype="float16"))
-CONV = steps.Subject(am.ConvSpec(channels=16, width=4, dtype="float16"))
+DENSE = steps.Subject(
+    am.DenseSpec(heads=2, kv_heads=1, head_dim=64, dtype="float16"), ("decode, with a cache",)
+)
+CONV = steps.Subject(am.ConvSpec(channels=16, width=4, dtype="float16"), ("decode, with a cache",))
 
 
 @pytest.fixture

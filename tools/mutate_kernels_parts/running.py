@@ -54,6 +54,7 @@ class Runner:
     def __init__(self, switches: Switches, journal: Path | None) -> None:
         self._switches, self._journal, self._tiles = switches, journal, dict[object, str]()
         names = sorted(x for x in sys.modules if x.startswith(("attnmux.", "mutate_kernels_parts.")))
+        names.remove(Step.__module__)  # A step is a part of its own key.
         self._version = _hash([Path(x).read_bytes() for name in names if (x := sys.modules[name].__file__)])
         self._launches: dict[bytes, Any] = {}
         self._results: dict[str, Result] = {}

@@ -14,49 +14,68 @@ from attnmux.testing.scenarios import Scenario, scenarios_for
 
 
 class Subject(NamedTuple):
-    """A spec to probe.
+    """A spec to probe. The interpreter is slow, so it gets only the scenarios that add something.
 
     Attributes:
-        long: The probe's long scenarios take the interpreter a while. So a spec gets only those that have one
-            of these phrases in their names, and each kernel gets each of them from one spec.
-        prefill: Whether it gets the short scenarios of prefill too. Few specs need to, as the phases differ
-            only in their tiles.
+        scenarios: Phrases, of which a scenario needs one in "its stage, its name". The others are left out.
     """
 
     spec: Spec
+    scenarios: tuple[str, ...]
     page_size: int = 64
-    long: tuple[str, ...] = ()
-    prefill: bool = False
 
 
 _HALF = {"dtype": "float16"}  # The interpreter's matrix product is wrong in bfloat16.
 _DENSE = am.DenseSpec(heads=2, kv_heads=1, head_dim=64, **_HALF)
-_SPARSE = am.SparseSpec(heads=2, head_dim=80, value_dim=64, scale=0.1, topk=300, **_HALF)
+_SPARSE = am.SparseSpec(heads=2, head_dim=16, value_dim=16, scale=0.1, topk=40, **_HALF)
+_INDEXER = am.IndexerSpec(heads=3, head_dim=32, topk=8, **_HALF)
 _LINEAR = am.LinearSpec(key_heads=1, value_heads=2, key_dim=64, value_dim=64, **_HALF)
-_PLANNING, _MANY, _LARGE = "planning long", "planning many", "in a large batch"
-_DECODE, _CHUNK, _PROMPT = "8,200 keys", "a chunk of", "a prompt of"
+_CACHED, _UNCACHED, _ON_DEVICE = (
+    "decode, with a cache",
+    "decode, without a cache",
+    "with a batch on the device",
+)
+_PREFILL, _PLANNING, _LARGE = "prefill, with a cache", "planning long", "in a large batch"
+_SHORT, _DECODE, _PROMPT = (_CACHED, _UNCACHED, _PREFILL, _ON_DEVICE), "8,200 keys", "a prompt of"
 # Together these should reach every mutant that any spec does. The tool lists those that they do not.
 SUBJECTS = [
-    Subject(am.ConvSpec(channels=16, width=4, **_HALF), long=(_PLANNING, _MANY, _LARGE), prefill=True),
-    Subject(_DENSE, long=(_PLANNING, _DECODE, _CHUNK, _PROMPT, "long batch"), prefill=True),
-    Subject(replace(_DENSE, head_dim=80, kv_dtype="fp8", softcap=20.0, sinks=True, alibi=True), 16),
-    Subject(replace(_DENSE, head_dim=40, value_dim=160, kv_dtype="int8", window=200, alibi=True), 256),
-    Subject(replace(_DENSE, head_dim=70, value_dim=70, kv_dtype="int4", causal=False, chunk=32), 5),
-    Subject(am.VisionSpec(heads=1, head_dim=16, **_HALF), long=(_PLANNING, _MANY)),
-    Subject(am.MLASpec(heads=1, latent_dim=80, rope_dim=144, nope_dim=16, value_dim=16, scale=0.1, **_HALF)),
-    Subject(replace(_SPARSE, head_dim=16, value_dim=16), long=(_DECODE, _LARGE)),
-    Subject(replace(_SPARSE, head_dim=576, value_dim=512, topk=2100, kv_dtype="fp8")),
+    Subject(am.ConvSpec(channels=16, width=4, **_HALF), (*_SHORT, "other phase", "planning", _LARGE)),
+    Subject(
+        _DENSE, (*_SHORT, "key ranges", "see no key", _PLANNING, _DECODE, "chunk of", _PROMPT, "long batch")
+    ),
+    Subject(
+        replace(_DENSE, head_dim=80, kv_dtype="fp8", softcap=20.0, sinks=True, alibi=True),
+        (_CACHED, "decode, with scores"),
+        16,
+    ),
+    Subject(
+        replace(_DENSE, head_dim=40, value_dim=160, kv_dtype="int8", window=200, alibi=True),
+        (_CACHED, "decode, beyond", _PLANNING),
+        256,
+    ),
+    Subject(
+        replace(_DENSE, head_dim=70, value_dim=70, kv_dtype="int4", causal=False, chunk=32),
+        (_CACHED, _PLANNING),
+        5,
+    ),
+    Subject(am.VisionSpec(heads=1, head_dim=16, **_HALF), (_ON_DEVICE, "planning")),
+    Subject(
+        am.MLASpec(heads=1, latent_dim=80, rope_dim=144, nope_dim=16, value_dim=16, scale=0.1, **_HALF),
+        (_CACHED,),
+    ),
+    Subject(_SPARSE, (_CACHED, _UNCACHED, f"decode, {_ON_DEVICE}", "decode, without indices", _LARGE)),
+    Subject(replace(_SPARSE, topk=2100), (_CACHED, _DECODE)),
+    Subject(replace(_SPARSE, head_dim=576, value_dim=512, kv_dtype="fp8"), (_CACHED,)),
     Subject(
         replace(_SPARSE, head_dim=512, value_dim=512, window=100, ratio=4, sinks=True, kv_dtype="fp8"),
-        long=(_PLANNING,),
+        (_CACHED,),
     ),
-    Subject(replace(_SPARSE, ratio=4), long=(_PLANNING,)),
-    Subject(am.IndexerSpec(heads=3, head_dim=32, topk=8, **_HALF), long=(_DECODE,), prefill=True),
-    Subject(
-        am.IndexerSpec(heads=130, head_dim=80, topk=8, ratio=4, kv_dtype="fp8", **_HALF), long=(_PLANNING,)
-    ),
-    Subject(_LINEAR, long=(_PROMPT,), prefill=True),
-    Subject(replace(_LINEAR, l2norm=False), prefill=True),
+    Subject(replace(_SPARSE, window=100, ratio=4), (_CACHED, _PLANNING)),
+    Subject(replace(_SPARSE, ratio=4), (_PLANNING,)),
+    Subject(_INDEXER, (_CACHED, _PREFILL, f"decode, {_ON_DEVICE}", _DECODE)),
+    Subject(replace(_INDEXER, heads=130, head_dim=80, ratio=4, kv_dtype="fp8"), (_CACHED, _PLANNING)),
+    Subject(_LINEAR, (*_SHORT, "other phase")),
+    Subject(replace(_LINEAR, l2norm=False), (_CACHED, _PREFILL)),
 ]
 
 
@@ -92,12 +111,7 @@ def _of_probe(subject: Subject) -> Iterator[Step]:
         short = set(scenarios_for(replace(case, long=False)))
         for spec, scenario in scenarios_for(case):
             is_long = (spec, scenario) not in short
-            is_chosen = (
-                any(x in scenario.name for x in subject.long)
-                if is_long
-                else stage == "decode" or subject.prefill
-            )
-            if is_chosen and not scenario.for_fusing:
+            if any(x in f"{stage}, {scenario.name}" for x in subject.scenarios) and not scenario.for_fusing:
                 for layer in scenario.layers:
                     yield Step(case, spec, replace(scenario, layers=(layer,)), is_long)
 
@@ -108,7 +122,7 @@ def _witnesses(subject: Subject) -> Iterator[Step]:
     If a mutant changes one bit of their results and the probe passes it, the probe is too weak.
     """
     spec, case, draw = subject.spec, case_of(subject, MIXED), random.Random(str(subject.spec)).randint
-    most = 6 if spec.family == "sparse" else 200
+    most, past = (3, 400) if spec.family == "sparse" else (150, 900)
     stale = math.nan if spec.kv_dtype == "auto" else 100.0
 
     def lens(count: int, queries: int, past: int) -> tuple[tuple[int, int], ...]:
@@ -116,8 +130,8 @@ def _witnesses(subject: Subject) -> Iterator[Step]:
 
     scenario = Scenario("random lengths", (), cached=spec.family != "vision", stale=stale)
     for changes in (
-        {"lens": lens(1, most, 1500) + lens(2, 1, 1500) + lens(3, 5, 9), "layers": (4,)},
-        {"lens": lens(2, 9, 400), "key_ranges": spec.family != "linear", "layers": (5,)},
-        {"lens": (*lens(1, 9, 400), *lens(3, 5, 9), (2, 0)), "on_device": True, "layers": (7,)},
+        {"lens": lens(1, most, past) + lens(1, 1, past) + lens(2, 3, 9), "layers": (4,)},
+        {"lens": lens(1, 5, 300), "key_ranges": spec.family != "linear", "layers": (5,)},
+        {"lens": (*lens(1, 5, 300), *lens(2, 2, 9), (2, 0)), "on_device": True, "layers": (7,)},
     ):
         yield Step(case, spec, replace(scenario, **changes), is_witness=True)
