@@ -4,13 +4,14 @@
 
 With each GPU's tiles, every mutant gets one of these verdicts:
 
-    caught        the probe fails
-    missed        the probe passes, yet a bit of some result changes; this fails the check
+    caught        the probe fails, even with the tolerance of bfloat16
+    missed        the probe passes, yet some result changes by more than rounding; this fails the check
+    rounding      bits change, but the results stay within the far tighter tolerance of float16
     harmless      it changes the kernel's path, but no bit of any output, LSE or cache
     not reached   it changes no kernel's path, like a branch that is made to do what it does anyway
 
-The last two hold for the probe's batches, and for random ones that are no part of the probe. They are listed,
-since no test can prove them for all inputs. A run that is interrupted resumes from its journal.
+The last three hold for the probe's batches, and for random ones that are no part of the probe. They are
+listed, since no test can prove them for all inputs. A run that is interrupted resumes from its journal.
 """
 
 import argparse
@@ -27,9 +28,10 @@ from mutate_kernels_parts.steps import SUBJECTS, Step, Subject, steps_of
 
 from attnmux.backends.triton.gpus import GPUS, Gpu
 
-CAUGHT, MISSED, HARMLESS, NOT_REACHED = VERDICTS = "caught", "missed", "harmless", "not reached"
+VERDICTS = "caught", "missed", "rounding", "harmless", "not reached"
+CAUGHT, MISSED, ROUNDING, HARMLESS, NOT_REACHED = VERDICTS
 GENERATIONS = sorted(GPUS.keys() - {"interpreter"}, key=lambda name: (name != "sm90", name))
-_STEPS_BETWEEN_LINES = 50
+_STEPS_BETWEEN_LINES = 20
 Verdicts = dict[Mutant, tuple[str, str]]
 """Each mutant's verdict, with the step that decided it."""
 
@@ -75,7 +77,12 @@ def _try(runner: Runner, gpu: Gpu, step: Step, so_far: dict[int, str]) -> dict[i
     together = [i for i in reached if so_far[i] == HARMLESS]
     for group in (together, *([i] for i in reached if i not in together)):
         for i, result in _those_that_show(runner, gpu, step, group):
-            verdicts[i] = CAUGHT if result.failure and not step.is_witness else MISSED, str(step)
+            if result.failure and not step.is_witness:
+                verdicts[i] = CAUGHT, str(step)
+            elif result.failure or runner.run(gpu, step, [i], tight=True).failure:
+                verdicts[i] = MISSED, str(step)
+            elif so_far[i] != MISSED:
+                verdicts[i] = ROUNDING, str(step)
     return verdicts
 
 
@@ -118,7 +125,7 @@ def main() -> None:
         print(f"{generation}: {_counted([verdict for verdict, _ in verdicts.values()])}", flush=True)
         for mutant, (verdict, step) in verdicts.items():
             found[verdict, mutant, step * (verdict == MISSED)].append(generation)
-    for wanted in (NOT_REACHED, HARMLESS, MISSED):
+    for wanted in (NOT_REACHED, HARMLESS, ROUNDING, MISSED):
         for (verdict, mutant, step), generations in sorted(found.items()):
             where = "" if generations == chosen else f" on {', '.join(generations)}"
             if verdict == wanted:

@@ -28,6 +28,7 @@ def test_the_probe_fails_if_the_unmasked_loop_never_runs(verdicts):
     assert verdicts("BLOCK_N)` never runs, where MASKED is 0", DENSE) == {"never runs": CAUGHT}
 
 
+@pytest.mark.extended
 def test_a_mutant_that_changes_no_result_is_told_from_one_that_is_missed(verdicts, monkeypatch):
     assert verdicts("`if before >= length` is never", CONV) == {"is never taken": HARMLESS}
     assert verdicts("`if L2NORM` is never", CONV) == {"is never taken": NOT_REACHED}

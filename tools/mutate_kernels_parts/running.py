@@ -19,7 +19,8 @@ from triton.runtime.errors import InterpreterError
 
 from attnmux.backends.triton import gpus
 from attnmux.backends.triton.base import TritonBackend
-from attnmux.testing import comparing, problems
+from attnmux.testing import problems
+from attnmux.testing.comparing import TOLERANCE
 from attnmux.testing.problems import Problem
 from attnmux.testing.runner import CaseRunner
 from attnmux.testing.scenarios import Scenario
@@ -63,12 +64,19 @@ class Runner:
                 key, *fields = json.loads(line)
                 self._results[key] = Result(*fields)
 
-    def run(self, gpu: gpus.Gpu, step: Step, mutants: Collection[int] = ()) -> Result:
+    def run(self, gpu: gpus.Gpu, step: Step, mutants: Collection[int] = (), tight: bool = False) -> Result:
+        """The tolerance is the loosest of any dtype, or with `tight` that of float16, in which steps run."""
         if step.spec.kv_dtype == "auto":  # This changes no code then, and more GPUs share their results.
             gpu = replace(gpu, converts_fp8=False)
-        key = _hash([self._version, self._tiles_of(gpu, step), repr(step), sorted(mutants)])
+        key = _hash(
+            [self._version, self._tiles_of(gpu, step), repr(step), sorted(mutants), *["tight"] * tight]
+        )
         if key not in self._results:
-            self._results[key] = self._in_child(gpu, step, mutants) if mutants else self._here(gpu, step, ())
+            seconds = 20 + 100 * step.is_long + int(10 * self.run(gpu, step).seconds) if mutants else 0
+            with mock.patch.dict(TOLERANCE, {} if tight else {"float16": max(TOLERANCE.values())}):
+                self._results[key] = (
+                    self._in_child(gpu, step, mutants, seconds) if mutants else self._here(gpu, step, ())
+                )
             if self._journal:
                 with self._journal.open("a") as file:
                     print(json.dumps([key, *self._results[key]]), file=file)
@@ -104,9 +112,8 @@ class Runner:
                 failure = runner.failure(error)
         return Result(failure, _hash(digests), sorted(switches.reached), time.process_time() - start)
 
-    def _in_child(self, gpu: gpus.Gpu, step: Step, mutants: Collection[int]) -> Result:
+    def _in_child(self, gpu: gpus.Gpu, step: Step, mutants: Collection[int], seconds: int) -> Result:
         """A mutant may write anywhere in memory, or never end."""
-        seconds = 20 + int(10 * self.run(gpu, step).seconds) + 100 * step.is_long
         reader, writer = os.pipe()
         if (child := os.fork()) == 0:
             try:
@@ -136,8 +143,6 @@ def _as_on(gpu: gpus.Gpu) -> Iterator[None]:
     with (
         mock.patch.object(gpus, "gpu_of", lambda _: gpu),
         mock.patch.object(np, "matmul", product),
-        # A mutant must show in the loosest tolerance, although it runs in float16.
-        mock.patch.dict(comparing.TOLERANCE, float16=max(comparing.TOLERANCE.values())),
         mock.patch.object(Problem, "check_second_run"),  # The interpreter has no races.
     ):
         yield

@@ -70,7 +70,7 @@ SUBJECTS = [
         replace(_SPARSE, head_dim=512, value_dim=512, window=100, ratio=4, sinks=True, kv_dtype="fp8"),
         (_CACHED,),
     ),
-    Subject(replace(_SPARSE, window=100, ratio=4), (_CACHED, _PLANNING)),
+    Subject(replace(_SPARSE, window=100, ratio=4), (_CACHED, "decode, without indices", _PLANNING)),
     Subject(replace(_SPARSE, ratio=4), (_PLANNING,)),
     Subject(_INDEXER, (_CACHED, _PREFILL, f"decode, {_ON_DEVICE}", _DECODE)),
     Subject(replace(_INDEXER, heads=130, head_dim=80, ratio=4, kv_dtype="fp8"), (_CACHED, _PLANNING)),
@@ -99,9 +99,14 @@ def case_of(subject: Subject, stage: str) -> ConformanceCase:
 
 
 def steps_of(subjects: list[Subject]) -> list[Step]:
-    """The probe's short steps come first, so that few mutants are left for its long ones."""
+    """The probe's short steps come first, so that few mutants are left for the others. Those go by size."""
     steps = [step for subject in subjects for step in (*_of_probe(subject), *_witnesses(subject))]
-    return sorted(steps, key=lambda step: (step.is_witness, step.is_long))
+    return sorted(steps, key=lambda step: _size(step.scenario) if step.is_long or step.is_witness else 0)
+
+
+def _size(scenario: Scenario) -> int:
+    """The interpreter's time follows the number of programs, of which a sequence or a query has about one."""
+    return scenario.planned_sequences + sum(1 + queries for queries, _ in scenario.lens)
 
 
 def _of_probe(subject: Subject) -> Iterator[Step]:

@@ -34,6 +34,10 @@ class _StatefulProblem(Problem[SpecT]):
             for i, length in enumerate(self.query_lens):
                 if i in (1, 2) and length <= _MAX_SNAPSHOTS:
                     snapshots[i] = list(itertools.islice(spare, length))
+                if (
+                    i == 2 and 1 < length <= _MAX_SNAPSHOTS
+                ):  # A snapshot may replace the state that it came from.
+                    snapshots[i][0] = slots[i]
             if count > 4:
                 slots[3] = -1
         return slots, snapshots, next(spare)
