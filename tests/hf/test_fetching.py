@@ -15,7 +15,8 @@ from torch.overrides import TorchFunctionMode
 import attnmux as am
 from attnmux import hf
 from attnmux.hf import fetching
-from attnmux.hf.state import ModelState
+from attnmux.hf.families import sparse
+from attnmux.hf.state import ModelState, layer_of
 from attnmux.selection import Options
 from attnmux.upload import to_device
 
@@ -103,3 +104,18 @@ def test_a_widened_tensor_that_has_changed_is_not_narrowed():
         assert torch.equal(fetching.narrowed(wide, torch.bfloat16), narrow)
         fetching.note("mul_", (wide, 1.001), {}, wide.mul_(1.001))
         assert fetching.narrowed(wide, torch.bfloat16) is None
+
+
+def test_a_bias_that_first_comes_in_a_later_decode_step_is_not_dropped(monkeypatch):
+    model = make("deepseek_v32")
+    hf.enable(model, strict=True)
+    generate(model, prompts("none"), steps=3)
+    serve = sparse.serve
+
+    def serve_with_bias(call):
+        shape = (len(call.q), 1, call.q.shape[2], call.k.shape[2])
+        return serve(call._replace(mask=torch.rand(shape)) if shape[2] == 1 else call)
+
+    monkeypatch.setattr(layer_of(model.model.layers[0].self_attn), "handler", serve_with_bias)
+    with pytest.raises(RuntimeError, match="has gained a bias"):
+        generate(model, prompts("none"), steps=3)

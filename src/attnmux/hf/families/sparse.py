@@ -81,7 +81,9 @@ def _visible_indices(
         if not torch.is_tensor(mask) or mask.shape != (rows, 1, queries, keys):
             raise Unsupported(ARBITRARY_MASK)
         chosen = materialise(mask)[:, 0].gather(2, indices * kept)
-        visible = chosen == 0 if is_unbiased and chosen.is_floating_point() else as_boolean(chosen)
+        visible = (
+            _without_waiting(chosen) if is_unbiased and chosen.is_floating_point() else as_boolean(chosen)
+        )
         if visible is None:
             raise Unsupported(ARBITRARY_MASK)
         kept &= visible
@@ -90,3 +92,13 @@ def _visible_indices(
     if queries > 1 and (indices[..., -1] > torch.arange(keys - queries, keys, device=indices.device)).any():
         raise Unsupported("sparse attention that is not causal")
     return indices
+
+
+def _without_waiting(mask: torch.Tensor) -> torch.Tensor:
+    """As `as_boolean`, for a mask that should have no bias. The device checks that, and fails if it has."""
+    visible = mask == 0
+    is_plain = (visible | (mask <= torch.finfo(mask.dtype).min)).all()
+    torch._assert_async(
+        is_plain, "attnmux: a sparse layer's mask has gained a bias since its first decode step"
+    )
+    return visible
