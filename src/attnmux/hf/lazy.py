@@ -83,7 +83,11 @@ class LazyTensor(torch.Tensor):
     @property
     def _for_graph(self) -> torch.Tensor:
         self.in_graph = True
-        return materialise(self)
+        if self._real is not None:
+            return self._real
+        # The compiler asks outside inference mode, and would recompile for the next step's tensor.
+        with torch.inference_mode(self.is_inference()):
+            return materialise(self)
 
     def __tensor_flatten__(self) -> tuple[list[str], object]:
         return ["_for_graph"], type(self)

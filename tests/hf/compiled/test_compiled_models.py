@@ -133,16 +133,17 @@ def test_beams(graphs, name, cache):
 @extended
 @pytest.mark.parametrize("by_name", [False, True])
 def test_the_compilation_that_generate_starts(graphs, by_name):
-    expected = logits(make("gemma2"), prompts(), steps=4)
-    model = make("gemma2", "attnmux" if by_name else "eager")
+    expected = logits(make("llama"), prompts(), steps=4)
+    model = make("llama", "attnmux" if by_name else "eager")
     if not by_name:
         hf.enable(model, strict=True)
     config = transformers.CompileConfig(fullgraph=True, backend=graphs, mode=None)
     config._compile_all_devices = True
     config.to_dict = lambda: {"fullgraph": True, "backend": graphs}  # It would copy the backend.
     vars(model)["get_compiled_call"] = lambda _: type(model).get_compiled_call(model, config)
-    assert_same(logits(model, prompts(), steps=4, compile_config=config, **STATIC), expected)
-    assert set(graphs.calls("hf_attend")) == {2}
+    with torch.inference_mode():
+        assert_same(logits(model, prompts(), steps=4, compile_config=config, **STATIC), expected)
+    assert graphs.calls("hf_attend") == [2]
 
 
 @extended
