@@ -138,8 +138,10 @@ def _serves_uncached(spec: Spec) -> bool:
 def _long_decode(case: ConformanceCase, processors: int) -> Iterator[Scenario]:
     spec = case.spec
     long = partial(Scenario, cached=not isinstance(spec, VisionSpec), long=True)
-    tokens = _LONG_CONTEXT * _tokens_per_key(spec)
-    yield long(f"over {_LONG_CONTEXT:,} keys", ((1, tokens), (1, 1025)))
+    # An indexer that chooses in rounds needs many times its top k for a third round.
+    keys = max(_LONG_CONTEXT, 20 * min(spec.topk, 4096)) if isinstance(spec, IndexerSpec) else _LONG_CONTEXT
+    tokens = keys * _tokens_per_key(spec)
+    yield long(f"over {keys:,} keys", ((1, tokens), (1, 1025)))
     if isinstance(spec, SparseSpec):
         yield long("over many keys without indices", ((1, tokens),), indexed=False, layers=(0,))
     if case.on_device and isinstance(spec, DenseSpec):  # For a graph, keys may be split in another way.
