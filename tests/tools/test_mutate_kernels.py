@@ -29,6 +29,15 @@ def test_the_probe_fails_if_the_unmasked_loop_never_runs(verdicts):
 
 
 @pytest.mark.extended
+def test_the_probe_of_prefill_alone_finds_a_fault_in_that_loop(verdicts):
+    """No short prompt reaches it with these tiles."""
+    prefill = DENSE._replace(scenarios=("prefill, with a chunk of",))
+    assert verdicts("BLOCK_N)` skips the last of its turns, where MASKED is 0", prefill) == {
+        "skips the last of its turns": CAUGHT
+    }
+
+
+@pytest.mark.extended
 def test_a_mutant_that_changes_no_result_is_told_from_one_that_is_missed(verdicts, monkeypatch):
     assert verdicts("`if before >= length` is never", CONV) == {"is never taken": HARMLESS}
     assert verdicts("`if L2NORM` is never", CONV) == {"is never taken": NOT_REACHED}
