@@ -3,7 +3,7 @@
 import faulty
 import pytest
 import torch
-from small_models import assert_same, check, check_fallback, generate, logits, make, prompts
+from small_models import assert_same, check, check_fallback, generate, logits, make, prompts, served
 
 import attnmux as am
 from attnmux import hf
@@ -30,8 +30,7 @@ def test_the_layer_runs_stock_attention_and_explain_says_why():
     )
     hf.enable(model)
     with pytest.warns(am.FallbackWarning, match="Such layers run on transformers' sdpa attention"):
-        line = hf.explain(model).splitlines()[0]
-    assert line.endswith("(fa3: is not installed)")
+        assert "slow on a GPU (fa3: is not installed)" in hf.explain(model)
 
 
 @pytest.mark.filterwarnings("ignore::attnmux.FallbackWarning")
@@ -41,7 +40,7 @@ def test_every_family_generates_as_before(name):
     expected = generate(model, inputs, steps=3)["logits"]
     hf.enable(model)
     assert_same(generate(model, inputs, steps=3)["logits"], expected)
-    assert "would fall to" in hf.explain(model) and not hf.api.selections(model)
+    assert "would fall to" in hf.explain(model) and not any(served(model))
 
 
 @pytest.mark.parametrize("backend", ["sdpa", "reference"])
