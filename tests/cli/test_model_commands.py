@@ -208,7 +208,7 @@ def test_a_tuned_model_runs_on_the_fastest_combination(tune, explained):
 def test_a_wrong_answer_is_not_timed(tune, monkeypatch):
     monkeypatch.setenv("ATTNMUX_VALIDATE", "0")
     faulty.add("WrongWhenLong", layouts=["NHD"], page_sizes=[16], phases=["decode"])
-    (row,) = json.loads(tune(TINY, "--json", "--context", 700)[1])["specs"]
+    (row,) = json.loads(tune(TINY, "--json", "--context", 8000)[1])["specs"]
     (wrong,) = [x for x in row["timings"] if x["backend"] == "wrongwhenlong"]
     assert wrong["seconds"] is None and "relative error" in wrong["failure"]
     assert row["selection"]["decode"]["backend"] == "sdpa"
