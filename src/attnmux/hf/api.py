@@ -13,7 +13,7 @@ from attnmux.hf import compat
 from attnmux.hf.attention import choose_handler
 from attnmux.hf.batching.manager import drop_managers, with_our_manager
 from attnmux.hf.cache.hooks import install_hook, install_model_hooks, replace_own_layer
-from attnmux.hf.compiled.breaks import has_operator, sparse_forward
+from attnmux.hf.compiled.breaks import forward_as_break, has_operator
 from attnmux.hf.compiled.handles import HANDLE_ATTRIBUTE, give_handle
 from attnmux.hf.discovery import AnyModel, attention_modules, layers_of, module_of
 from attnmux.hf.families import indexer, latent, linear, vision_windows
@@ -117,12 +117,13 @@ def enable(
 def _patch_layer(module: torch.nn.Module, layer: LayerState) -> None:
     """Patch the parts of a layer that do not go through the attention interface."""
     code, kv_dtype = compat.code_of(type(module)), layer.model.kv_dtype
+    needs_pages = kv_dtype != "auto" and getattr(module, "is_causal", False)
     if code.is_gated_delta:
         patch(module, "forward", linear.forward)
-    if code.loops_over_windows and can_patch(module, "forward"):
+    elif code.loops_over_windows and can_patch(module, "forward"):
         patch(module, "forward", vision_windows.forward)
-    if not has_operator(module) and can_patch(module, "forward"):
-        patch(module, "forward", sparse_forward)
+    elif (needs_pages or not has_operator(module)) and can_patch(module, "forward"):
+        patch(module, "forward", forward_as_break)
     if compat.has_latent(module) and can_patch(module, "expand_kv"):
         patch(module, "expand_kv", latent.expand_kv)
     if (child := compat.indexer_in(module)) is not None:

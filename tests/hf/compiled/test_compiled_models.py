@@ -289,7 +289,20 @@ def test_weights_that_no_keyword_asks_for(graphs):
 
 
 @extended
-def test_a_quantised_cache_is_refused(graphs):
+@pytest.mark.parametrize(
+    ("name", "kv_dtype"), [("llama", "int8"), ("gemma2", "int4"), ("deepseek_v3", "fp8")]
+)
+def test_a_quantised_cache_is_served_in_graph_breaks(graphs, name, kv_dtype):
+    model = make(name)
+    hf.enable(model, strict=True, kv_dtype=kv_dtype)
+    expected = logits(model, prompts(), steps=3)
+    compiled(model, "eager", fullgraph=False, kv_dtype=kv_dtype)
+    assert_same(logits(model, prompts(), steps=3), expected)
+    assert sum(f"paged {kv_dtype} cache" in line for line in hf.explain(model).splitlines()) == 2
+
+
+@extended
+def test_a_quantised_cache_is_refused_in_a_full_graph(graphs):
     with pytest.raises(am.SelectionError, match="int8 cannot apply"):
         generate(compiled(make("llama"), graphs, kv_dtype="int8"), prompts())
 

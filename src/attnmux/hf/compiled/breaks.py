@@ -1,7 +1,8 @@
 """The layers that have no operator: sparse attention, gated delta layers, and windows in a vision tower.
 
-Such a layer runs eagerly, as a graph break. Where breaks are forbidden, as by `fullgraph=True`, the graph
-gets the layer's own code, and the fallback is reported.
+A layer with a quantised cache counts among them, because that needs pages. Such a layer runs eagerly, as a
+graph break. Where breaks are forbidden, as by `fullgraph=True`, the graph gets the layer's own code, and the
+fallback is reported.
 """
 
 import functools
@@ -12,10 +13,12 @@ import torch
 from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_map_only
 
+from attnmux.hf.cache.hooks import replace_own_layer
 from attnmux.hf.compat import has_compressor, has_latent
 from attnmux.hf.compiled.handles import HANDLE_ATTRIBUTE, reporting
 from attnmux.hf.compiled.masks import read
 from attnmux.hf.patching import Function
+from attnmux.hf.state import layer_of
 
 NO_OPERATOR = "a kind of layer that needs a graph break, which fullgraph=True forbids"
 
@@ -45,22 +48,26 @@ def breaks_graph(forward: Function, reports: bool = False) -> Function:
     return wrapper
 
 
-def sparse_forward(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    """The patch of a sparse layer's `forward`, so that the whole layer is one break."""
-    if is_dynamo_compiling() and _may_break():
-        return _with_masks_read(module, *args, **kwargs)
+def forward_as_break(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """The patch of a sparse or quantised layer's `forward`, so that the whole layer is one break."""
+    # The compiler may also give up on this function, which then gets a graph's real mask in an eager call.
+    if _may_break() if is_dynamo_compiling() else type(kwargs.get("attention_mask")) is torch.Tensor:
+        return _outside_graph(module, *args, **kwargs)
     return type(module).forward(module, *args, **kwargs)
 
 
 @torch.compiler.disable
-def _with_masks_read(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    """The graph before the break has made real masks, and a compressed layer is served from a lazy one."""
+def _outside_graph(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """The graph before the break has made real masks and has skipped our hooks, so both are made up for."""
 
     def if_mask(x: torch.Tensor) -> torch.Tensor:
         is_mask = x.dim() == 4 and x.shape[1] == 1 and x.is_floating_point() and x.numel()
         return read(x, True, getattr(module, "sliding_window", None)) if is_mask else x
 
-    if has_compressor(module) and "attention_mask" in kwargs:
+    if (layer := layer_of(module)) is not None and layer.model.kv_dtype != "auto":
+        replace_own_layer(layer.model, module, args, kwargs)
+    # An indexer reads the real mask itself.
+    if (has_compressor(module) or has_operator(module)) and "attention_mask" in kwargs:
         kwargs["attention_mask"] = tree_map_only(torch.Tensor, if_mask, kwargs["attention_mask"])
     return type(module).forward(module, *args, **kwargs)
 
