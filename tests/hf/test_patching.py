@@ -9,8 +9,8 @@ from attnmux import hf
 from attnmux.hf.patching import with_globals
 
 PATCHED_FROM = {
-    "llama": {"api"},
-    "qwen3_next": {"api", "linear"},
+    "llama": {"api", "breaks"},
+    "qwen3_next": {"api", "breaks", "linear"},
     "deepseek_v32": {"api", "latent", "breaks", "indexer"},
     "windowed tower": {"vision_windows"},
 }

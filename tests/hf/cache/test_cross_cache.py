@@ -20,7 +20,7 @@ def shared(layer):
 
 
 def cross_twin(original):
-    return cross_class(DynamicLayer).replacing(copy.deepcopy(original))
+    return cross_class(DynamicLayer).convert(copy.deepcopy(original))
 
 
 @pytest.mark.filterwarnings("ignore:.*position bias")

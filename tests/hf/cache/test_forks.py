@@ -43,7 +43,7 @@ def pool_of(cache):
 
 def forkable(original):
     attn = am.build(am.DenseSpec(heads=2, head_dim=4), page_size=3)
-    return paged_class(type(original)).replacing(copy.deepcopy(original), (attn,))
+    return paged_class(type(original)).convert(copy.deepcopy(original), (attn,))
 
 
 @pytest.mark.parametrize("name", ["gemma2", "deepseek_v3", "deepseek_v32", "qwen3_next"])

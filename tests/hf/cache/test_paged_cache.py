@@ -144,7 +144,7 @@ def test_a_cache_made_without_a_config():
 
 
 def paged_twin(original):
-    layer = paged_class(type(original)).replacing(copy.deepcopy(original))
+    layer = paged_class(type(original)).convert(copy.deepcopy(original))
     layer.enter_pages(
         am.build(am.DenseSpec(heads=2, head_dim=4), page_size=3), KVMeta.of(original.keys, original.values)
     )

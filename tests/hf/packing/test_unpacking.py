@@ -236,3 +236,18 @@ def test_an_error_is_the_stock_models_and_leaves_the_model_usable():
     broken.clear()
     assert_same(logits(model, prompts(), steps=2), logits(stock, prompts(), steps=2))
     assert "model.layers ran packed" in hf.explain(model)
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+@pytest.mark.parametrize("kind", [transformers.DynamicCache, transformers.StaticCache])
+def test_code_that_holds_a_layer_of_the_cache(name, kind):
+    held, found = [], []
+    for model in pair(lambda x: x + held[0].values.mean(), name):
+        sizes = {"max_cache_len": 24} if kind is transformers.StaticCache else {}
+        cache, (ids, mask) = kind(config=model.config, **sizes), prompts("holes").values()
+        held[:] = cache.layers
+        model(ids[:, :2], **with_cache(cache))
+        found.append(model(ids[:, 2:], attention_mask=mask, **with_cache(cache)).logits)
+        assert cache.layers == held and cache.get_seq_length() == 21
+    assert_same(*found)
+    assert "reads the cache in the call that fills it" in hf.explain(model)

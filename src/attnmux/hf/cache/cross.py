@@ -11,10 +11,11 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 
+from attnmux.hf.cache.classes import with_mixins
 from attnmux.hf.cache.rows import SelectsRows
 from attnmux.hf.compat import cache_by_class, internal
 from attnmux.hf.lazy import KVSource, LazyKV, materialise
@@ -58,10 +59,10 @@ class CrossLayer(SelectsRows):
     values: Any
 
     @classmethod
-    def replacing(cls, original: object, readers: object = ()) -> "CrossLayer":
-        layer = object.__new__(cls)
-        layer.__dict__.update(vars(original))
-        return layer
+    def convert(cls, layer: Any, readers: object = ()) -> "CrossLayer":
+        """Make one of transformers' layers an instance of this class, and return it."""
+        layer.__class__ = cls
+        return cast("CrossLayer", layer)
 
     def _row_count(self) -> int:
         k, v = self.keys, self.values
@@ -104,8 +105,7 @@ class CrossLayer(SelectsRows):
 
 @cache_by_class
 def cross_class(original: Any) -> type[CrossLayer] | None:
-    """The class that replaces a layer of a cross-attention cache, or None if that layer stays as it is."""
+    """The new class for a layer of a cross-attention cache, or None if that layer stays as it is."""
     if not original.__module__.startswith("transformers.") or original is not internal("DynamicLayer"):
         return None
-    members = {"_original": original, "_layer_type": None, "__module__": __name__}
-    return type(original)(f"Cross{original.__name__}", (CrossLayer, original), members)  # type: ignore[no-any-return]
+    return with_mixins(original, f"Cross{original.__name__}", [CrossLayer], _original=original)  # type: ignore[no-any-return]

@@ -1,10 +1,11 @@
 """Layers of a `DynamicCache` that keep their keys and values in pages.
 
-A hook on the model swaps each of transformers' layers for a `PagedLayer`, which at first works as the
-original does, on dense tensors. It moves into pages once attnmux attends straight to the keys that it has
-returned, unless they are so few that copying them costs less than pages do. From then on, `update` writes
-only the new tokens, and returns lazy tensors. The layer moves back to dense tensors whenever other code reads
-or sets `keys` or `values`. A deep copy of it is a fork, which shares its pages.
+A hook changes the class of each of transformers' layers to a `PagedLayer`. The object stays the same, because
+the model or its user may hold it. At first it works as the original does, on dense tensors. It moves into
+pages once attnmux attends straight to the keys that it has returned, unless they are so few that copying them
+costs less than pages do. From then on, `update` writes only the new tokens, and returns lazy tensors. The
+layer moves back to dense tensors whenever other code reads or sets `keys` or `values`. A deep copy of it is a
+fork, which shares its pages.
 """
 
 import copy
@@ -22,6 +23,7 @@ from torch.utils._pytree import tree_map_only
 from attnmux.cache import LatentCache, PagedCache
 from attnmux.compile_op import handle_for
 from attnmux.errors import AttnmuxError
+from attnmux.hf.cache.classes import with_mixins
 from attnmux.hf.cache.entries import ENTRY_MIXINS, mixins_for
 from attnmux.hf.cache.pages import KVMeta, PagedAttention, Pages, storage_key
 from attnmux.hf.cache.rows import SelectsRows
@@ -33,6 +35,7 @@ from attnmux.hf.masks import KeyRanges
 
 _dense_updates: dict[int, tuple["CacheUpdate", weakref.ref[torch.Tensor], weakref.ref[torch.Tensor]]] = {}
 """By the id of the dense keys that a layer has returned: their update, those keys and the values."""
+_TOKENS_BEFORE_RETRY = 64
 _forking = threading.Lock()  # Several threads may fork one layer, and the first of them moves it into pages.
 
 
@@ -98,7 +101,9 @@ class CacheUpdate(KVSource):
             return None
         meta = KVMeta.of(keys, values)
         if attn.spec.kv_dtype == "auto":
-            if not (dense_bytes and layer.stay_dense(attn, dense_bytes)):
+            if layer.is_read_at_each_step:  # Moving in and out would cost two more copies in each step.
+                layer.dense_room = _TOKENS_BEFORE_RETRY
+            elif not (dense_bytes and layer.stay_dense(attn, dense_bytes)):
                 layer.enter_pages(attn, meta)
             return None
         keys, values, calibration = peek(keys), None if values is None else peek(values), {}
@@ -147,7 +152,7 @@ class PagedLayer(SelectsRows):
     """The methods that `paged_class` puts in front of transformers' `DynamicLayer`.
 
     Attributes:
-        _original: The class of the layer that this one has replaced.
+        _original: The class that the layer had before.
         _dense: The keys and the values while they are not in pages.
         _template: The last result of `template`, after the kind of storage that it is for.
         _entered: The numbers of the last three updates after which the layer moved into pages.
@@ -167,12 +172,13 @@ class PagedLayer(SelectsRows):
     dense_room: int
 
     @classmethod
-    def replacing(cls, original: object, readers: tuple[object, ...] = ()) -> "PagedLayer":
-        layer = object.__new__(cls)
-        state = layer.__dict__
-        state.update(vars(original), _pages=None, _updates=0, _template=None, _entered=(), _readers=readers)
+    def convert(cls, layer: Any, readers: tuple[object, ...] = ()) -> "PagedLayer":
+        """Make one of transformers' layers an instance of this class, and return it."""
+        state = vars(layer)
+        state.update(_pages=None, _updates=0, _template=None, _entered=(), _readers=readers)
         state.update(_dense=[state.pop("keys"), state.pop("values")], dense_room=0)
-        return layer
+        layer.__class__ = cls
+        return cast("PagedLayer", layer)
 
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
@@ -311,6 +317,10 @@ class PagedLayer(SelectsRows):
         fork._pages, fork._handle = self._pages and self._pages.forked(), handle_for(fork)
         return fork
 
+    def restore(self, fork: "PagedLayer") -> None:
+        """Go back to what the layer held when the fork was taken. The fork must not be used again."""
+        self.__dict__ = vars(fork) | {"_updates": self._updates + 1, "_handle": handle_for(self)}
+
     def _original_state(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in PagedLayer.__annotations__}
 
@@ -349,7 +359,7 @@ class PagedSlidingLayer(PagedLayer):
 
 @cache_by_class
 def paged_class(original: Any) -> type[PagedLayer] | None:
-    """The class that replaces one of transformers' cache layers, or None if that layer stays as it is.
+    """The new class for one of transformers' cache layers, or None if that layer stays as it is.
 
     A sparse model's layer gets a mixin from `entries` in front of it, and the paged class behind it. So its
     own code still looks after its entries, and leaves the keys to us through `super()`.
@@ -359,17 +369,8 @@ def paged_class(original: Any) -> type[PagedLayer] | None:
     ):
         return None
     base = internal("DynamicSlidingWindowLayer" if original.is_sliding else "DynamicLayer")
-    if original is base:
-        bases: tuple[Any, ...] = (PagedSlidingLayer if original.is_sliding else PagedLayer, base)
-    elif mixins := mixins_for(original):
-        bases = (*mixins, original, paged_class(base))
-    else:
+    mixins: list[type] = [PagedSlidingLayer if original.is_sliding else PagedLayer]
+    if original is not base and not (mixins := mixins_for(original)):
         return None
-    # A class with a `_layer_type` would take the original's place for every model in the process.
-    members = {
-        "_original": original,
-        "_layer_type": None,
-        "update": PagedLayer.update,
-        "__module__": __name__,
-    }
-    return type(original)(f"Paged{original.__name__}", bases, members)  # type: ignore[no-any-return]
+    name, behind = f"Paged{original.__name__}", [] if original is base else [paged_class(base)]
+    return with_mixins(original, name, mixins, behind, _original=original, update=PagedLayer.update)  # type: ignore[no-any-return]

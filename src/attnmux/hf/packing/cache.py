@@ -15,14 +15,16 @@ from transformers import (
     StaticSlidingWindowLayer,
 )
 
+from attnmux.hf.cache.classes import with_mixins
 from attnmux.hf.cache.cross import CrossLayer
 from attnmux.hf.cache.layers import PagedLayer
-from attnmux.hf.compat import internal
+from attnmux.hf.compat import Mixin, cache_by_class, internal
 from attnmux.hf.packing.layout import Packed, Stored
 from attnmux.hf.packing.rules import Operation, Rule
 from attnmux.hf.packing.tape import Tape, TapedTensor, apply
 from attnmux.hf.state import Unsupported
 
+_READS_THE_CACHE = "reads the cache in the call that fills it"
 _READS_NO_KEYS = {
     "get_seq_length",
     "get_mask_sizes",
@@ -41,6 +43,7 @@ class WatchedCaches:
     def __init__(self, tape: Tape, is_quantised: bool) -> None:
         self._tape, self._is_quantised = tape, is_quantised
         self._caches: list[Cache] = []
+        self._guarded: list[object] = []
 
     def watch(self, value: object) -> None:
         if isinstance(value, EncoderDecoderCache):
@@ -56,9 +59,9 @@ class WatchedCaches:
         """End the call. What the caches now hold can no longer be taken back."""
         self._tape.undo.clear()
         while self._caches:
-            cache = self._caches.pop()
-            del cache.update
-            cache.layers[:] = [x.layer if type(x) is _GuardedLayer else x for x in cache.layers]
+            del self._caches.pop().update
+        while self._guarded:
+            _unguard(self._guarded.pop())
 
     def _update(
         self,
@@ -86,7 +89,7 @@ class WatchedCaches:
         while cache.layer_class_to_replicate is not None and len(cache.layers) <= index:
             cache.layers.append(cache.layer_class_to_replicate())
         layer, columns = cache.layers[index], new.shape[2]
-        if type(layer) is _GuardedLayer:
+        if isinstance(layer, _GuardedLayer):
             raise Unsupported("updates a layer of the cache twice")
         kind = layer._original if issubclass(type(layer), PagedLayer | CrossLayer) else type(layer)
         is_dynamic = kind is internal("DynamicSlidingWindowLayer" if layer.is_sliding else "DynamicLayer")
@@ -102,42 +105,54 @@ class WatchedCaches:
         stored = op.function(padded, padded if values is keys else values.padded())
 
         def undo() -> None:
-            cache.layers[index] = earlier
+            _unguard(layer)
             if can_crop:
                 layer.crop(-columns)
             elif can_reset:
                 layer.reset()
+            elif isinstance(layer, PagedLayer):
+                layer.restore(earlier)
+            else:
+                layer.__dict__ = vars(earlier)
 
         self._tape.undo.append(undo)
-        cache.layers[index] = _GuardedLayer(layer, self._tape, cache, index)
+        self._guarded.append(layer)
+        layer._tape, layer.__class__ = self._tape, _guarded_class(type(layer))
         if is_dynamic and not past and not self._is_quantised:  # The cache has returned what it was given.
             return tuple(x.holding(x.data.clone()) for x in op.packed)
         return tuple(Stored(x, new.tokens, start) for x in stored)
 
 
-class _GuardedLayer:
-    """It stands for a cache layer that holds zeros for padding. A look at its keys unpacks the call."""
+class _GuardedLayer(Mixin):
+    """It is put in front of the class of a layer that holds zeros for padding. Any use unpacks the call.
 
-    layer: Any
+    The layer itself is guarded, and not its place in the cache, because other code may hold it. The tape's
+    own rules are exempt.
+    """
 
-    def __init__(self, layer: object, tape: Tape, cache: Cache, index: int) -> None:
-        vars(self).update(layer=layer, _tape=tape, _cache=cache, _index=index)
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return type(self.layer)
-
-    def _unpacked(self) -> Any:
-        self._tape.unpack("reads the cache in the call that fills it", lasting=True)
-        found = self._cache.layers[self._index]
-        return self.layer if found is self else found
-
-    def __getattr__(self, name: str) -> Any:
-        is_harmless = name in _READS_NO_KEYS or name.startswith("is_")
-        return getattr(self.layer if is_harmless and self._tape.is_packed else self._unpacked(), name)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return copy.deepcopy(self._unpacked(), memo)
+    def __getattribute__(self, name: str) -> Any:
+        tape: Tape = object.__getattribute__(self, "_tape")
+        if tape.is_in_rule or name == "__class__" or name.startswith("is_"):
+            return object.__getattribute__(self, name)
+        if name in _READS_NO_KEYS:
+            found = object.__getattribute__(self, name)
+            return functools.partial(tape.as_rule, found) if callable(found) else found
+        tape.unpack(_READS_THE_CACHE, lasting=True)
+        return object.__getattribute__(self, name)
 
     def __setattr__(self, name: str, value: object) -> None:
-        setattr(self._unpacked(), name, value)
+        tape: Tape = object.__getattribute__(self, "_tape")
+        if not tape.is_in_rule:
+            tape.unpack(_READS_THE_CACHE, lasting=True)
+        object.__setattr__(self, name, value)
+
+
+@cache_by_class
+def _guarded_class(kind: Any) -> Any:
+    return with_mixins(kind, kind.__name__, [_GuardedLayer])
+
+
+def _unguard(layer: object) -> None:
+    if isinstance(layer, _GuardedLayer):
+        object.__setattr__(layer, "__class__", type(layer).__bases__[-1])
+        del layer._tape

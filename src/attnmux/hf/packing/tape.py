@@ -103,7 +103,10 @@ class Tape:
         undo: What has to be taken back before the replay does it again, such as a cache's update.
         stacks: The stacks of layers that were entered packed.
         allowance: How many more bytes the copies of plain operands may take.
+        is_in_rule: Whether a rule is running, and not the model's code.
     """
+
+    is_in_rule = False
 
     def __init__(self, device: torch.device, report: Callable[[object, str, bool | None], None]) -> None:
         self.report, self.is_packed, self.allowance = report, True, _SNAPSHOT_BYTES
@@ -146,7 +149,7 @@ class Tape:
         if kinds == {Picked}:
             result = mapped(Picked, op.run()) if rule.views and is_of_first else op.run()
         else:
-            result = rule.run(op)
+            result = self.as_rule(rule.run, op)
             if rule.note and type(result) is torch.Tensor:
                 self.report(_running_module(), rule.note, None)
         if not self.is_packed:  # The rule has read a taped tensor that was hidden in an argument.
@@ -163,6 +166,14 @@ class Tape:
         if slots.count(None) < len(slots):
             self._add_step(function, arguments, slots)
         return result
+
+    def as_rule(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Call code that is known not to carry padding into real tokens."""
+        was_in_rule, self.is_in_rule = self.is_in_rule, True
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self.is_in_rule = was_in_rule
 
     def _add_step(self, function: Callable[..., Any], arguments: Any, results: list[int | None]) -> None:
         autocast = torch.get_autocast_dtype(self._device) if torch.is_autocast_enabled(self._device) else None
