@@ -35,6 +35,9 @@ from attnmux.hf.masks import KeyRanges
 
 _dense_updates: dict[int, tuple["CacheUpdate", weakref.ref[torch.Tensor], weakref.ref[torch.Tensor]]] = {}
 """By the id of the dense keys that a layer has returned: their update, those keys and the values."""
+_templates: "weakref.WeakKeyDictionary[PagedAttention, PagedCache | LatentCache]" = (
+    weakref.WeakKeyDictionary()
+)
 _TOKENS_BEFORE_RETRY = 64
 _forking = threading.Lock()  # Several threads may fork one layer, and the first of them moves it into pages.
 
@@ -139,9 +142,8 @@ def update_behind(keys: torch.Tensor, values: torch.Tensor | None) -> CacheUpdat
     return update if (update.keys_are_values if values is None else paired) else None
 
 
-@functools.lru_cache(maxsize=16)
 def _plain_template(attn: PagedAttention) -> PagedCache | LatentCache:
-    return attn.new_cache(1)
+    return _templates.get(attn) or _templates.setdefault(attn, attn.new_cache(1))
 
 
 def _can_move(x: object) -> bool:
@@ -200,7 +202,7 @@ class PagedLayer(SelectsRows):
         pages, same = self._pages, key_states is value_states
         if pages is not None and pages.can_append(key_states, value_states) and key_states.numel():
             start = self._window_start(pages.table)
-            pages = pages.appended(key_states, value_states)
+            pages = pages.appended(key_states, value_states, self.sliding_window if self.is_sliding else None)
             self._set_pages(pages)
             count = pages.table.length - start
             return CacheUpdate(weakref.ref(self), self._updates, count, same, pages).lazy(pages)
@@ -280,7 +282,7 @@ class PagedLayer(SelectsRows):
         return table.start
 
     def _set_pages(self, pages: Pages[Any], cropped: bool = False) -> None:
-        self._pages = pages
+        self._pages = pages.fitted()
 
     def _can_crop_to(self, table: PageTable, length: int) -> bool:
         return table.start < length <= table.length
@@ -293,7 +295,7 @@ class PagedLayer(SelectsRows):
         if (pages := self._pages) is not None:
             table = pages.table
             if self._can_crop_to(table, length := table.length + int(tokens_to_remove)):
-                self._set_pages(pages._replace(table=table.trimmed(table.start, length)), cropped=True)
+                self._set_pages(pages.with_table(table.trimmed(table.start, length)), cropped=True)
                 return
         super().crop(tokens_to_remove)
 
@@ -302,12 +304,14 @@ class PagedLayer(SelectsRows):
 
     def _select(self, rows: tuple[int, ...]) -> None:
         assert self._pages is not None
-        self._pages = self._pages._replace(table=self._pages.table.selected(rows))
+        self._pages = self._pages.with_table(self._pages.table.selected(rows)).fitted()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PagedLayer":
         """A fork. It gets its own copy of everything but the pages."""
         with _forking:
-            if self._pages is None and all(_can_move(x) for x in self._dense):
+            if self._pages is not None:  # Earlier forks may have grown the pool, and died.
+                self._pages = self._pages.fitted()
+            elif all(_can_move(x) for x in self._dense):
                 meta = KVMeta.of(*self._dense)
                 if (attn := next(filter(meta.fits, self._readers), None)) is not None:
                     self.enter_pages(cast("PagedAttention", attn), meta)
@@ -346,11 +350,11 @@ class PagedSlidingLayer(PagedLayer):
         return max(table.start, table.length - self.sliding_window + 1)
 
     def _set_pages(self, pages: Pages[Any], cropped: bool = False) -> None:
-        attn, meta, claim, table = pages
+        table = pages.table
         self.cumulative_length = table.length
         if cropped or not self.record_past:
-            pages = Pages(attn, meta, claim, table.trimmed(self._window_start(table), table.length))
-        self._pages = pages
+            pages = pages.with_table(table.trimmed(self._window_start(table), table.length))
+        self._pages = pages.fitted()
 
     def _can_crop_to(self, table: PageTable, length: int) -> bool:
         has_past = self.record_past or table.length < self.sliding_window

@@ -51,11 +51,11 @@ def packed(x: torch.Tensor) -> torch.Tensor:
     return x.squeeze(2) if x.shape[2] == 1 else x.transpose(1, 2).flatten(0, 1)
 
 
-@functools.lru_cache(maxsize=32)
 def storage_key(attn: PagedAttention) -> tuple[object, ...]:
     """Attentions that have the same key can read each other's pages."""
-    family = "dense" if attn.spec.family == "neo" else attn.spec.family
-    return family, attn.spec.dtype, attn.spec.kv_dtype, attn.layout, attn.page_size
+    spec = attn.spec
+    family = "dense" if spec.family == "neo" else spec.family
+    return family, spec.dtype, spec.kv_dtype, attn.layout, attn.page_size
 
 
 @functools.lru_cache(maxsize=32)
@@ -111,19 +111,36 @@ class Pages(NamedTuple, Generic[PoolT]):
             and not (keys.requires_grad or values.requires_grad)
         )
 
-    def appended(self, keys: torch.Tensor, values: torch.Tensor | None) -> "Pages[PoolT]":
-        attn, meta, claim, table = self
-        with claim.shared.lock:
-            table, locations = claim.lengthen(table, keys.shape[2], meta.device)
-            self._store(keys, values, locations)
-        return Pages(attn, meta, claim, table)
+    def moved(self) -> "Pages[PoolT]":
+        """The same tokens in a new pool of their own size."""
+        claim = self.claim.moved(self.table, self.meta.device)
+        return self._replace(claim=claim, table=claim.table)
+
+    def fitted(self) -> "Pages[PoolT]":
+        """These pages, moved if their pool has far more room than is needed."""
+        return self.moved() if self.claim.has_too_much_room(self.table) else self
+
+    def with_table(self, table: PageTable) -> "Pages[PoolT]":
+        """It runs in every layer, where `_replace` would take several times as long."""
+        return Pages(*self[:3], table, *self[4:])
+
+    def appended(
+        self, keys: torch.Tensor, values: torch.Tensor | None, window: int | None = None
+    ) -> "Pages[PoolT]":
+        """With these tokens at the end. `window` is the most that a sliding layer keeps."""
+        with self.claim.shared.lock:
+            if longer := self.claim.lengthen(self.table, keys.shape[2], self.meta.device, window):
+                self._store(keys, values, longer[1])
+                return self.with_table(longer[0])
+        return self.moved().appended(keys, values)
 
     def written(self, keys: torch.Tensor, starts: Integers, length: int) -> "Pages[PoolT]":
         """Grow to `length`, and write each row's keys from its own start on. No page may be shared."""
         with self.claim.shared.lock:
-            table, _ = self.claim.lengthen(self.table, length - self.table.length, self.meta.device)
-            self._store(keys, None, table.locations_from(tuple(starts.tolist()), keys.shape[2]))
-        return self._replace(table=table)
+            longer = self.claim.lengthen(self.table, length - self.table.length, self.meta.device)
+            assert longer is not None
+            self._store(keys, None, longer[0].locations_from(tuple(starts.tolist()), keys.shape[2]))
+        return self.with_table(longer[0])
 
     def gathered(self, count: int | None = None) -> list[torch.Tensor]:
         """A dense copy of the keys and of the values, of the last `count` tokens or else of all."""

@@ -13,6 +13,12 @@ import torch
 from attnmux.batch import Integers
 
 _memoised = functools.lru_cache(maxsize=32)
+_FEW_TOKENS = 128  # A row may always keep this much room, so that speculative decoding's drafts need no more.
+
+
+def capacity_for(pages: int, rows: int) -> int:
+    """The size of a new pool for so many pages, with room to grow by half."""
+    return pages * 3 // 2 + rows
 
 
 class Appended(NamedTuple):
@@ -52,6 +58,18 @@ class PageTable:
     @_memoised
     def empty(rows: int, page_size: int, start: int) -> "PageTable":
         return PageTable(np.full((rows, start // page_size), -1, np.int64), page_size, start, start)
+
+    def largest_capacity_for(self, width: int) -> int:
+        """The largest pool worth keeping for rows of `width` pages, which is twice the size of a new one.
+
+        Shared pages count for each row, so a pool does not shrink and grow as beams join and part.
+        """
+        rows = len(self.pages)
+        return max(2 * capacity_for(rows * width, rows), rows * (_FEW_TOKENS // self.page_size))
+
+    @functools.cached_property
+    def largest_capacity(self) -> int:
+        return self.largest_capacity_for(self.pages.shape[1] - self.start // self.page_size)
 
     def locations(self, begin: int, end: int) -> Integers:
         """Where in the pool each row's positions [begin, end) lie."""
@@ -106,7 +124,7 @@ class PageTable:
         if needed := np.count_nonzero(wanted):
             used = [*taken.union(self.in_use())]
             if len(used) + needed > capacity:
-                capacity = (len(used) + needed) * 3 // 2 + rows
+                capacity = capacity_for(len(used) + needed, rows)
             is_free = np.ones(capacity, bool)
             is_free[used] = False
             pages[wanted] = np.flatnonzero(is_free)[:needed]
@@ -127,6 +145,13 @@ class PageTable:
         pages = self.pages[:, : -(-length // self.page_size)].copy()
         pages[:, : start // self.page_size] = -1
         return PageTable(pages, self.page_size, start, length)
+
+    @_memoised
+    def compacted(self) -> tuple["PageTable", list[int]]:
+        """The same table with its pages numbered from 0, and the number that each had before."""
+        sources = np.unique(self.pages[self.pages >= 0])
+        pages = np.where(self.pages < 0, -1, np.searchsorted(sources, self.pages))
+        return PageTable(pages, self.page_size, self.start, self.length), sources.tolist()
 
     @_memoised
     def selected(self, rows: tuple[int, ...]) -> "PageTable":
