@@ -17,6 +17,7 @@ from attnmux.cache.pool import Pool
 from attnmux.errors import InputError
 from attnmux.handoff import schema
 from attnmux.handoff.regions import Region, Slot, Tokens
+from attnmux.transforms import refuse_recording
 
 Layer: TypeAlias = (
     tuple[Attention[Any], PagedCache | LatentCache | StateCache, Batch]
@@ -49,6 +50,7 @@ def checked_index(what: str, value: Any, count: int) -> int:
 
 def locate(layers: Sequence[Layer], sequence: int) -> list[Located]:
     """Check every layer and find the sequence in it. No cache is read or written yet."""
+    refuse_recording()
     if not isinstance(layers, Sequence) or not 0 < len(layers) <= schema.MAX_LAYERS:
         raise InputError(f"layers must be a list of 1 to {schema.MAX_LAYERS} (attn, cache, batch)")
     found = []
