@@ -112,6 +112,8 @@ def feature_that_needs(name):
     if name in ("or_masks", "blockwise_overlay"):
         model, inputs = multimodal("gemma3")
         return model, lambda model: model(**inputs).logits
+    if name == "chunked_overlay":
+        return make("llama4_text"), lambda model: logits(model, prompts())
     if "bidirectional" in name:
         return make("modernbert"), encoded
     model = make("llama" if name in LLAMA_NEEDS else "mistral")

@@ -46,7 +46,8 @@ def constant_by_class(function: _F) -> _F:
 
 _BATCHING = "generation.continuous_batching"
 _MASKS = ["causal_mask_function", "bidirectional_mask_function", "and_masks", "or_masks"]
-_OVERLAYS = ["sliding_window_overlay", "sliding_window_bidirectional_overlay", "blockwise_overlay"]
+_OVERLAY_KINDS = ["sliding_window", "sliding_window_bidirectional", "blockwise", "chunked"]
+_OVERLAYS = [f"{kind}_overlay" for kind in _OVERLAY_KINDS]
 _SUPPORTS = [f"PreTrainedModel._supports_{name}" for name in ("sdpa", "flash_attn", "flex_attn")]
 
 INTERNALS = {
@@ -184,12 +185,15 @@ class MaskRule(NamedTuple):
     Attributes:
         blocks: [rows, positions]. Tokens that have the same number, other than -1, see each other.
         window_cuts_blocks: Whether the window also applies within such a block.
+        chunk_origins: [rows]. The position at which the row's first chunk starts, after its left padding.
     """
 
     causal: bool
     window: int | None = None
     blocks: torch.Tensor | None = None
     window_cuts_blocks: bool = False
+    chunk: int | None = None
+    chunk_origins: torch.Tensor | None = None
 
 
 def recognise_mask(function: Function | None) -> MaskRule | None:
@@ -200,17 +204,18 @@ def recognise_mask(function: Function | None) -> MaskRule | None:
         return MaskRule(causal=False)
     match _argument_of("and_masks", function):
         case (first, second):
-            return _with_window(recognise_mask(second), first) or _with_window(recognise_mask(first), second)
+            rule = _with_window(recognise_mask(second), first) or _with_window(recognise_mask(first), second)
+            return rule or _with_chunks(recognise_mask(second), first)
     match _argument_of("or_masks", function):
         case (first, second):
             rule, blocks = recognise_mask(first), _argument_of("blockwise_overlay", second)
             if rule and rule.causal and rule.blocks is None and blocks is not None and blocks.dim() == 2:
-                return rule._replace(blocks=blocks)
+                return None if rule.chunk else rule._replace(blocks=blocks)
     return None
 
 
 def _with_window(rule: MaskRule | None, overlay: Function) -> MaskRule | None:
-    if rule is None or rule.window is not None:
+    if rule is None or rule.window is not None or rule.chunk is not None:
         return None
     factory = "sliding_window_overlay" if rule.causal else "sliding_window_bidirectional_overlay"
     if not isinstance(size := _argument_of(factory, overlay), int):
@@ -219,11 +224,24 @@ def _with_window(rule: MaskRule | None, overlay: Function) -> MaskRule | None:
     return rule._replace(window=window, window_cuts_blocks=rule.blocks is not None) if window > 0 else None
 
 
+def _with_chunks(rule: MaskRule | None, overlay: Function) -> MaskRule | None:
+    if rule is not None and rule.causal and rule.window is rule.blocks is rule.chunk is None:
+        match _arguments_of("chunked_overlay", overlay):
+            case [int(size), torch.Tensor(ndim=1) as left_padding] if size > 0:
+                return rule._replace(chunk=size, chunk_origins=left_padding)
+    return None
+
+
 def _argument_of(factory: str, function: Function | None) -> Any:
     """If the named factory of mask functions made this one, the one value that it was given."""
+    return values[0] if len(values := _arguments_of(factory, function)) == 1 else None
+
+
+def _arguments_of(factory: str, function: Function | None) -> list[Any]:
+    """All such values, in the alphabetical order of their names."""
     inner_code = inspect.unwrap(internal(factory)).__code__.co_consts
     cells = function.__closure__ if inspect.isfunction(function) and function.__code__ in inner_code else None
-    return cells[0].cell_contents if cells and len(cells) == 1 else None
+    return [cell.cell_contents for cell in cells or ()]
 
 
 ASKS_FOR_FLASH = "is_flash_attention_requested"

@@ -127,7 +127,7 @@ def prepare_fast_path(call: Call, attn: Grouped, ranges: KeyRanges, has_update: 
     call.layer.fast_path = FastPath(
         attn,
         keywords,
-        (ranges.causal, ranges.window),
+        (ranges.causal, ranges.window, ranges.chunk),
         KVMeta.of(call.k, call.v) if has_update else None,
         takes_tensors=spec.family != "neo" and spec.kv_dtype == "auto",
         sees_all_if=is_causal if sees_all else ...,
@@ -145,7 +145,7 @@ class FastPath(NamedTuple):
 
     Attributes:
         attn: A `DenseAttention` if there is a `meta`. Otherwise it may also be a `VisionAttention`.
-        mask_kind: Whether the mask was causal, and its window.
+        mask_kind: Whether the mask was causal, and its window and its chunk.
         meta: That of the keys, if they came from a layer that can be paged, and otherwise None.
         takes_tensors: Whether `attn` is also the choice for keys that are not in pages yet.
         sees_all_if: The module's `is_causal` with which a call without a mask sees every key, or else `...`.
@@ -154,7 +154,7 @@ class FastPath(NamedTuple):
 
     attn: Any
     keywords: dict[str, object]
-    mask_kind: tuple[bool | None, int | None]
+    mask_kind: tuple[bool | None, int | None, int | None]
     meta: KVMeta | None
     takes_tensors: bool
     sees_all_if: object
@@ -187,7 +187,7 @@ class FastPath(NamedTuple):
             return None
         if (
             isinstance(ranges, str)
-            or (ranges.causal, ranges.window) != mask_kind
+            or (ranges.causal, ranges.window, ranges.chunk) != mask_kind
             or (ranges.spans is not None and any(map(len, ranges.spans)))
             or (is_eager and ranges.fully_masked is not None)
         ):

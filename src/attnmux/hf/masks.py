@@ -106,6 +106,7 @@ class KeyRanges:
         parts: Pairs (lo, hi) of [rows, queries] arrays. Query [b, i] sees the keys [lo[b, i], hi[b, i]) of
             each part. There is one part unless padding lies inside a row.
         spans: For each row, the [start, end) of each run of tokens that see each other, such as an image.
+        chunk: The size of chunked attention's chunks, which goes into the spec too.
         fused: The plans of `fast_path.py` for these ranges, by the attention and by where the keys are.
     """
 
@@ -114,6 +115,7 @@ class KeyRanges:
     parts: list[Ranges]
     kv_length: int
     spans: list[Integers] | None = None
+    chunk: int | None = None
     fused: dict[object, Any] = field(default_factory=dict)
     _batches: dict[object, list[Batch]] = field(default_factory=dict)
     _joined: dict[int, "KeyRanges"] = field(default_factory=dict)
@@ -141,7 +143,7 @@ class KeyRanges:
         if count not in self._joined:
             shape = -1, self.parts[0][0].shape[1] * count
             parts = [(lo.reshape(shape), hi.reshape(shape)) for lo, hi in self.parts]
-            self._joined[count] = KeyRanges(self.causal, self.window, parts, self.kv_length)
+            self._joined[count] = KeyRanges(self.causal, self.window, parts, self.kv_length, chunk=self.chunk)
         return self._joined[count]
 
     def batches(self, spec: Spec, where: PageTable | int) -> list[Batch]:
@@ -150,8 +152,8 @@ class KeyRanges:
         `where` is the page table in which the keys are the last `kv_length` of each row. For keys without
         pages it is a number, the pitch, such that row b starts at key b * pitch.
         """
-        causal, window = getattr(spec, "causal", True), getattr(spec, "window", None)
-        key = where, causal, window, (reads_spans := spec.family == "neo")
+        mask = mask_of(spec)
+        key = where, mask, (reads_spans := spec.family == "neo")
         if key in self._batches:
             return self._batches[key]
         rows, queries = self.parts[0][0].shape
@@ -164,10 +166,15 @@ class KeyRanges:
         batch = Batch(np.full(rows, queries), kv_lens, pages, spans=spans)
         parts = [clipped(lo + first, hi + first, 0, kv_lens[:, None]) for lo, hi in self.parts]
         flat = [(lo.ravel(), hi.ravel()) for lo, hi in parts]
-        by_spec = Queries(batch).visible_keys(causal, window, spans=reads_spans) if len(flat) == 1 else None
+        by_spec = Queries(batch).visible_keys(*mask, spans=reads_spans) if len(flat) == 1 else None
         agrees = by_spec is not None and all(map(np.array_equal, flat[0], by_spec))
         self._batches[key] = [batch] if agrees else [with_key_ranges(batch, lo, hi) for lo, hi in flat]
         return self._batches[key]
+
+
+def mask_of(spec: Spec) -> tuple[bool, int | None, int | None]:
+    """Whether the spec is causal, and its window and its chunk."""
+    return getattr(spec, "causal", True), getattr(spec, "window", None), getattr(spec, "chunk", None)
 
 
 @functools.lru_cache(maxsize=8)
@@ -206,6 +213,11 @@ def _from_rule(arguments: dict[str, Any]) -> KeyRanges | None:
             return _of_short_text(rows, queries)
         return without_mask(rows, queries, keys, False)  # Cross-attention has the same plan at every step.
     ranges = _by_position(rows, queries, keys, first_query, rule.causal, rule.window)
+    if rule.chunk is not None and rule.chunk_origins is not None:
+        origins = rule.chunk_origins.numpy(force=True)[:, None] - first_key
+        positions = np.arange(first_query, first_query + queries)
+        starts = positions - (positions - origins) % rule.chunk
+        return KeyRanges(True, None, [clipped(*ranges.parts[0], starts, keys)], keys, chunk=rule.chunk)
     if rule.blocks is None:
         return ranges
 
@@ -229,7 +241,7 @@ def _from_rule(arguments: dict[str, Any]) -> KeyRanges | None:
 
 
 def _evaluate(arguments: dict[str, Any]) -> KeyRanges:
-    """The ranges before padding for any other mask function, such as that of chunks or of packed sequences.
+    """The ranges before padding for any other mask function, such as that of packed sequences.
 
     transformers builds the boolean mask for some queries at a time, which bounds the memory.
     """
@@ -265,7 +277,7 @@ def with_padding(whole: KeyRanges, arguments: dict[str, Any]) -> KeyRanges:
     for row, found in zip(bounds, edges):
         row[: len(found)] = found
     parts = [clipped(*whole.parts[0], bounds[:, i, None], bounds[:, i + 1, None]) for i in range(0, count, 2)]
-    return KeyRanges(whole.causal, whole.window, parts, whole.kv_length, whole.spans)
+    return KeyRanges(whole.causal, whole.window, parts, whole.kv_length, whole.spans, whole.chunk)
 
 
 def as_ranges(visible: Flags) -> Ranges | None:

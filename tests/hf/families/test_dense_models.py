@@ -25,6 +25,12 @@ def test_ways_to_generate(name, options):
     check(make(name), lambda model: logits(model, prompts(), **options))
 
 
+@pytest.mark.parametrize("options", [{"cache_implementation": "static"}, {"prefill_chunk_size": 8}], ids=str)
+def test_chunked_attention_has_its_chunk_in_the_spec(options):
+    explained = check(make("llama4_text"), lambda model: logits(model, prompts(), **options))
+    assert "chunk 6" in explained and "non_causal" not in explained
+
+
 @pytest.mark.parametrize("name", ["llama", "mistral"])
 def test_a_static_cache_without_padding_is_not_seen_past_its_end(name):
     check(make(name), lambda model: logits(model, prompts("none", 4), cache_implementation="static"))

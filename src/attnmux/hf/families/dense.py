@@ -29,7 +29,8 @@ def serve(call: Call) -> torch.Tensor:
     ranges = call.key_ranges()
     update = update_behind(call.k, call.v)
 
-    spec_type, fields = spec_for(call, ranges.causal, ranges.window, _has_spans(call, ranges), update)
+    has_spans = _has_spans(call, ranges)
+    spec_type, fields = spec_for(call, ranges.causal, ranges.window, has_spans, update, ranges.chunk)
     is_decoder = getattr(call.module, "is_causal", False) if ranges.causal is None else ranges.causal
     attn: DenseAttention | VisionAttention = call.attention(spec_type, fields, update, has_cache=is_decoder)
 
@@ -70,6 +71,7 @@ def spec_for(
     window: int | None = None,
     has_spans: bool = False,
     update: CacheUpdate | None = None,
+    chunk: int | None = None,
 ) -> tuple[type[Spec], dict[str, Any]]:
     """The class and the fields of the call's spec.
 
@@ -88,7 +90,7 @@ def spec_for(
     is_plain = causal is False and window is None and softcap is None and not sinks and value_dim == head_dim
     if is_plain and update is None and not _reads_text(call.module):
         return VisionSpec, fields
-    fields |= {"value_dim": value_dim, "window": window, "softcap": softcap, "sinks": sinks}
+    fields |= {"value_dim": value_dim, "window": window, "chunk": chunk, "softcap": softcap, "sinks": sinks}
     return (NeoSpec, fields) if has_spans else (DenseSpec, fields | {"causal": bool(causal)})
 
 
