@@ -37,6 +37,7 @@ class ModelState:
         hooks: The forward hooks that attnmux has put on the model.
         switched: Each config that now names attnmux, with the implementation that it named before.
         packing_notes: For `explain`, modules with what each did in padded calls. It is None without `pack`.
+        mock: If it is set, it gives each spec's attention in place of selection, for a run without weights.
     """
 
     def __init__(self, options: Options, kv_dtype: str = "auto") -> None:
@@ -44,6 +45,7 @@ class ModelState:
         self.hooks: list[RemovableHandle] = []
         self.switched: list[tuple[PreTrainedConfig, str | None]] = []
         self.packing_notes: dict[tuple[object, str], None] | None = None
+        self.mock: Callable[[Spec], Attention[Any]] | None = None
         self._options = options._replace(strict=strict_mode(options.strict), needs_gpu_kernel=True)
         self._attentions: dict[tuple[object, ...], Attention[Any] | Unsupported] = {}
         self._warned: set[str] = set()
@@ -77,6 +79,8 @@ class ModelState:
             spec = spec_type(**fields)
         except InputError as error:
             return Unsupported(f"a spec that attnmux refuses ({error})")
+        if self.mock is not None:
+            return self.mock(spec)
         options = self._options._replace(**overrides)
         try:
             return assemble(spec, device, *resolve(spec, local_platform(device), options, self._warn_once))
