@@ -1,5 +1,6 @@
 import gc
 import itertools
+import logging
 import os
 import subprocess
 import sys
@@ -60,6 +61,7 @@ def isolated(monkeypatch):
 @pytest.fixture
 def command(monkeypatch, capsys):
     """Runs `attnmux` in this process. Gives its exit code, standard output and standard error."""
+    monkeypatch.setattr(logging, "_logRecordFactory", logging.getLogRecordFactory())  # It is replaced.
 
     def command(*arguments):
         monkeypatch.setattr(sys, "argv", ["attnmux", *map(str, arguments)])

@@ -1,11 +1,23 @@
 """What the library raises and warns."""
 
 import inspect
+import re
 import warnings
+
+# A terminal acts on control codes, the marks of direction reorder a line, and XML cannot hold the rest.
+_NOT_TEXT = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+
+
+def escaped(text: str, keep: str = "\n\t") -> str:
+    """The text with its control codes written as escapes, such as `\\x1b`, apart from those to keep."""
+    return _NOT_TEXT.sub(lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text)
 
 
 class AttnmuxError(Exception):
     """The base class of every error that attnmux raises."""
+
+    def __str__(self) -> str:
+        return escaped(super().__str__())  # A message may quote a file, a config or a plugin.
 
 
 class InputError(AttnmuxError, ValueError):
@@ -39,4 +51,4 @@ def warn_caller(message: str, category: type[Warning]) -> None:
     frame, level = inspect.currentframe(), 1
     while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] == "attnmux":
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, category, stacklevel=level)
+    warnings.warn(escaped(message), category, stacklevel=level)

@@ -15,6 +15,7 @@ from layers import EVERY_KIND, Layer, Model, assert_same_export
 from quantisation import fp8_values
 
 import attnmux as am
+from attnmux.handoff import schema
 
 VERSION_1 = Path(__file__).parent / "data" / "export-v1.safetensors"  # Never to be written again.
 SPECS = {
@@ -163,7 +164,11 @@ HUGE = {"dtype": "U8", "shape": [1 << 50], "data_offsets": [0, 1 << 50]}
         (lambda: rewritten(version="2", layers="{}"), "version 2, from a newer attnmux"),
         (lambda: rewritten(version="0"), "damaged: its format version"),
         (lambda: (1 << 62).to_bytes(8, "little") + b"{}", "claims a header of"),
-        (lambda: with_header({"0.k": HUGE}), "truncated or damaged"),
+        (lambda: with_header({"0.k": HUGE}), "not an attnmux export"),
+        (
+            lambda: with_header({"__metadata__": opened(VERSION_1)[0], "0.k": HUGE}),
+            "missing or unknown tensor",
+        ),
         (lambda: rewritten(layers="[" * 100_000), "list of layers"),
         (lambda: rewritten(layers=json.dumps([{}] * 5000)), "1 to 4096 layers"),
         (lambda: rewritten({"kv_len": 1 << 40}), "kv_len must be"),
@@ -205,3 +210,35 @@ def test_no_flipped_bit_goes_unnoticed(random, tmp_path):
     (tmp_path / "cache").write_bytes(content)
     with pytest.raises(am.InputError):
         am.Export.load(tmp_path / "cache")
+
+
+@pytest.mark.parametrize("writer", ["save", "truncate", "overwrite"])
+def test_a_writer_between_the_header_and_the_tensors(writer, tmp_path, monkeypatch):
+    old, path, parse = am.Export.load(VERSION_1), tmp_path / "cache", schema.from_metadata
+    other = am.export(Model(EVERY_KIND[:1], 1).at(0))
+    old.save(path)
+    os.utime(path, (1, 1))
+
+    def write_and_parse(*args):
+        if writer == "save":
+            other.save(path)
+        else:
+            path.write_bytes(path.read_bytes()[:-4] + b"\xff" * 4 if writer == "overwrite" else b"")
+        return parse(*args)
+
+    monkeypatch.setattr(schema, "from_metadata", write_and_parse)
+    if writer == "save":
+        assert_same_export(am.Export.load(path), old)
+    else:
+        with pytest.raises(am.InputError, match="cache changed while it was read"):
+            am.Export.load(path)
+
+
+def test_saving_keeps_a_private_file_behind_a_link(tmp_path):
+    (tmp_path / "real").touch(0o600)
+    (tmp_path / "link").symlink_to("real")
+    (exported := am.Export.load(VERSION_1)).save(tmp_path / "link")
+    assert_same_export(am.Export.load(tmp_path / "real"), exported)
+    assert (tmp_path / "real").stat().st_mode & 0o777 == 0o600
+    with pytest.raises(FileNotFoundError, match="absent/prompt"):
+        exported.save(tmp_path / "absent/prompt")

@@ -13,6 +13,7 @@ import torch
 
 import attnmux
 from attnmux import hardware
+from attnmux.atomic_file import replacing
 
 AIMED = "triton"
 """The backend whose times are held against the two aims below."""
@@ -38,9 +39,8 @@ class Check(NamedTuple):
 
 
 def _write_whole(file: Path, text: str) -> None:
-    partial = file.with_name(f"{file.name}.partial")
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(file)
+    with replacing(file) as new:
+        new.write_text(text, encoding="utf-8")
 
 
 def _digest_of_code() -> str:

@@ -3,14 +3,13 @@
 import contextlib
 import io
 import itertools
-import os
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from attnmux.atomic_file import check_replaceable, replacing
 from attnmux.bench.report import BACKENDS, BASELINES, FORMAT, candidates_in, conditions_of
-from attnmux.errors import AttnmuxError, InputError, first_line
+from attnmux.errors import AttnmuxError, InputError, escaped, first_line
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -33,10 +32,10 @@ def check_possible(file: Path) -> None:
         import matplotlib.figure  # noqa: F401
     except ImportError as error:
         raise AttnmuxError(f"a chart needs pip install 'attnmux[plot]' ({first_line(error)})") from error
-    with _writing(file) as target:
-        if target.exists():
-            os.close(os.open(target, os.O_WRONLY | getattr(os, "O_NONBLOCK", 0)))
-        tempfile.TemporaryFile(dir=target.parent).close()
+    with _writing(file):
+        check_replaceable(file)
+        if file.exists():
+            file.open("ab").close()  # A file that is write-protected stays.
 
 
 def plot(report: dict[str, Any], file: str | Path) -> None:
@@ -46,17 +45,15 @@ def plot(report: dict[str, Any], file: str | Path) -> None:
     if report.get("format") != FORMAT:
         raise InputError(f"the report's format is {report.get('format')!r}; only {FORMAT} can be drawn")
     image = _render(report, file.suffix.lower()[1:])
-    with _writing(file) as target, tempfile.TemporaryDirectory(dir=target.parent) as folder:
-        partial = Path(folder, "chart")
-        partial.write_bytes(image)
-        partial.replace(target)
+    with _writing(file), replacing(file) as new:
+        new.write_bytes(image)
 
 
 @contextlib.contextmanager
-def _writing(file: Path) -> Iterator[Path]:
-    """Give the file that a link leads to, and turn an OSError into an error of one line."""
+def _writing(file: Path) -> Iterator[None]:
+    """Turn an OSError into an error of one line."""
     try:
-        yield Path(os.path.realpath(file))
+        yield
     except OSError as error:
         raise InputError(f"cannot write {str(file)!r}: {error.strerror}") from error
 
@@ -88,7 +85,7 @@ def _draw(figure: "Figure", report: dict[str, Any]) -> None:
             legend.append((points[0], name if section == BASELINES else f"attnmux {name}"))
             fastest = max(fastest, *speeds.values())
     axes.axvline(1, color="#444444", linewidth=0.8, zorder=1)
-    axes.set_yticks(range(len(rows)), [_printable(row["name"]) for row in rows])
+    axes.set_yticks(range(len(rows)), [escaped(row["name"], keep="") for row in rows])
     axes.set(xlim=(0, 1.04 * fastest), ylim=(len(rows) - 0.5, -0.5))
     axes.set_xlabel("Speed relative to the fastest baseline (more is faster)")
     ratio_axis = axes.secondary_yaxis("right")
@@ -97,10 +94,17 @@ def _draw(figure: "Figure", report: dict[str, Any]) -> None:
         side.tick_params(axis="y", length=0)
         side.spines[["left", "right", "top"]].set_visible(False)
     model = "" if report["model"] is None else f"{report['model'][-70:]}\n"
-    figure.suptitle("\n".join(map(_printable, (model + conditions_of(report)).rsplit("\n", 1))), size=11)
+    figure.suptitle(
+        "\n".join(escaped(x, keep="") for x in (model + conditions_of(report)).rsplit("\n", 1)), size=11
+    )
     if legend:
         handles, labels = zip(*legend)
-        figure.legend(handles, labels, loc="outside lower center", ncols=min(len(legend), 6))
+        figure.legend(
+            handles,
+            [escaped(x, keep="") for x in labels],
+            loc="outside lower center",
+            ncols=min(len(legend), 6),
+        )
 
 
 def _speeds(rows: list[dict[str, Any]], section: str, name: str) -> dict[int, float]:
@@ -117,8 +121,3 @@ def _ratio_label(row: dict[str, Any]) -> str:
     if row["ratio"]:
         return f"{row['ratio']:.2f}\N{MULTIPLICATION SIGN}"
     return "not timed" if row["fastest_peer"] or row["failure"] else "no baseline"
-
-
-def _printable(text: str) -> str:
-    """Escape control characters, which XML cannot hold."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

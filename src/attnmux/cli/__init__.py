@@ -8,7 +8,7 @@ that help is quick and `doctor` works without them.
 import io
 import json
 import sys
-import warnings
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -17,8 +17,8 @@ import typer
 from typer import Argument, Option
 
 from attnmux.cli import reports
-from attnmux.cli.terminal import progress_bar, tell
-from attnmux.errors import AttnmuxError
+from attnmux.cli.terminal import escape_library_output, progress_bar
+from attnmux.errors import AttnmuxError, escaped
 from attnmux.generation.prompts import read_prompt
 
 app = typer.Typer(
@@ -262,7 +262,7 @@ def main() -> None:
     """Run the command in `sys.argv`. An AttnmuxError becomes one line and exit code 1."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # An answer may not fit the terminal's encoding.
-    warnings.showwarning = lambda message, *_, **__: tell(f"warning: {message}")
+    escape_library_output()
     try:
         app()
     except AttnmuxError as error:
@@ -270,3 +270,5 @@ def main() -> None:
         if "--json" in sys.argv:
             print(json.dumps({"ok": False, "error": message}))
         sys.exit(f"error: {message}")
+    except Exception:  # This is a fault of ours or of a library, whose message may quote anything.
+        sys.exit(escaped(traceback.format_exc().rstrip()))

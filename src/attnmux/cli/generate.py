@@ -9,7 +9,7 @@ from transformers import TextStreamer
 from attnmux import hf
 from attnmux.cli.models import dtype_option, tell_dtype, tell_selection
 from attnmux.cli.terminal import tell
-from attnmux.errors import InputError
+from attnmux.errors import InputError, escaped
 from attnmux.generation.checkpoints import find_checkpoint
 from attnmux.generation.inputs import encode, tokenizer_of
 from attnmux.generation.timing import TimedAnswer, timed_generate
@@ -19,6 +19,13 @@ from attnmux.specs import KV_DTYPES
 
 if TYPE_CHECKING:
     from PIL.Image import Image
+
+
+class _EscapingStreamer(TextStreamer):
+    """A model can repeat the control codes in its prompt."""
+
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        super().on_finalized_text(escaped(text), stream_end)
 
 
 def generate(
@@ -78,7 +85,7 @@ def generate(
 
     seed = torch.seed()
     warm_up()
-    ours = answer(TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True))
+    ours = answer(_EscapingStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True))
     tell_selection(model, verbose)
     tell(f"attnmux:      {ours}")
     if compare:

@@ -18,7 +18,7 @@ from transformers import ContinuousBatchingConfig, PreTrainedModel
 
 from attnmux import hf
 from attnmux.cli.models import dtype_option, tell_dtype, tell_selection
-from attnmux.cli.terminal import tell
+from attnmux.cli.terminal import escape_library_output, tell
 from attnmux.errors import AttnmuxError, InputError, first_line
 from attnmux.generation.checkpoints import Checkpoint, find_checkpoint
 from attnmux.hardware import local_platform
@@ -126,6 +126,7 @@ def _loader_class(settings: _Settings) -> type:
 
 
 def _unpickle_loader(settings: _Settings) -> object:
+    escape_library_output()
     # The model's process would print a traceback before it reports the error, and ours need none.
     logging.getLogger(_stock_loader().__module__).addFilter(
         lambda record: not (record.exc_info and isinstance(record.exc_info[1], AttnmuxError))

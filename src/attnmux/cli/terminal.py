@@ -2,7 +2,10 @@
 
 import contextlib
 import itertools
+import logging
+import re
 import sys
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from rich import box
@@ -11,6 +14,22 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Column, Table
 from rich.text import Text
 
+from attnmux.errors import escaped
+
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+
+
+class _EscapedRecord(logging.LogRecord):
+    def getMessage(self) -> str:
+        """transformers colours some of its messages, which would be hard to read as escapes."""
+        return escaped(_COLOUR.sub("", super().getMessage()))
+
+
+def escape_library_output() -> None:
+    """Other libraries quote configs and files too, in their warnings and logs."""
+    warnings.showwarning = lambda message, *_, **__: tell(f"warning: {message}")
+    logging.setLogRecordFactory(_EscapedRecord)
+
 
 def _console(stderr: bool = False) -> Console:
     width = None if (sys.stderr if stderr else sys.stdout).isatty() else 120
@@ -18,8 +37,7 @@ def _console(stderr: bool = False) -> Console:
 
 
 def _escaped(value: object, style: str = "") -> Text:
-    """Control characters become escapes, so that the terminal does not act on them."""
-    return Text("".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in str(value)), style)
+    return Text(escaped(str(value), keep="\n"), style)
 
 
 def say(text: str = "", style: str = "") -> None:
@@ -29,12 +47,12 @@ def say(text: str = "", style: str = "") -> None:
 
 def tell(text: str) -> None:
     """Print to standard error."""
-    print(text, file=sys.stderr, flush=True)
+    print(escaped(text), file=sys.stderr, flush=True)
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Print a table. If all the headers are empty, it has no heading."""
-    columns = (Column(header, overflow="fold") for header in headers)
+    columns = (Column(_escaped(header), overflow="fold") for header in headers)
     rule = box.SIMPLE_HEAD if any(headers) else None
     grid = Table(*columns, box=rule, show_header=any(headers), show_edge=False)
     for row in rows:
@@ -58,7 +76,7 @@ def progress_bar() -> Iterator[Callable[[str, int], None]]:
     def begin_step(title: str, total: int) -> None:
         done = next(steps)
         if console.is_terminal:
-            bar.update(task, completed=done, total=total, description=title, refresh=True)
+            bar.update(task, completed=done, total=total, description=escaped(title, keep=""), refresh=True)
             bar.start()
         elif title not in titles:
             titles.add(title)

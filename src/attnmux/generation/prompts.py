@@ -1,19 +1,12 @@
 """Reads the prompt as the user typed or saved it, in any encoding of Unicode that it marks."""
 
-import codecs
+import json
 import sys
 from pathlib import Path
 
 from attnmux.errors import InputError
 
 MAX_PROMPT_BYTES = 64 << 20
-# UTF-32 comes first, because its little-endian mark starts with UTF-16's.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 def read_prompt(prompt: str | None, file: Path | None) -> str:
@@ -43,11 +36,12 @@ def _read(file: Path) -> bytes:
 
 
 def _decode(source: str, data: bytes) -> str:
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS.items() if data.startswith(mark)), "utf-8-sig")
+    encoding = json.detect_encoding(data)
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
         raise InputError(f"{source} is not valid text at byte {error.start}; save it as UTF-8") from error
-    if "\0" in text:
+    # An encoding that names its byte order was guessed from NUL bytes, which a binary file has too.
+    if "\0" in text or encoding.endswith(("-le", "-be")):
         raise InputError(f"{source} holds NUL bytes, so it is not text; save it as UTF-8")
     return text

@@ -125,11 +125,12 @@ class Export:
         """Write the export to a safetensors file, which every later release of attnmux can load.
 
         Args:
-            path: The file to create or replace. Its folder must exist.
+            path: The file to create or replace. Its folder must exist. A link is followed, and a file that
+                exists keeps its permissions.
 
         Raises:
             InputError: If `path` is neither a string nor a path.
-            OSError: If the file cannot be written. Whatever was at `path` then stays as it was.
+            OSError: If the file cannot be written, or is not a regular file. It then stays as it was.
         """
         files.save(_path(path), self._records, self._tensors)
 
@@ -144,7 +145,8 @@ class Export:
             The export, in the CPU's memory and independent of the file.
 
         Raises:
-            InputError: If the file is truncated, damaged, not an export, or from a newer attnmux.
+            InputError: If the file is truncated, damaged, not an export, or from a newer attnmux, or if
+                another program writes into it meanwhile. `save` never does that.
             OSError: If the file is missing or cannot be read.
         """
         return cls(*files.load(_path(path)))

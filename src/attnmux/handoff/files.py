@@ -1,15 +1,18 @@
 """Saving an export as a safetensors file, and loading one that may be damaged or foreign."""
 
+import json
+import math
 import os
 import stat
-import uuid
 import zlib
 from pathlib import Path
+from typing import Any, BinaryIO
 
 import safetensors
 import safetensors.torch
 import torch
 
+from attnmux.atomic_file import replacing
 from attnmux.errors import InputError, describe
 from attnmux.handoff import schema
 from attnmux.handoff.regions import Tensors
@@ -32,56 +35,68 @@ def _checksum(layers: str, tensors: Tensors) -> str:
 
 
 def save(path: Path, records: list[schema.Record], tensors: Tensors) -> None:
-    """Write to a temporary file and then rename it, so that a failure leaves `path` as it was."""
     tensors = {name: tensor.cpu() for name, tensor in tensors.items()}
     metadata = schema.to_metadata(records)
     metadata["crc32"] = _checksum(metadata["layers"], tensors)
-    temporary = path.parent / f".{uuid.uuid4().hex}.part"
-    try:
-        temporary.touch()
-        mode = temporary.stat().st_mode  # It follows the umask, which some versions of safetensors ignore.
-        safetensors.torch.save_file(tensors, str(temporary), metadata)
-        temporary.chmod(mode)
-        with temporary.open("r+b") as file:
-            os.fsync(file.fileno())
-        temporary.replace(path)
-    except safetensors.SafetensorError as error:
-        raise OSError(f"cannot write {path}: {error}") from error
-    finally:
-        temporary.unlink(missing_ok=True)
+    with replacing(path) as new:
+        try:
+            safetensors.torch.save_file(tensors, str(new), metadata)
+        except safetensors.SafetensorError as error:
+            raise OSError(str(error)) from error
 
 
 def load(path: Path) -> tuple[list[schema.Record], Tensors]:
-    _check_start(path)
+    """Open the file once, so that all of it is of one version, and read it without mapping it.
+
+    A mapped file that another program shortens ends the process with SIGBUS.
+    """
+    if not stat.S_ISREG(path.stat().st_mode):
+        raise InputError(f"{path} is not a regular file")
+    with path.open("rb") as file:
+        before = os.fstat(file.fileno())
+        try:
+            return _read(path, file, before.st_size)
+        except InputError:
+            after = os.fstat(file.fileno())
+            if (after.st_size, after.st_mtime_ns) != (before.st_size, before.st_mtime_ns):
+                raise InputError(f"{path} changed while it was read; another program is writing it") from None
+            raise
+
+
+def _read(path: Path, file: BinaryIO, size: int) -> tuple[list[schema.Record], Tensors]:
+    """The header must account for the file's size, so a foreign or damaged file is never read whole."""
+    header = _read_header(path, file)
+    metadata = header.pop("__metadata__", None)
+    records = schema.from_metadata(metadata, str(path))
+    types = schema.tensor_types(records)
+    _check_types(path, header, types)
+    needed = file.tell() + sum(x.dtype.itemsize * math.prod(x.shape) for x in types.values())
+    if size != needed:
+        raise InputError(f"{path} is truncated or damaged: it has {size:,} bytes and should have {needed:,}")
+    file.seek(0)
     try:
-        with safetensors.safe_open(str(path), "pt") as file:
-            metadata = file.metadata()
-            records = schema.from_metadata(metadata, str(path))
-            types = schema.tensor_types(records)
-            if odd := set(file.keys()) ^ set(types):
-                raise InputError(f"{path} is damaged: it has a missing or unknown tensor, {min(odd)[:100]}")
-            for name, expected in types.items():
-                stored = file.get_slice(name)
-                if (_DTYPES.get(stored.get_dtype()), tuple(stored.get_shape())) != expected:
-                    raise InputError(
-                        f"{path} is damaged: {name} is {stored.get_dtype()} {stored.get_shape()[:8]}, "
-                        f"but its layer has {expected}"
-                    )
-            # These must be copied, since they are views of a file that may change.
-            tensors = {name: file.get_tensor(name).clone() for name in types}
+        stored = dict(safetensors.deserialize(file.read(size)))
     except safetensors.SafetensorError as error:
         raise InputError(f"{path} is truncated or damaged ({describe(error)})") from error
+    _check_types(path, stored, types)
+    tensors = {name: _tensor(stored.pop(name)["data"], x) for name, x in types.items()}
     if metadata.get("crc32") != _checksum(metadata["layers"], tensors):
         raise InputError(f"{path} is damaged: its checksum is wrong")
     return records, tensors
 
 
-def _check_start(path: Path) -> None:
-    """Refuse what cannot be an export by its first bytes, before safetensors reads a header of any size."""
-    if not stat.S_ISREG(path.stat().st_mode):
-        raise InputError(f"{path} is not a regular file")
-    with path.open("rb") as file:
-        start = file.read(9)
+def _tensor(data: bytearray, tensor_type: schema.TensorType) -> torch.Tensor:
+    dtype, shape = tensor_type
+    return (
+        torch.frombuffer(data, dtype=dtype).view(shape)
+        if data
+        else torch.empty(shape, dtype=dtype, device="cpu")
+    )
+
+
+def _read_header(path: Path, file: BinaryIO) -> dict[str, Any]:
+    """safetensors gives the metadata only of a file that it maps."""
+    start = file.read(9)
     if len(start) < 9:
         raise InputError(f"{path} is truncated: it has {len(start)} bytes")
     if start[8:] != b"{":
@@ -91,3 +106,20 @@ def _check_start(path: Path) -> None:
             f"{path} is damaged or not an attnmux export: it claims a header of {size:,} bytes, "
             f"and the limit is {MAX_HEADER_BYTES:,}"
         )
+    file.seek(8)
+    try:
+        return dict(json.loads(file.read(size).decode()))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is truncated or damaged in its header ({describe(error)})") from error
+
+
+def _check_types(path: Path, stored: dict[str, Any], types: dict[str, schema.TensorType]) -> None:
+    if odd := set(stored) ^ set(types):
+        raise InputError(f"{path} is damaged: it has a missing or unknown tensor, {min(odd)[:100]}")
+    for name, expected in types.items():
+        entry = stored[name] if isinstance(stored[name], dict) else {}
+        dtype, shape = str(entry.get("dtype")), entry.get("shape")
+        if (_DTYPES.get(dtype), shape) != (expected.dtype, list(expected.shape)):
+            raise InputError(
+                f"{path} is damaged: {name} is {dtype:.20} {shape!s:.100}, but its layer has {expected}"
+            )

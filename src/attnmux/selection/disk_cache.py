@@ -8,13 +8,13 @@ import hashlib
 import json
 import os
 import re
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import platformdirs
 
+from attnmux.atomic_file import remove_abandoned, replacing
 from attnmux.options import variable
 
 FORMATS = {"verdicts": 1, "plugins": 1, "tuning": 1}
@@ -53,12 +53,8 @@ class Record:
     def write(self, content: dict[str, Any]) -> None:
         """Replaces the file atomically. Raises OSError, and then leaves the old file as it was."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        part = self.path.with_suffix(f".{uuid.uuid4().hex}.part")
-        try:
-            part.write_text(json.dumps(self._header | content, indent=1))
-            part.replace(self.path)
-        finally:
-            part.unlink(missing_ok=True)
+        with replacing(self.path) as new:
+            new.write_text(json.dumps(self._header | content, indent=1))
 
     def remember(self, content: dict[str, Any], on_disk: bool = True) -> None:
         """Like `write`, but keeps the content in this process if writing fails or `on_disk` is false."""
@@ -97,6 +93,7 @@ def clear() -> dict[str, int]:
     counts = {kind: count(kind) for kind in FORMATS}
     _in_memory.clear()
     for kind in FORMATS:
+        remove_abandoned(folder() / kind)
         for file in files(kind):
             file.unlink(missing_ok=True)
     return counts
