@@ -1,12 +1,15 @@
 """`disable` removes every patch that `enable` has made, and nothing else."""
 
 import functools
+import inspect
+import weakref
 
 import pytest
-from small_models import make, windowed_tower
+import torch
+from small_models import assert_same, make, prompts, windowed_tower
 
 from attnmux import hf
-from attnmux.hf.patching import with_globals
+from attnmux.hf.patching import Patch, with_globals
 
 PATCHED_FROM = {
     "llama": {"api", "breaks"},
@@ -18,7 +21,7 @@ PATCHED_FROM = {
 
 def patches(model):
     values = (value for module in model.modules() for value in vars(module).values())
-    return [value for value in values if isinstance(value, functools.partial)]
+    return [value for value in values if isinstance(value, Patch)]
 
 
 @pytest.mark.parametrize("name", PATCHED_FROM)
@@ -40,7 +43,22 @@ def test_disable_keeps_what_other_code_has_put_there():
     hf.enable(model)
     assert layer._old_forward != original
     hf.disable(model)
-    assert layer._old_forward == original and patches(model) == [theirs]
+    assert layer._old_forward == original and layer.forward is theirs and not patches(model)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_patch_keeps_its_model_as_a_bound_method_does(compiled):
+    model = make("gpt2").train()
+    signature = inspect.signature(model.forward)
+    hf.enable(model, strict=True, pack=True)
+    forward, weight = model.eval().forward, weakref.ref(model.lm_head.weight)
+    expected = forward(**prompts()).logits[:, 5:]
+    del model
+    assert inspect.signature(forward) == signature and not forward.__self__.training
+    run = torch.compile(forward, backend="eager", fullgraph=True) if compiled else forward
+    assert_same(run(**prompts()).logits[:, 5:], expected)
+    del forward, run
+    assert compiled or weight() is None
 
 
 FACTOR = 2

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Mapping
 from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
@@ -9,16 +10,53 @@ from typing import Any
 import torch
 
 Function = Callable[..., Any]
-_OURS = "attnmux.hf."  # `unpatch` knows a patch by its function's module, which must start with this.
 
 
-def patch(module: torch.nn.Module, method: str, function: Function) -> Function:
+class Patch:
+    """A function that is bound to a module as a method is, and is kept in that module's own attributes.
+
+    It refers to the module weakly, so that `del model` frees the weights at once. But like a bound method it
+    must work for whoever holds it, as in `load().forward(x)`. So it keeps the module's attributes, which let
+    go of their patches when the module dies, and it can give them to a new module.
+    """
+
+    __slots__ = ("_attributes", "_kind", "_method", "_module", "_revived", "func")
+
+    def __init__(self, module: torch.nn.Module, method: str, func: Function) -> None:
+        self.func, self._method, self._kind, self._attributes = func, method, type(module), vars(module)
+        self._module = weakref.ref(module, functools.partial(_drop_patches, vars(module)))
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.func(self.__self__, *args, **kwargs)
+
+    @property
+    def __self__(self) -> torch.nn.Module:
+        module = self._module()
+        if module is None:
+            module = self._revived = object.__new__(self._kind)
+            module.__dict__, self._module = self._attributes, weakref.ref(module)
+        return module
+
+    @property
+    def __wrapped__(self) -> MethodType:
+        """`inspect` finds the method's signature through this, and `generate` reads that."""
+        return _bound(self.__self__, self._method)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Patch, (self.__self__, self._method, self.func)
+
+
+def _drop_patches(attributes: dict[str, Any], _: object) -> None:
+    for name in [name for name, value in attributes.items() if _is_ours(value)]:
+        del attributes[name]
+
+
+def patch(module: torch.nn.Module, method: str, function: Function) -> None:
     """Put `function` in the place of one instance's method. It gets the module as its first argument.
 
-    The patch is a `partial`, so it follows the module into copies and pickles.
+    The patch follows the module into deep copies and pickles.
     """
-    patched = vars(module)[_attribute_for(module, method)] = functools.partial(function, module)
-    return patched
+    vars(module)[_attribute_for(module, method)] = Patch(module, method, function)
 
 
 def is_patched(module: torch.nn.Module, method: str) -> bool:
@@ -51,7 +89,7 @@ def _bound(module: torch.nn.Module, method: str) -> MethodType:
 
 
 def _is_ours(value: object) -> bool:
-    return isinstance(value, functools.partial) and getattr(value.func, "__module__", "").startswith(_OURS)
+    return type(value) is Patch
 
 
 def with_globals(function: Function, wrappers: Mapping[str, Callable[[Any], object]]) -> Function:

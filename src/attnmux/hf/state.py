@@ -1,8 +1,9 @@
 """What attnmux keeps for an enabled model and for each of its layers, and how a fallback is reported."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch.utils.hooks import RemovableHandle
@@ -17,6 +18,7 @@ from attnmux.specs import KV_DTYPES, Spec
 
 NAME = "attnmux"  # This is our `attn_implementation`.
 LAYER_ATTRIBUTE = "_attnmux_layer"
+_F = TypeVar("_F", bound=Callable[..., Any])
 
 
 class Unsupported(Exception):
@@ -40,17 +42,27 @@ class ModelState:
         mock: If it is set, it gives each spec's attention in place of selection, for a run without weights.
     """
 
+    _planned: ClassVar[list[Any]] = []
+
     def __init__(self, options: Options, kv_dtype: str = "auto") -> None:
         self.kv_dtype = one_of("kv_dtype", kv_dtype, KV_DTYPES)
         self.hooks: list[RemovableHandle] = []
         self.switched: list[tuple[PreTrainedConfig, str | None]] = []
-        self.packing_notes: dict[tuple[object, str], None] | None = None
+        self.packing_notes: Iterable[tuple[object, str]] | None = None
         self.mock: Callable[[Spec], Attention[Any]] | None = None
         self._options = options._replace(strict=strict_mode(options.strict), needs_gpu_kernel=True)
         self._attentions: dict[tuple[object, ...], Attention[Any] | Unsupported] = {}
         self._warned: set[str] = set()
         # No spec is known before the first call, but a misspelt option should not wait for that.
         check_options(self._options, self._warn_once)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A part of a model may outlive the rest, and torch cannot copy a dead module's hook handles."""
+        return vars(self) | {"hooks": [hook for hook in self.hooks if hook.hooks_dict_ref() is not None]}
+
+    def __del__(self) -> None:
+        for cached in self._planned:
+            cached.cache_clear()
 
     def attention(
         self, spec_type: type[Spec], device: torch.device, fields: dict[str, Any], **overrides: Any
@@ -103,6 +115,19 @@ class ModelState:
         if (topic or message) not in self._warned:
             warn_fallback(message)
             self._warned.add(topic or message)
+
+
+def cache_with_plans(maxsize: int) -> Callable[[_F], _F]:
+    """`functools.lru_cache` for a function that gives batches or key ranges, which all models share.
+
+    Each attention that uses those leaves its plan in them. So they are forgotten when a model's state dies.
+    """
+
+    def decorate(function: Any) -> Any:
+        ModelState._planned.append(cached := functools.lru_cache(maxsize)(function))
+        return cached
+
+    return decorate
 
 
 @dataclass

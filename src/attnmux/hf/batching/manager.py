@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -86,14 +87,18 @@ class Manager(Mixin):
         if processor is not None and processor is not self._processor:
             inputs, cache = processor.inputs_and_outputs, processor.cache
             make_step = functools.partial(Step, cache, wrap_pools(cache, self._layer.model))
-            inputs.get_model_kwargs = functools.partial(self._model_kwargs, inputs, make_step)
+            # Strong references would keep the model and the pages until Python collects garbage.
+            inputs.get_model_kwargs = functools.partial(
+                Manager._model_kwargs, weakref.proxy(self), weakref.ref(inputs), make_step
+            )
             # This would list the location of every cached token at every step.
             cache.extend_read_and_write_indices = lambda *args: None
         self._processor = processor
 
     def _model_kwargs(
-        self, inputs: Any, make_step: functools.partial[Step], **options: Any
+        self, get_inputs: Callable[[], Any], make_step: functools.partial[Step], **options: Any
     ) -> dict[str, Any]:
+        inputs = get_inputs()
         kwargs: dict[str, Any] = type(inputs).get_model_kwargs(inputs, **options)
         step = self._step = make_step(inputs.requests_in_batch)
         return kwargs | {"cache": step, "attention_mask": step.masks(), "is_causal": False}

@@ -17,8 +17,9 @@ import torch
 
 from attnmux.hf.cache.classes import with_mixins
 from attnmux.hf.cache.rows import SelectsRows
-from attnmux.hf.compat import cache_by_class, internal
+from attnmux.hf.compat import internal
 from attnmux.hf.lazy import KVSource, LazyKV, materialise
+from attnmux.hf.weak import cache_by_class
 
 
 @dataclass(eq=False)

@@ -4,7 +4,6 @@
 the values. Each layer turns that into `KeyRanges`, and the layers share the plan because its bytes are equal.
 """
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ import torch
 from attnmux.compile_op import define_operator
 from attnmux.hf.lazy import materialise
 from attnmux.hf.masks import Flags, KeyRanges, LazyMask, as_boolean, as_ranges, with_padding
-from attnmux.hf.state import Unsupported
+from attnmux.hf.state import Unsupported, cache_with_plans
 
 _BYTES_PER_QUERY = 8
 _HIDDEN = np.finfo(np.float32).min
@@ -38,7 +37,7 @@ def with_ranges(mask: torch.Tensor, ranges: KeyRanges | str) -> ReadMask:
     return ReadMask.create(mask.shape, mask.dtype, mask.device, tensor=mask, key_ranges=ranges)
 
 
-@functools.lru_cache(maxsize=8)
+@cache_with_plans(maxsize=8)
 def bare_mask(ranges: KeyRanges) -> LazyMask:
     """A mask with nothing but these ranges, for a `FastPath`, which never asks for values."""
     rows, queries = ranges.parts[0][0].shape
@@ -105,7 +104,7 @@ def ranges_in(summary: torch.Tensor, shape: torch.Size, causal: bool, trim: bool
     return _decode(summary.numpy().tobytes(), shape, causal, trim)
 
 
-@functools.lru_cache(maxsize=8)
+@cache_with_plans(maxsize=8)
 def _decode(summary: bytes, shape: torch.Size, causal: bool, trim: bool) -> KeyRanges | None:
     rows, _, queries, keys = shape
     by_row, split = np.frombuffer(summary, np.uint8).reshape(rows, -1), _BYTES_PER_QUERY * queries

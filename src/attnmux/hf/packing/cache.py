@@ -18,11 +18,12 @@ from transformers import (
 from attnmux.hf.cache.classes import with_mixins
 from attnmux.hf.cache.cross import CrossLayer
 from attnmux.hf.cache.layers import PagedLayer
-from attnmux.hf.compat import Mixin, cache_by_class, internal
+from attnmux.hf.compat import Mixin, internal
 from attnmux.hf.packing.layout import Packed, Stored
 from attnmux.hf.packing.rules import Operation, Rule
 from attnmux.hf.packing.tape import Tape, TapedTensor, apply
 from attnmux.hf.state import Unsupported
+from attnmux.hf.weak import cache_by_class
 
 _READS_THE_CACHE = "reads the cache in the call that fills it"
 _READS_NO_KEYS = {

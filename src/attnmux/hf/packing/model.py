@@ -8,7 +8,6 @@ import functools
 import re
 from collections.abc import Iterator
 from contextvars import ContextVar
-from types import MethodType
 from typing import Any
 
 import torch
@@ -23,6 +22,7 @@ from attnmux.hf.packing.stacks import by_name, stacks_of
 from attnmux.hf.packing.tape import TapedTensor
 from attnmux.hf.patching import can_patch, patch
 from attnmux.hf.state import ModelState
+from attnmux.hf.weak import WeakModule
 
 _ENTRY_POINT = re.compile(r"forward|get_\w+_features")
 _running: ContextVar[Run | None] = ContextVar("packed_call", default=None)
@@ -33,11 +33,11 @@ def install(model: torch.nn.Module, found: list[AttentionModule], state: ModelSt
     packer, is_used = Packer(model, state), False
     for stack, items in stacks_of(model, found).items():
         if all(item.reason for item in items):
-            packer.notes[stack, "runs unpacked, because attnmux does not serve its attention"] = None
+            packer.notes.add(stack, "runs unpacked, because attnmux does not serve its attention")
         elif any(compat.indexer_in(x.module) or compat.has_compressor(x.module) for x in items):
-            packer.notes[stack, "runs unpacked, because its attention is sparse"] = None
+            packer.notes.add(stack, "runs unpacked, because its attention is sparse")
         else:
-            install_hook(state, stack[0], functools.partial(_enter, packer, stack))
+            install_hook(state, stack[0], functools.partial(_enter, packer, WeakModule(stack)))
             is_used = True
     if not is_used:
         return
@@ -46,11 +46,9 @@ def install(model: torch.nn.Module, found: list[AttentionModule], state: ModelSt
             patch(module, "forward", experts.forward)
     for module, method in _entry_points(model):
         if can_patch(module, method):
-            function = patch(module, method, functools.partial(_call, packer, method))
-            # `generate` reads the method's signature.
-            vars(function)["__wrapped__"] = MethodType(getattr(type(module), method), module)
+            patch(module, method, functools.partial(_call, packer, method))
         else:
-            packer.notes[module, f"runs unpacked, because other code has replaced its {method}"] = None
+            packer.notes.add(module, f"runs unpacked, because other code has replaced its {method}")
 
 
 def _entry_points(model: torch.nn.Module) -> Iterator[tuple[torch.nn.Module, str]]:
@@ -86,7 +84,7 @@ def _call(packer: Packer, method: str, module: torch.nn.Module, /, *args: Any, *
 
 def _enter(
     packer: Packer,
-    stack: torch.nn.ModuleList,
+    stack: WeakModule,
     state: ModelState,
     layer: torch.nn.Module,
     args: tuple[Any, ...],
@@ -96,8 +94,9 @@ def _enter(
     if torch.compiler.is_compiling() or (run := _running.get()) is None or run.packer is not packer:
         return None
     hidden = args[0] if args else kwargs.get("hidden_states")
-    if type(hidden) is torch.Tensor and hidden.dim() >= 3 and hidden.shape[1] > 1:
-        hidden = run.pack(stack, hidden, by_name(layer, "forward", args, kwargs).get("attention_mask"))
+    is_batch = type(hidden) is torch.Tensor and hidden.dim() >= 3 and hidden.shape[1] > 1
+    if is_batch and (layers := stack()) is not None:  # The model may have been given another list since.
+        hidden = run.pack(layers, hidden, by_name(layer, "forward", args, kwargs).get("attention_mask"))
     if run.caches is None:
         return None
     for value in (*args, *kwargs.values()):

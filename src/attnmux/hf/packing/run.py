@@ -13,23 +13,37 @@ from attnmux.hf.packing.stacks import by_name, tokens_of
 from attnmux.hf.packing.tape import Tape, TapedTensor, running_methods
 from attnmux.hf.patching import is_patched
 from attnmux.hf.state import ModelState, Unsupported
+from attnmux.hf.weak import WeakModule
+
+
+class Notes:
+    """For `explain`, pairs of a module and what it did, in order and without repeats."""
+
+    def __init__(self) -> None:
+        self._pairs: dict[tuple[WeakModule | None, str], None] = {}
+
+    def add(self, module: torch.nn.Module | None, text: str) -> None:
+        self._pairs[None if module is None else WeakModule(module), text] = None
+
+    def __iter__(self) -> Iterator[tuple[object, str]]:
+        return ((None if module is None else module(), text) for module, text in self._pairs)
 
 
 class Packer:
     """What packing has found out about one enabled model.
 
     Attributes:
-        notes: For `explain`, a module and what it did. The dict is used as an ordered set.
+        model: The module that was enabled. Its parts may outlive it.
         unpackable: The kinds of call that had to be replayed, and so are no longer packed at all.
     """
 
     def __init__(self, model: torch.nn.Module, state: ModelState) -> None:
-        self.model, self.is_quantised = model, state.kv_dtype != "auto"
-        self.notes = state.packing_notes = {}
+        self.model, self.is_quantised = WeakModule(model), state.kv_dtype != "auto"
+        self.notes = state.packing_notes = Notes()
         self.unpackable: set[object] = set()
 
-    def report(self, kind: object, module: object, text: str, lasting: bool | None) -> None:
-        self.notes[module, text if lasting is None else f"{text}, so the call ran unpacked"] = None
+    def report(self, kind: object, module: Any, text: str, lasting: bool | None) -> None:
+        self.notes.add(module, text if lasting is None else f"{text}, so the call ran unpacked")
         if lasting:
             self.unpackable.add(kind)
 
@@ -68,7 +82,7 @@ class Run:
         self.tape, self.caches = tape, WatchedCaches(tape, self.packer.is_quantised)
         return tape
 
-    def pack(self, stack: torch.nn.ModuleList, hidden: torch.Tensor, mask: object) -> torch.Tensor:
+    def pack(self, stack: Any, hidden: torch.Tensor, mask: object) -> torch.Tensor:
         """The input of a stack as a taped tensor, or else as it is."""
         # Compiled code also runs some of its frames as they are, and would then compile what they call.
         is_compiled = torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
@@ -79,7 +93,8 @@ class Run:
         try:
             tokens = tokens_of(hidden, mask, arguments)
         except Unsupported as reason:
-            tokens = self.packer.notes[stack, str(reason)] = None
+            self.packer.notes.add(stack, str(reason))
+            return hidden
         if tokens is None or (tape := self.tape or self._new_tape(hidden, arguments)) is None:
             return hidden
         if stack not in tape.stacks and tape.is_packed:
@@ -112,9 +127,10 @@ class Run:
 
         What `generate` passes on has no padding positions, unless it is asked for hidden states.
         """
-        module, whole = self.entries[0].module, self.packer.model
+        module, whole = self.entries[0].module, self.packer.model()
         for caller, method in running_methods() if module is not whole else ():
-            if caller is not module and module in caller.modules() and caller in whole.modules():
+            is_around = caller is not module and module in caller.modules()
+            if is_around and (whole is None or caller in whole.modules()):
                 yield caller, method
             if method == "generate" and isinstance(caller, PreTrainedModel) and not returns_hidden_states:
                 return
@@ -133,8 +149,8 @@ class Run:
         _filled(self._encoded, tape, {})
         if tape.alive():
             tape.unpack("keeps a tensor beyond the call", True, self.entries[0].module)
-        if tape.is_packed:
-            self.packer.notes |= {(stack, "ran packed"): None for stack in tape.stacks}
+        for stack in tape.stacks if tape.is_packed else ():
+            self.packer.notes.add(stack, "ran packed")
 
 
 def _generates_with(encoder: torch.nn.Module, caller: Any, method: str) -> bool:

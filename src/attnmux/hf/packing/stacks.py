@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel
 
-from attnmux.hf.compat import cache_by_class
 from attnmux.hf.discovery import AttentionModule
 from attnmux.hf.masks import Flags, LazyMask
 from attnmux.hf.packing.layout import Tokens
+from attnmux.hf.patching import Function
 from attnmux.hf.state import Unsupported
+from attnmux.hf.weak import cache_by_class
 
 _LEAST_SKIPPED = 1 / 32  # Packing itself costs a few percent, even in a large batch.
 
@@ -35,13 +36,13 @@ def stacks_of(
 
 
 @cache_by_class
-def _parameters(kind: type, method: str) -> list[str]:
-    return list(inspect.signature(getattr(kind, method)).parameters)[1:]
+def _parameters(method: Function) -> list[str]:
+    return list(inspect.signature(method).parameters)[1:]
 
 
 def by_name(module: object, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """The arguments of a call of the module's method."""
-    return dict(zip(_parameters(type(module), method), args)) | kwargs if args else kwargs
+    return dict(zip(_parameters(getattr(type(module), method)), args)) | kwargs if args else kwargs
 
 
 def tokens_of(hidden: torch.Tensor, mask: object, arguments: Mapping[str, Any]) -> Tokens | None:
