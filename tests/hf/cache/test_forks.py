@@ -66,18 +66,19 @@ def test_ten_forks_take_little_more_than_one_and_copy_no_prompt(monkeypatch):
     model = enabled("llama")
     parent = cache_of(model(prompts("none", length=201)["input_ids"][:1], use_cache=True))
     forks = [copy.deepcopy(parent)]
-    pool = pool_of(parent)
+    size = pool_of(parent).nbytes
     monkeypatch.setattr(PagedCache, "_gather", lambda *_: pytest.fail("the cache was gathered"))
     forks += [copy.deepcopy(parent) for _ in range(9)]
     for i, fork in enumerate(forks):
         step(model, fork, 5 + i)
-    assert all(pool_of(fork) is pool for fork in forks)
+    assert all(pool_of(fork) is pool_of(parent) for fork in forks)
+    assert pool_of(parent).nbytes < 1.25 * size
 
 
 def test_a_fork_that_dies_gives_its_pages_back():
     model = enabled("llama")
     parent = prompt_cache(model, 41)
-    copy.deepcopy(parent)
+    model(IDS[:, :12], **with_cache(copy.deepcopy(parent)))
     pool = weakref.ref(pool_of(parent))
     gc.disable()  # Counting references must be enough.
     try:

@@ -41,7 +41,7 @@ def test_the_cache_grows_but_no_step_copies_it(name, padding, monkeypatch):
     monkeypatch.setattr(PagedCache, "_grown", lambda self, pages: growths.append(pages) or grow(self, pages))
     cache = cache_of(generate(enabled(name), prompts(padding), steps=100))
     assert cache.get_seq_length() == 120 and pages_in_use(cache.layers[1]) == 2 * 30
-    assert len(growths) <= 2 * 5
+    assert len(growths) <= 2 * 8
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma2"])

@@ -17,8 +17,11 @@ _FEW_TOKENS = 128  # A row may always keep this much room, so that speculative d
 
 
 def capacity_for(pages: int, rows: int) -> int:
-    """The size of a new pool for so many pages, with room to grow by half."""
-    return pages * 3 // 2 + rows
+    """The size of a new pool for so many pages, with room to grow by an eighth.
+
+    More room would slow a long prompt down, because all of it is zeroed.
+    """
+    return pages + pages // 8 + rows
 
 
 class Appended(NamedTuple):
@@ -99,7 +102,7 @@ class PageTable:
 
     @_memoised
     def appended(self, count: int, capacity: int, taken: frozenset[int]) -> Appended:
-        """Make room for `count` more tokens in each row. A pool that is too small grows by half.
+        """Make room for `count` more tokens in each row. A pool that is too small grows by an eighth.
 
         The pool has `capacity` pages. Other tables name those in `taken`, so nothing may be written to them.
         """
