@@ -103,7 +103,8 @@ def race(name: str, dtype: torch.dtype, rounds: int) -> str:
     # Six layers keep the two compilations short.
     changes = {"num_hidden_layers": 6} if name == "chat-compiled" else {}
     stock_model = auto.from_pretrained(checkpoint, dtype=dtype, **changes)
-    our_model = copy.deepcopy(stock_model)
+    # Both sides read the same weights, since a copy elsewhere in memory can differ in speed by a few percent.
+    our_model = copy.deepcopy(stock_model, {id(x): x for x in stock_model.parameters()})
     hf.enable(our_model, strict=True, pack=job.pack)
     runs = {"stock": job.prepare(stock_model), "ours": job.prepare(our_model)}
     repeats = max(round(_SHORTEST_SAMPLE / min(map(seconds_of, runs.values()))), 1)  # This also warms up.
