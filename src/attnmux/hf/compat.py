@@ -23,25 +23,17 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedC
 
 from attnmux.hf.patching import Function, names_in
 from attnmux.hf.state import NAME, Unsupported
+from attnmux.hf.weak import cache_by_class
 
 Mixin: Any = object
 """The base of a class that is put in front of one of transformers' at run time, and may use its members."""
 
-_F = TypeVar("_F")
-cache_by_class: Callable[[_F], _F] = functools.cache  # type: ignore[assignment]
-"""`functools.cache` for a function of a class, which mypy wrongly takes to be unhashable."""
+_F = TypeVar("_F", bound=Callable[[Any], Any])
 
 
 def constant_by_class(function: _F) -> _F:
     """`cache_by_class` for code that torch.compile traces. The compiler runs it, and keeps the result."""
-    cached: Any = cache_by_class(function)
-
-    @torch.compiler.assume_constant_result
-    def constant(kind: object) -> object:
-        return cached(kind)
-
-    vars(constant).update(cache_clear=cached.cache_clear)
-    return constant  # type: ignore[no-any-return]
+    return torch.compiler.assume_constant_result(cache_by_class(function))  # type: ignore[no-any-return]
 
 
 _BATCHING = "generation.continuous_batching"

@@ -17,7 +17,7 @@ from attnmux.batch import Batch, Integers, with_key_ranges
 from attnmux.hf.cache.table import PageTable
 from attnmux.hf.compat import build_mask, recognise_mask
 from attnmux.hf.lazy import LazyTensor
-from attnmux.hf.state import Unsupported
+from attnmux.hf.state import Unsupported, cache_with_plans
 from attnmux.plan import Queries
 from attnmux.plan.masks import clipped, visible_range
 from attnmux.plan.queries import Ranges
@@ -177,12 +177,12 @@ def mask_of(spec: Spec) -> tuple[bool, int | None, int | None]:
     return getattr(spec, "causal", True), getattr(spec, "window", None), getattr(spec, "chunk", None)
 
 
-@functools.lru_cache(maxsize=8)
+@cache_with_plans(maxsize=8)
 def without_mask(rows: int, queries: int, keys: int, causal: bool) -> KeyRanges:
     return _by_position(rows, queries, keys, keys - queries, causal, None)
 
 
-@functools.lru_cache(maxsize=256)
+@cache_with_plans(maxsize=256)
 def _of_short_text(rows: int, tokens: int) -> KeyRanges:
     """An encoder's ranges. Planning them takes a noticeable part of a short query, and lengths recur."""
     return _by_position(rows, tokens, tokens, 0, False, None)

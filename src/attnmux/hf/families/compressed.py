@@ -5,7 +5,6 @@ mask of the chosen entries onto the window's mask. The lazy rules here keep the 
 that attnmux can read both from their own pages.
 """
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -21,7 +20,7 @@ from attnmux.hf.cache.table import PageTable
 from attnmux.hf.call import Call
 from attnmux.hf.lazy import LAZY_RULES, LazyTensor, materialise, peek
 from attnmux.hf.masks import Flags, LazyMask, as_boolean
-from attnmux.hf.state import Unsupported
+from attnmux.hf.state import Unsupported, cache_with_plans
 from attnmux.specs import SparseSpec
 
 
@@ -157,7 +156,7 @@ def _chosen_entries(visible: Flags, topk: int) -> tuple[Integers, NDArray[np.int
     return ends, indices
 
 
-@functools.lru_cache(maxsize=8)
+@cache_with_plans(maxsize=8)
 def _entry_batch(table: PageTable, seen: bytes, tokens: int, ratio: int, indexed: bool) -> Batch:
     """The batch of the entries. It has key ranges only if the spec's own rule would show other entries.
 

@@ -21,7 +21,7 @@ from attnmux.hf.compat import CONVOLUTIONS, DELTA_RULES, overwritten_states
 from attnmux.hf.compiled.breaks import breaks_graph
 from attnmux.hf.lazy import materialise
 from attnmux.hf.patching import Function, underlying, with_globals
-from attnmux.hf.state import LayerState, Unsupported, layer_of
+from attnmux.hf.state import LayerState, Unsupported, cache_with_plans, layer_of
 from attnmux.specs import ConvSpec, LinearSpec
 
 _PACKING_KEYWORDS = {"cu_seqlens", "cu_seq_lens_q", "seq_idx"}
@@ -88,7 +88,7 @@ def _defaults(function: Function) -> dict[str, Any]:
     return {name: p.default for name, p in found.parameters.items() if p.kind is p.POSITIONAL_OR_KEYWORD}
 
 
-@functools.lru_cache(maxsize=8)
+@cache_with_plans(maxsize=8)
 def _batch(rows: int, length: int, has_past: bool) -> Batch:
     """A sequence starts from its stored state if it has any past, so one earlier token stands for all."""
     return Batch([length] * rows, [length + has_past] * rows, slots=list(range(rows)))

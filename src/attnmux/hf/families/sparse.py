@@ -1,6 +1,5 @@
 """The handler for DeepSeek V3.2 and its relatives: MLA over only the tokens that an indexer has chosen."""
 
-import functools
 import weakref
 
 import numpy as np
@@ -16,7 +15,7 @@ from attnmux.hf.families import latent
 from attnmux.hf.families.indexer import our_choices
 from attnmux.hf.lazy import materialise
 from attnmux.hf.masks import ARBITRARY_MASK, as_boolean
-from attnmux.hf.state import Unsupported
+from attnmux.hf.state import Unsupported, cache_with_plans
 from attnmux.specs import SparseSpec
 
 _has_decoded: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
@@ -63,7 +62,7 @@ def serve(call: Call) -> torch.Tensor:
     return call.result(out, fully_masked, expansion.mean_value)
 
 
-@functools.lru_cache(maxsize=8)
+@cache_with_plans(maxsize=8)
 def _batch(rows: int, queries: int, keys: int, table: PageTable | None) -> Batch:
     return Batch(np.full(rows, queries), np.full(rows, keys), None if table is None else table.pages)
 

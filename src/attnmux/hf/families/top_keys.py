@@ -1,6 +1,5 @@
 """The call of attnmux's indexer, on the inputs that `indexer.py` has recorded from the model's own code."""
 
-import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +13,7 @@ from attnmux.hf.cache.table import PageTable
 from attnmux.hf.fetching import narrowed, once_a_step
 from attnmux.hf.lazy import peek
 from attnmux.hf.masks import Flags, as_ranges
-from attnmux.hf.state import LayerState, Unsupported
+from attnmux.hf.state import LayerState, Unsupported, cache_with_plans
 from attnmux.plan.queries import Ranges
 from attnmux.specs import IndexerSpec
 from attnmux.upload import to_device
@@ -122,7 +121,7 @@ def _in_one_run(visible: Flags) -> tuple[torch.Tensor | None, Ranges]:
     return torch.from_numpy(order), ranges
 
 
-@functools.lru_cache(maxsize=8)
+@cache_with_plans(maxsize=8)
 def _batch(table: PageTable | None, starts: bytes, ends: bytes, rows: int, count: int, ratio: int) -> Batch:
     """A batch without key ranges if some number of tokens gives these ranges by the spec's own rule.
 

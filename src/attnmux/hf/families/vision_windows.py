@@ -20,7 +20,7 @@ from attnmux.hf.compiled.breaks import breaks_graph
 from attnmux.hf.families import dense
 from attnmux.hf.lazy import materialise
 from attnmux.hf.patching import Function, with_globals
-from attnmux.hf.state import NAME, Unsupported, layer_of
+from attnmux.hf.state import NAME, Unsupported, cache_with_plans, layer_of
 
 _running: ContextVar[torch.nn.Module | None] = ContextVar("windowed_module", default=None)
 
@@ -78,6 +78,6 @@ def _serve_all_windows(call: Call) -> torch.Tensor:
     return call.attend_parts(functools.partial(attn, q, k, v), [_batch(bounds)])[None]
 
 
-@functools.lru_cache(maxsize=4)
+@cache_with_plans(maxsize=4)
 def _batch(bounds: tuple[int, ...]) -> Batch:
     return Batch([end - start for start, end in itertools.pairwise(bounds)])
