@@ -18,7 +18,7 @@ from attnmux.specs import KV_DTYPES, Spec
 
 NAME = "attnmux"  # This is our `attn_implementation`.
 LAYER_ATTRIBUTE = "_attnmux_layer"
-_F = TypeVar("_F", bound=Callable[..., Any])
+_T = TypeVar("_T")
 
 
 class Unsupported(Exception):
@@ -117,7 +117,7 @@ class ModelState:
             self._warned.add(topic or message)
 
 
-def cache_with_plans(maxsize: int) -> Callable[[_F], _F]:
+def cache_with_plans(maxsize: int) -> Callable[[Callable[..., _T]], Callable[..., _T]]:
     """`functools.lru_cache` for a function that gives batches or key ranges, which all models share.
 
     Each attention that uses those leaves its plan in them. So they are forgotten when a model's state dies.

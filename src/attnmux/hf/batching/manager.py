@@ -88,8 +88,9 @@ class Manager(Mixin):
             inputs, cache = processor.inputs_and_outputs, processor.cache
             make_step = functools.partial(Step, cache, wrap_pools(cache, self._layer.model))
             # Strong references would keep the model and the pages until Python collects garbage.
+            proxy: Any = weakref.proxy(self)
             inputs.get_model_kwargs = functools.partial(
-                Manager._model_kwargs, weakref.proxy(self), weakref.ref(inputs), make_step
+                Manager._model_kwargs, proxy, weakref.ref(inputs), make_step
             )
             # This would list the location of every cached token at every step.
             cache.extend_read_and_write_indices = lambda *args: None

@@ -124,7 +124,7 @@ class PageTable:
         if sharers:
             wanted[sharers, width - 1] = True
 
-        if needed := np.count_nonzero(wanted):
+        if needed := int(np.count_nonzero(wanted)):
             used = [*taken.union(self.in_use())]
             if len(used) + needed > capacity:
                 capacity = capacity_for(len(used) + needed, rows)

@@ -94,8 +94,8 @@ def _enter(
     if torch.compiler.is_compiling() or (run := _running.get()) is None or run.packer is not packer:
         return None
     hidden = args[0] if args else kwargs.get("hidden_states")
-    is_batch = type(hidden) is torch.Tensor and hidden.dim() >= 3 and hidden.shape[1] > 1
-    if is_batch and (layers := stack()) is not None:  # The model may have been given another list since.
+    layers = stack()  # It is None if the model has been given another list since.
+    if layers is not None and type(hidden) is torch.Tensor and hidden.dim() >= 3 and hidden.shape[1] > 1:
         hidden = run.pack(layers, hidden, by_name(layer, "forward", args, kwargs).get("attention_mask"))
     if run.caches is None:
         return None
