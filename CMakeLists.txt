@@ -27,6 +27,7 @@ else()
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)
   nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS csrc/bindings/module.cpp)
+  target_link_libraries(_native PRIVATE ${CMAKE_DL_LIBS})
   install(TARGETS _native LIBRARY DESTINATION attnmux)
 endif()
 target_sources(${product} PRIVATE

@@ -8,9 +8,11 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <type_traits>
+
 #include "../linear.h"
 #include "../validate.h"
-#include "tensor.h"
+#include "torch_tensors.h"
 
 namespace attnmux {
 
@@ -27,12 +29,19 @@ using PlanArgument =
 // Sequences and targets.
 using StatePlanArgument = std::tuple<Array<Index, 2>, Array<Index, 1>>;
 
-// The data of a tensor that must be contiguous and of this shape.
+template <class T>
+constexpr Element kElementOf = std::is_same_v<T, float>          ? Element::float32
+                               : std::is_same_v<T, std::int32_t> ? Element::int32
+                               : std::is_same_v<T, Index>        ? Element::int64
+                               : std::is_same_v<T, char>         ? Element::byte
+                                                                 : Element::other;
+
+// The data of a tensor that must be contiguous and of this type and shape.
 template <class T, std::size_t kDims>
 T* dense(const Tensor<kDims>& tensor, const std::array<Index, kDims>& shape,
          const char* complaint) {
   require(tensor.shape == shape && tensor.contiguous(), complaint);
-  return reinterpret_cast<T*>(tensor.data());
+  return reinterpret_cast<T*>(tensor.data(kElementOf<T>));
 }
 
 inline float* per_head(const std::optional<Tensor<1>>& tensor, Index heads) {
@@ -47,7 +56,13 @@ inline float* per_row(const std::optional<Tensor<2>>& tensor, Index rows, Index 
 inline Rows as_rows(const Tensor<3>& tensor, Dtype dtype) {
   const auto &n = tensor.shape, &stride = tensor.strides;
   const Index bytes = element_bytes(dtype);
-  return {tensor.data(), n[0], n[1], n[2], stride[0] * bytes, stride[1] * bytes, stride[2] * bytes};
+  return {tensor.data(element_of(dtype)),
+          n[0],
+          n[1],
+          n[2],
+          stride[0] * bytes,
+          stride[1] * bytes,
+          stride[2] * bytes};
 }
 
 inline Index stored_bytes(Format format, Index dim) {
@@ -65,7 +80,7 @@ inline Pages as_pages(const PagesArgument& argument, Dtype dtype) {
   const auto &n = tensor.shape, &stride = tensor.strides;
   const int token = head_major ? 2 : 1, head = head_major ? 1 : 2;
   const Index bytes = codec ? 1 : element_bytes(dtype);
-  Pages pages{tensor.data(),
+  Pages pages{tensor.data(codec ? Element::byte : element_of(dtype)),
               n[0],
               n[token],
               n[head],

@@ -40,16 +40,19 @@ class FusedCall {
     const auto [tokens, heads, kv_heads, head_dim, value_dim, page_size] = sizes_;
     Tensor<3> queries, keys, values, results;
     Tensor<4> k_pages, v_pages;
-    if (threads < 1 || !read(q, queries, {tokens, heads, head_dim}) ||
-        !read_pages(k_cache, k_pages, head_dim) || !read_pages(v_cache, v_pages, value_dim)) {
+    if (threads < 1 || TorchTensors::is_watched() || !read(q, queries, {tokens, heads, head_dim}) ||
+        !read_pages(k_cache, k_pages, head_dim) || !read_pages(v_cache, v_pages, value_dim) ||
+        k_pages.shape[0] != v_pages.shape[0]) {
       return nb::none();
     }
     const auto apart_from_cache = [&](const Tensor<3>& x) {
       return apart(x, k_pages) && apart(x, v_pages);
     };
-    if (writes_ ? !read(k, keys, {tokens, kv_heads, head_dim}) || !apart_from_cache(keys) ||
-                      !read(v, values, {tokens, kv_heads, value_dim}) || !apart_from_cache(values)
-                : !k.is_none() || !v.is_none()) {
+    if (writes_
+            ? !read(k, keys, {tokens, kv_heads, head_dim}) || !apart_from_cache(keys) ||
+                  !read(v, values, {tokens, kv_heads, value_dim}) || !apart_from_cache(values) ||
+                  !apart_from_cache(queries) || !writable_together(k_pages, v_pages)
+            : !k.is_none() || !v.is_none()) {
       return nb::none();
     }
     nb::object out = nb::borrow(given_out);
@@ -79,30 +82,33 @@ class FusedCall {
       }
       attend(p, kernels_, threads);
     }
+    if (writes_) {
+      given_out.is_none() ? TorchTensors::mark_written(k_cache, v_cache)
+                          : TorchTensors::mark_written(k_cache, v_cache, out);
+    } else if (!given_out.is_none()) {
+      TorchTensors::mark_written(out);
+    }
     return out;
   }
 
  private:
-  // Only the caller's tensors can need gradients or be negated, and asking is a call of Python.
+  // Only the caller's tensors can be other than ordinary, and asking takes calls of Python.
   bool read(nb::handle object, Tensor<3>& to, const std::array<Index, 3>& shape,
             bool is_callers = true) const {
     return TorchTensors::read_typed(object, problem_.dtype, to) && to.shape == shape &&
-           (!is_callers || TorchTensors::is_ordinary(object));
+           (!is_callers || TorchTensors::is_ordinary(object, to));
   }
 
-  // A cache has refused negated tensors when it was made.
   bool read_pages(nb::handle object, Tensor<4>& to, Index dim) const {
     const Index kv_heads = sizes_[2], page_size = sizes_[5];
-    return TorchTensors::read_typed(object, problem_.dtype, to) &&
-           TorchTensors::needs_no_gradient(object) && to.shape[0] > last_page_ &&
+    return TorchTensors::read_typed(object, problem_.dtype, to) && to.shape[0] > last_page_ &&
            to.shape[head_major_ ? 1 : 2] == kv_heads &&
-           to.shape[head_major_ ? 2 : 1] == page_size && to.shape[3] == dim;
+           to.shape[head_major_ ? 2 : 1] == page_size && to.shape[3] == dim &&
+           TorchTensors::is_ordinary(object, to);
   }
 
-  template <class A, class B>
-  bool apart(const A& a, const B& b) const {
-    const Index bytes = element_bytes(problem_.dtype);
-    return overlap(a.addresses(bytes), b.addresses(bytes)).empty();
+  static bool writable_together(const Tensor<4>& k, const Tensor<4>& v) {
+    return apart(k, v) ? k.writable() && v.writable() : interleaved(k, v);
   }
 
   const Kernels& kernels_;

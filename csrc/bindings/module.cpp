@@ -93,7 +93,7 @@ class Runner {
                          as_rows(out, dtype_),
                          per_row(g, keys.tokens, values.heads),
                          per_row(beta, keys.tokens, values.heads),
-                         {state.data(), stride[2] * kFloat, stride[3] * kFloat},
+                         {state.data(Element::float32), stride[2] * kFloat, stride[3] * kFloat},
                          n[0],
                          stride[0] * kFloat,
                          stride[1] * kFloat,
@@ -190,9 +190,9 @@ NB_MODULE(_native, m) {
   nb::register_exception_translator([](const std::exception_ptr& error, void*) {
     try {
       std::rethrow_exception(error);
-    } catch (const NoMemory&) {
+    } catch (const BadTensor& bad) {
       const nb::object kind = nb::module_::import_("attnmux.errors").attr("InputError");
-      PyErr_SetString(kind.ptr(), "the cpu backend needs tensors with memory of their own");
+      PyErr_SetString(kind.ptr(), bad.what());
     }
   });
   nb::enum_<Dtype>(m, "Dtype")

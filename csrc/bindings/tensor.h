@@ -1,29 +1,44 @@
-// A torch tensor as an argument: its address, shape and strides, read without linking to libtorch.
+// A tensor's address, shape, strides and type, and what follows from them.
 #pragma once
-
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
-#include <nanobind/stl/array.h>
 
 #include <algorithm>
 #include <array>
+#include <cstdint>
 #include <stdexcept>
 
 #include "../tensors.h"
 
 namespace attnmux {
 
-namespace nb = nanobind;
+// Python gets it as an InputError.
+struct BadTensor : std::invalid_argument {
+  using std::invalid_argument::invalid_argument;
+};
 
-struct NoMemory : std::exception {};
+// What a tensor holds. The first three are those of Dtype, and a byte is any type of that size.
+enum class Element { float32, bfloat16, float16, int32, int64, byte, other };
+
+constexpr Element element_of(Dtype dtype) { return Element(dtype); }
+
+constexpr Index element_bytes(Element element) {
+  constexpr Index kBytes[] = {4, 2, 2, 4, 8, 1, 0};
+  return kBytes[int(element)];
+}
 
 template <std::size_t kDims>
 struct Tensor {
-  char* address;
-  std::array<Index, kDims> shape, strides;  // Strides count elements, not bytes.
+  char* address = nullptr;  // It stays null unless every element lies in the CPU's memory.
+  std::array<Index, kDims> shape{}, strides{};  // Strides count elements, not bytes.
+  Element element = Element::other;
 
   bool empty() const { return std::find(shape.begin(), shape.end(), 0) != shape.end(); }
-  char* data() const { return address || empty() ? address : throw NoMemory(); }
+
+  // The only way to the memory, so that no kernel takes it for another type.
+  char* data(Element wanted) const {
+    if (element != wanted) throw BadTensor("a tensor has another dtype than the cpu backend needs");
+    if (address || empty()) return address;
+    throw BadTensor("the cpu backend needs tensors with memory of their own");
+  }
 
   bool contiguous() const {
     Index expected = 1;
@@ -34,109 +49,52 @@ struct Tensor {
   }
 
   // The range from its first byte to its last. torch has no negative strides.
-  Range addresses(Index element_bytes) const {
+  Range addresses() const {
     Index last = 0;
     for (std::size_t i = 0; i < kDims; ++i) last += (shape[i] - 1) * strides[i];
     const Index begin = Index(reinterpret_cast<std::uintptr_t>(address));
-    return {begin, begin + (last + 1) * element_bytes};
-  }
-};
-
-// DLPack's table of C functions, in its version 1. It describes a tensor ten times as fast as the
-// tensor's Python methods do, which matters to a small call.
-struct DLPackExchange {
-  std::uint32_t major, minor;
-  void *older, *allocate, *export_owned, *import_owned;
-  int (*describe)(void* tensor, nb::dlpack::dltensor* to);
-};
-
-class TorchTensors {
- public:
-  static void find() {
-    const nb::module_ torch = nb::module_::import_("torch");
-    type_ = nb::object(torch.attr("Tensor")).release();
-    empty_like_ = nb::object(torch.attr("empty_like")).release();
-    num_threads_ = nb::object(torch.attr("get_num_threads")).release();
-    is_neg_ = nb::object(type_.attr("is_neg")).release();
-    requires_grad_ = PyUnicode_InternFromString("requires_grad");
-    const nb::object capsule = nb::getattr(type_, "__dlpack_c_exchange_api__", nb::none());
-    constexpr const char* kName = "dlpack_exchange_api";
-    if (!PyCapsule_IsValid(capsule.ptr(), kName)) return;
-    const auto* table =
-        static_cast<const DLPackExchange*>(PyCapsule_GetPointer(capsule.ptr(), kName));
-    if (table->major == 1 && table->describe) exchange_ = table;
+    return {begin, begin + (last + 1) * element_bytes(element)};
   }
 
-  template <std::size_t kDims>
-  static bool read(nb::handle object, Tensor<kDims>& to) noexcept {
-    if (nb::dlpack::dtype dtype; describe(object, to, dtype)) return true;
-    try {
-      if (!nb::isinstance(object, type_) || !nb::try_cast(object.attr("shape"), to.shape))
-        return false;
-      to.address = nullptr;
-      if (nb::cast<bool>(object.attr("is_cpu")) &&
-          nb::try_cast(object.attr("stride")(), to.strides)) {
-        to.address = reinterpret_cast<char*>(nb::cast<std::uintptr_t>(object.attr("data_ptr")()));
+  // True if each axis steps over all that the axes of smaller stride reach, so no two elements
+  // meet.
+  bool writable() const {
+    for (std::size_t i = 0; i < kDims; ++i) {
+      Index reach = 0;
+      for (std::size_t j = 0; j < kDims; ++j) {
+        if (j != i && strides[j] <= strides[i]) reach += (shape[j] - 1) * strides[j];
       }
-    } catch (const std::exception&) {
-      to.address = nullptr;
+      if (shape[i] > 1 && strides[i] <= reach) return false;
     }
     return true;
   }
-
-  // Accepts only a CPU tensor of this dtype that has memory of its own. This runs no Python.
-  template <std::size_t kDims>
-  static bool read_typed(nb::handle object, Dtype wanted, Tensor<kDims>& to) {
-    using Code = nb::dlpack::dtype_code;
-    const Code code = wanted == Dtype::bfloat16 ? Code::Bfloat : Code::Float;
-    const nb::dlpack::dtype expected{std::uint8_t(code), std::uint8_t(8 * element_bytes(wanted)),
-                                     1};
-    nb::dlpack::dtype dtype;
-    return describe(object, to, dtype) && to.address && !to.empty() && dtype == expected;
-  }
-
-  static bool needs_no_gradient(nb::handle tensor) {
-    return nb::getattr(tensor, requires_grad_).is(Py_False);
-  }
-
-  // A lazily negated tensor's memory does not hold its values.
-  static bool is_ordinary(nb::handle tensor) {
-    return needs_no_gradient(tensor) && is_neg_(tensor).is(Py_False);
-  }
-
-  static nb::object empty_like(nb::handle tensor) { return empty_like_(tensor); }
-  static int num_threads() { return nb::cast<int>(num_threads_()); }
-
- private:
-  template <std::size_t kDims>
-  static bool describe(nb::handle object, Tensor<kDims>& to, nb::dlpack::dtype& dtype) noexcept {
-    // A subclass may have its own idea of its memory.
-    if (!exchange_ || !object.type().is(type_)) return false;
-    nb::dlpack::dltensor found;
-    if (exchange_->describe(object.ptr(), &found) != 0 || found.ndim != kDims || !found.strides ||
-        found.device.device_type != nb::device::cpu::value) {
-      PyErr_Clear();
-      return false;
-    }
-    to.address = found.data ? static_cast<char*>(found.data) + found.byte_offset : nullptr;
-    std::copy_n(found.shape, kDims, to.shape.begin());
-    std::copy_n(found.strides, kDims, to.strides.begin());
-    dtype = found.dtype;
-    return true;
-  }
-
-  static inline nb::handle type_, empty_like_, num_threads_, is_neg_, requires_grad_;
-  static inline const DLPackExchange* exchange_ = nullptr;
 };
+
+template <std::size_t kA, std::size_t kB>
+bool apart(const Tensor<kA>& a, const Tensor<kB>& b) {
+  return overlap(a.addresses(), b.addresses()).empty();
+}
+
+// Whether two tensors that differ at most in their last size are parts of one writable tensor, as
+// are an engine's keys and values that alternate by page, by head or by channel.
+template <std::size_t kDims>
+bool interleaved(const Tensor<kDims>& a, const Tensor<kDims>& b) {
+  const Index bytes = element_bytes(a.element);
+  const Index distance = b.addresses().begin - a.addresses().begin;
+  if (distance < 0) return interleaved(b, a);
+  if (a.strides != b.strides || distance % bytes) return false;
+  const Index step = distance / bytes;
+
+  Tensor<kDims> side_by_side = a;
+  side_by_side.shape.back() = step + b.shape.back();
+  if (a.strides.back() == 1 && step >= a.shape.back() && side_by_side.writable()) return true;
+
+  Tensor<kDims + 1> stacked;
+  std::copy_n(a.shape.begin(), kDims, stacked.shape.begin() + 1);
+  std::copy_n(a.strides.begin(), kDims, stacked.strides.begin() + 1);
+  stacked.shape[0] = 2, stacked.strides[0] = step;
+  stacked.shape.back() = std::max(a.shape.back(), b.shape.back());
+  return stacked.writable();
+}
 
 }  // namespace attnmux
-
-template <std::size_t kDims>
-struct nanobind::detail::type_caster<attnmux::Tensor<kDims>> {
-  NB_TYPE_CASTER(attnmux::Tensor<kDims>, const_name("torch.Tensor"))
-
-  bool from_python(handle object, std::uint8_t, cleanup_list*) noexcept {
-    value.shape.fill(1);
-    return attnmux::TorchTensors::read(object, value);
-  }
-};

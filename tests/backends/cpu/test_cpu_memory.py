@@ -207,3 +207,36 @@ def test_native_code_checks_slots_itself(sequence, targets):
     with pytest.raises(ValueError, match="outside"):
         RUNNER.convolve(1, plan, x, x.view(1, 2, 8), None, state[:, :, 0], out)
     assert not out.any() and not state.any()
+
+
+def without_its_end(x):
+    x.untyped_storage().resize_(x.nbytes - 1)
+    return x
+
+
+@pytest.mark.parametrize("spoil", [torch.Tensor.half, without_its_end])
+@pytest.mark.parametrize("kind", [torch.Tensor.detach, torch.nn.Parameter], ids=["plain", "subclass"])
+def test_native_code_checks_each_tensors_dtype_and_storage_itself(spoil, kind):
+    plan = np.array([[0, 1, 0, 2]]), np.array([[0], [2]], np.int32), None
+    states = np.array([[0, 1, 0]]), np.array([0])
+
+    def attend(q, k, v, out, lse, sinks):
+        RUNNER.attend(1, plan, q, (k, False, None), (v, False, None), out, 1.0, 0.0, lse, sinks, None)
+
+    row, pages = (1, 1, 8), (1, 2, 1, 8)
+    for kernel, shapes in [
+        (attend, [row, pages, pages, row, (1, 1), (1,)]),
+        (lambda x, to: RUNNER.write(1, [(x, (to, False, None))], torch.tensor([0])), [row, pages]),
+        (lambda *x: RUNNER.project(1, *x), [row, (1, 8, 8), row]),
+        (lambda *x: RUNNER.convolve(1, states, *x), [row, (1, 2, 8), row, row, row]),
+        (
+            lambda *x: RUNNER.delta_rule(1, states, *x, 1.0, True),
+            [row, row, row, (1, 1), (1, 1), (1, 1, 8, 8), row],
+        ),
+    ]:
+        kernel(*(kind(torch.ones(shape)) for shape in shapes))
+        for bad in range(len(shapes)):
+            tensors = [kind(torch.ones(shape)) for shape in shapes]
+            tensors[bad] = spoil(tensors[bad])
+            with pytest.raises(am.InputError, match="dtype|memory"):
+                kernel(*tensors)
