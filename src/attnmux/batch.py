@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from attnmux.compile_op import Opaque, graph_break
 from attnmux.errors import InputError
 from attnmux.options import MAX_LENGTH, positive_int
-from attnmux.tensors import check_integers
+from attnmux.tensors import check_integers, check_memory
 
 Integers: TypeAlias = NDArray[np.int64]
 IntegersLike: TypeAlias = Sequence[int] | torch.Tensor | NDArray[np.integer[Any]]
@@ -26,6 +26,8 @@ NEEDS_SLOTS = "the linear family needs a Batch with slots"
 
 def integers(what: str, values: Any, dims: int = 1) -> Integers:
     """A checked copy of a list, array or tensor of integers."""
+    if type(values) is torch.Tensor:
+        check_memory(what, values)
     try:
         array = np.asarray(values.numpy(force=True) if isinstance(values, torch.Tensor) else values)
     except (TypeError, ValueError, RuntimeError) as error:
@@ -217,18 +219,10 @@ class Batch(Opaque):
         Raises:
             InputError: If a shape, dtype or device is wrong. No value is read here.
         """
-        if not isinstance(kv_lens, torch.Tensor) or not kv_lens.numel():
-            raise InputError("kv_lens must be a tensor with at least one sequence; Batch(...) takes lists")
-        count, device = kv_lens.numel(), kv_lens.device
-        check_integers("kv_lens", kv_lens, (count,), "sequences", device)
-        check_integers("query_starts", query_starts, (count + 1,), "sequences + 1", device)
-        if page_table is not None:
-            width = page_table.shape[-1] if isinstance(page_table, torch.Tensor) and page_table.dim() else 1
-            check_integers("page_table", page_table, (count, width or 1), "sequences, pages", device)
-        if slots is not None:
-            check_integers("slots", slots, (count,), "sequences", device)
         maxima = positive_int("max_query_len", max_query_len), positive_int("max_kv_len", max_kv_len)
-        return DeviceBatch(DeviceTensors(query_starts, kv_lens, page_table, slots, *maxima))
+        given = DeviceTensors(query_starts, kv_lens, page_table, slots, *maxima)
+        given.check()
+        return DeviceBatch(given)
 
     @property
     def query_lens(self) -> tuple[int, ...]:
@@ -289,6 +283,20 @@ class DeviceTensors(NamedTuple):
     max_query_len: int
     max_kv_len: int
 
+    def check(self) -> None:
+        """Refuse tensors that do not fit each other. An engine may have changed them since the last time."""
+        kv_lens, table = self.kv_lens, self.page_table
+        if not isinstance(kv_lens, torch.Tensor) or not kv_lens.numel():
+            raise InputError("kv_lens must be a tensor with at least one sequence; Batch(...) takes lists")
+        count, device = kv_lens.numel(), kv_lens.device
+        check_integers("kv_lens", kv_lens, (count,), "sequences", device)
+        check_integers("query_starts", self.query_starts, (count + 1,), "sequences + 1", device)
+        if table is not None:
+            width = table.shape[-1] if isinstance(table, torch.Tensor) and table.dim() else 1
+            check_integers("page_table", table, (count, width or 1), "sequences, pages", device)
+        if self.slots is not None:
+            check_integers("slots", self.slots, (count,), "sequences", device)
+
 
 class DeviceBatch(Batch):
     """What `Batch.on_device` returns. It has none of the arrays of an ordinary batch."""
@@ -316,6 +324,7 @@ class DeviceBatch(Batch):
 
 def fetched_keys(given: DeviceTensors) -> Batch:
     """Copy the lengths and pages to the host, as a batch without queries. Compressed entries have none."""
+    given.check()
     batch = Batch(np.zeros(len(given.kv_lens), np.int64), given.kv_lens, given.page_table)
     _refuse_above("kv_len", batch._kv_lens, given.max_kv_len)
     return batch
@@ -323,6 +332,7 @@ def fetched_keys(given: DeviceTensors) -> Batch:
 
 def fetched(given: DeviceTensors) -> Batch:
     """Copy the tensors to the host and check them. Padding loses its queries, and is not checked."""
+    given.check()
     starts, kv_lens = integers("query_starts", given.query_starts), integers("kv_lens", given.kv_lens)
     is_real, in_order = kv_lens != 0, starts == np.maximum.accumulate(starts.clip(0, MAX_LENGTH))
     if (disordered := is_real & ~(in_order[:-1] & in_order[1:])).any():

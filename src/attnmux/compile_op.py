@@ -19,6 +19,7 @@ import numpy as np
 import torch
 
 from attnmux.errors import InputError
+from attnmux.transforms import active_transform, is_eager, refuse_recording
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -65,14 +66,23 @@ def graph_break(call: Callable[P, R]) -> Callable[P, R]:
 
 
 def as_operator(method: Callable[P, R]) -> Callable[P, R]:
-    """Make a method of an Opaque compile as one operator, or break the graph where its arguments cannot."""
-    is_compiling, name, with_a_break = torch.compiler.is_compiling, method.__name__, graph_break(method)
+    """Make a method of an Opaque compile as one operator, or break the graph where it cannot.
+
+    Whatever else transforms or records a call would miss its work, and is refused.
+    """
+
+    @functools.wraps(method)
+    def refusing(*args: P.args, **kwargs: P.kwargs) -> R:
+        refuse_recording()
+        return method(*args, **kwargs)
+
+    name, with_a_break = method.__name__, graph_break(refusing)
 
     @functools.wraps(method)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
-        if not is_compiling():
+        if is_eager():
             return method(*args, **kwargs)
-        if all(_can_pass(x) for x in (*args, *kwargs.values())):
+        if active_transform() is None and all(_can_pass(x) for x in (*args, *kwargs.values())):
             return _trace(name, args, dict(kwargs))  # type: ignore[no-any-return]
         return with_a_break(*args, **kwargs)
 

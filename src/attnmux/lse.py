@@ -3,7 +3,8 @@
 import torch
 
 from attnmux.errors import InputError
-from attnmux.tensors import check_tensor
+from attnmux.tensors import check_form, check_memory, check_no_gradient
+from attnmux.transforms import is_eager
 
 
 def merge(
@@ -28,13 +29,19 @@ def merge(
     if not isinstance(out_a, torch.Tensor) or out_a.dim() == 0:
         raise InputError("out_a must be a tensor of shape [tokens, heads, value_dim]")
     shape, device = tuple(out_a.shape), out_a.device
-    check_tensor("out_a", out_a, shape, "tokens, heads, value_dim", None, device)
-    check_tensor("out_b", out_b, shape, "as out_a", out_a.dtype, device)
-    for what, part in (("lse_a", lse_a), ("lse_b", lse_b)):
-        check_tensor(what, part, shape[:-1], "tokens, heads", torch.float32, device)
+    for what, part, part_shape, axes, dtype in (
+        ("out_a", out_a, shape, "tokens, heads, value_dim", None),
+        ("out_b", out_b, shape, "as out_a", out_a.dtype),
+        ("lse_a", lse_a, shape[:-1], "tokens, heads", torch.float32),
+        ("lse_b", lse_b, shape[:-1], "tokens, heads", torch.float32),
+    ):
+        check_no_gradient(what, check_form(what, part, part_shape, axes, dtype, device))
+        # All of this is torch's own work, so its transforms and tensor subclasses may follow it.
+        if type(part) is torch.Tensor and is_eager():
+            check_memory(what, part)
 
     # Weights come from the difference itself: the merged lse, when large, has too few digits left.
-    difference = torch.where(lse_a == lse_b, 0, lse_a - lse_b)
+    difference = torch.where((lse_a == lse_b) & lse_a.isinf(), 0, lse_a - lse_b)
 
     def share(out: torch.Tensor, lse: torch.Tensor, lead: torch.Tensor) -> torch.Tensor:
         return torch.where(lse.isneginf()[..., None], 0, out * lead.sigmoid()[..., None])

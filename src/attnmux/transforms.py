@@ -5,7 +5,8 @@ graph would replay uninitialised memory. So a direct call is then refused, and a
 """
 
 import torch
-from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch._C import _is_tracing, _len_torch_dispatch_stack
+from torch._C._functorch import get_dynamic_layer_stack_depth
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling, is_dynamo_compiling, is_exporting
 from torch.utils import _python_dispatch
@@ -27,27 +28,33 @@ def active_transform() -> str | None:
 
 
 def active_recorder() -> str | None:
-    """As `active_transform`, but for forward-mode differentiation, which concerns only dual tensors."""
-    if _are_functorch_transforms_active():
+    """As `active_transform`, but without forward-mode differentiation, which concerns only dual tensors."""
+    if get_dynamic_layer_stack_depth():
         return "a torch.func transform"
     if is_dynamo_compiling():
         return "torch.export" if is_exporting() else None
     if _is_tracing():
         return "torch.jit.trace"
     # A mode that runs before the dispatcher is not on its stack, and shows only in the flag.
-    if _len_torch_dispatch_stack() or _python_dispatch._is_in_torch_dispatch_mode:
-        return _recording_mode()
-    return None
+    if not (_len_torch_dispatch_stack() or _python_dispatch._is_in_torch_dispatch_mode):
+        return None
+    if (mode := _recording_mode()) is not None and is_exporting():
+        return "torch.export"
+    return None if is_compiling() else mode  # torch.compile uses these modes itself, on our operator.
+
+
+def is_eager() -> bool:
+    """Whether the call is simply being run: neither recorded, nor traced by torch.compile."""
+    if is_dynamo_compiling() or get_dynamic_layer_stack_depth() or _is_tracing():
+        return False
+    has_mode = _len_torch_dispatch_stack() or _python_dispatch._is_in_torch_dispatch_mode
+    return not has_mode or _recording_mode() is None
 
 
 def _recording_mode() -> str | None:
-    is_early = torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
-    names = ["make_fx"] if is_early else [x for key, x in _MODES.items() if torch._C._get_dispatch_mode(key)]
-    if not names:
-        return None
-    if is_exporting():
-        return "torch.export"
-    return None if is_compiling() else names[0]  # torch.compile uses these modes itself, on our operator.
+    if torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch):
+        return "make_fx"
+    return next((name for key, name in _MODES.items() if torch._C._get_dispatch_mode(key)), None)
 
 
 def refuse_recording() -> None:

@@ -351,11 +351,11 @@ def test_it_compiles_into_one_graph(backend):
 def test_a_batch_frees_its_plans_at_once():
     attn, batch = build(DENSE), decoding()[0]
     step(attn, batch, attn.new_cache(4))
-    ((metadata, *_),) = attn._planner.buffers(batch)._buffers.values()
-    table = weakref.ref(metadata.plan.page_table)
+    (buffers,) = attn._planner.buffers(batch)._buffers.values()
+    table = weakref.ref(buffers.metadata.plan.page_table)
     gc.disable()
     try:
-        del batch, metadata, _
+        del batch, buffers
         assert table() is None
     finally:
         gc.enable()
@@ -394,3 +394,23 @@ def test_bad_arguments():
     ]:
         with pytest.raises(am.InputError, match=cause):
             attempt()
+
+
+@pytest.mark.parametrize("backend", ["Masking", "cpu"])
+def test_the_engines_tensors_are_checked_again_when_they_change(backend):
+    attn = build(DENSE, backend)
+    (batch, _, kv_lens, table), cache = decoding(), attn.new_cache(4)
+    step(attn, batch, cache)
+    table.data = torch.tensor([[3, 1], [2, 0]], dtype=torch.int32).T
+    attn.plan(batch)
+    wanted = step(attn, decoding(table=table.tolist())[0], copy.deepcopy(cache))
+    assert torch.equal(step(attn, batch, cache), wanted)
+    for tensor, bad in ((kv_lens, kv_lens.float()), (kv_lens, kv_lens[:1]), (table, table[0])):
+        good, tensor.data = tensor.data, bad
+        with pytest.raises(am.InputError, match="must (be|have)"):
+            attn.plan(batch)
+        tensor.data = good
+    table.data = table.clone()
+    table.untyped_storage().resize_(0)
+    with pytest.raises(am.InputError, match="no memory"):
+        attn.plan(batch)

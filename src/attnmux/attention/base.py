@@ -6,10 +6,12 @@ from typing import Any, Generic, TypedDict, TypeVar
 
 import torch
 
+from attnmux.addresses import apart_from, check_writable, reaches_into, span_of
 from attnmux.attention.dispatch import Dispatch, PreparedBatch
 from attnmux.attention.planner import Planner
 from attnmux.backends.protocol import Backend, Call
 from attnmux.batch import Batch, DeviceBatch, check_batch
+from attnmux.cache.base import Cache
 from attnmux.cache.pool import Pool
 from attnmux.compile_op import Opaque, graph_break
 from attnmux.errors import InputError
@@ -17,7 +19,8 @@ from attnmux.plan import Mode
 from attnmux.plan.builders import PlanBuilder
 from attnmux.selection import Selection
 from attnmux.specs import SCORE_MODIFIERS, Spec
-from attnmux.tensors import check_tensor, check_writable, shares_storage
+from attnmux.tensors import check_tensor, writing
+from attnmux.transforms import refuse_recording
 
 SpecT = TypeVar("SpecT", bound=Spec)
 PoolT = TypeVar("PoolT", bound=Pool)
@@ -58,7 +61,7 @@ def _length(x: object) -> int:
 
 def in_out(result: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
     """The result, in `out` if the caller gave one."""
-    return result if out is None or out is result else out.copy_(result)
+    return result if out is None or out is result else writing((out,), out.copy_, result)
 
 
 class Attention(Opaque, Generic[SpecT]):
@@ -69,6 +72,7 @@ class Attention(Opaque, Generic[SpecT]):
 
     _output: tuple[tuple[int, ...], torch.dtype]
     _output_axes = "tokens, heads, value_dim"
+    _inputs: tuple[str, ...]  # The fields of the family's `Call` that hold a caller's tensors, but for keys.
 
     def __init__(
         self, spec: SpecT, device: torch.device, selection: Selection, loaded: dict[str, Backend[Any]]
@@ -116,6 +120,7 @@ class Attention(Opaque, Generic[SpecT]):
             InputError: If `batch` is not a Batch, is on another device, or is fetched and has a bad value.
             SelectionError: If a graph is being captured and the backend would have to fetch the batch.
         """
+        refuse_recording()
         check_batch(batch)
         table = batch._device_tensors.page_table if isinstance(batch, DeviceBatch) else batch._page_table
         mode = Mode.NO_CACHE
@@ -163,7 +168,7 @@ class Attention(Opaque, Generic[SpecT]):
         if out is not None:
             check_tensor("out", out, shape, self._output_axes, dtype, self._device)
             check_writable("out", out)
-            if not shares_storage(out, (q, *inputs)):
+            if not reaches_into(out, [span_of(x) for x in (q, *inputs) if x is not None]):
                 return out
         if q.shape == shape and q.dtype is dtype and q.is_contiguous():
             return torch.empty_like(q)  # This takes half the time of torch.empty.
@@ -185,17 +190,30 @@ class Attention(Opaque, Generic[SpecT]):
         if prepared.upload is not None:
             prepared.upload.join()
         if cache is not None and metadata.locations is not None:
+            self._set_apart(call, cache)
             new = new if metadata.stored_rows is None else [x[metadata.stored_rows] for x in new]
             cache._write_checked(new, metadata.locations, prepared.store)
+        if out is call.out:
+            writing((out,), self._fill, prepared, call)
+        else:
+            self._fill(prepared, call)
+        return call.out if out is None else in_out(call.out, out)
+
+    def _set_apart(self, call: Call, cache: Cache) -> None:
+        """Copy the inputs that lie in a cache which is about to be written."""
+        for name in self._inputs:
+            if (tensor := getattr(call, name)) is not None:
+                setattr(call, name, apart_from(tensor, cache._spans))
+
+    def _fill(self, prepared: PreparedBatch, call: Call) -> None:
         for backend, by_backend in prepared.parts:
             backend.attend(by_backend, call)
-        if metadata.is_padding is not None:
-            is_padding = metadata.is_padding[:, None]
+        if prepared.metadata.is_padding is not None:
+            is_padding = prepared.metadata.is_padding[:, None]
             nothing = 0 if call.out.is_floating_point() else -1  # The indexer pads its indices with -1.
             call.out.masked_fill_(is_padding if call.out.dim() == 2 else is_padding[..., None], nothing)
             if (lse := getattr(call, "lse", None)) is not None:
                 lse.masked_fill_(is_padding, -torch.inf)
-        return call.out if out is None else in_out(call.out, out)
 
     def _adopt(self, cache: PoolT) -> PoolT:
         """Make a cache's own `write` use this attention's backend."""
@@ -214,8 +232,6 @@ class Attention(Opaque, Generic[SpecT]):
                 f"{what} is {tensor.dtype if plain else kv_dtype} on {tensor.device} "
                 f"and this attention is {ours} on {self._device}"
             )
-        if tensor.requires_grad and torch.is_grad_enabled():
-            raise InputError(f"{what} requires gradients, and attnmux is for inference only")
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self._selection._summary()}>"

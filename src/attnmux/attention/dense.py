@@ -13,6 +13,7 @@ from attnmux.attention.base import (
     check_pages,
     checked_modifiers,
 )
+from attnmux.attention.fused import guarded
 from attnmux.backends.protocol import DenseCall, FusedCall
 from attnmux.batch import Batch, PerBatch
 from attnmux.cache import PagedCache
@@ -26,6 +27,7 @@ from attnmux.plan.builders import RangeBuilder
 from attnmux.specs import SCORE_MODIFIERS, DenseSpec, VisionSpec
 from attnmux.specs.softmax import GroupedSpec
 from attnmux.tensors import check_tensor
+from attnmux.transforms import is_eager
 
 SpecT = TypeVar("SpecT", bound=GroupedSpec)
 
@@ -36,6 +38,7 @@ class DenseOptions(OutOption, total=False):
 
 
 class _GroupedAttention(Attention[SpecT]):
+    _inputs = ("q", *SCORE_MODIFIERS)
     _checked_kind: tuple[object, ...] = ()  # The kind of the last cache that passed the checks.
 
     def __init__(self, *arguments: Any) -> None:
@@ -62,10 +65,10 @@ class _GroupedAttention(Attention[SpecT]):
         is_plain = type(cache) is PagedCache and type(batch) is Batch and not (return_lse or modifiers)
         fused_calls = self._fused_read if k is None else self._fused_write
         # After a step's first layer, the backend may take over the checks and the write too.
-        if is_plain and (fused := fused_calls.get(batch)) is not None:
+        if is_plain and (fused := batch._attached.get(fused_calls)) is not None:
             assert cache is not None
-            if cache._kind == self._checked_kind and (result := fused(q, k, v, cache, out)) is not None:
-                return result
+            if cache._kind == self._checked_kind and (done := fused(q, k, v, cache, out)) is not None:
+                return done  # type: ignore[no-any-return]
 
         rows = self._rows(batch, q, k if cache is None else None)
         mode = self._check_inputs(q, k, v, cache, rows)
@@ -80,17 +83,20 @@ class _GroupedAttention(Attention[SpecT]):
         assert keys is not None and values is not None
         if cache is not None:
             check_pages(metadata.last, keys)
-        result = self._result(out, rows[0], q, keys, values)
+        result = self._result(out, rows[0], q, keys, values, *checked.values())
         call = DenseCall(q, keys, values, cache, result, self._lse(q) if return_lse else None, **checked)
         result = self._run(prepared, call, out, cache, (k, v))
         if is_plain and prepared.may_fuse:
             prepared.may_fuse, (backend, by_backend) = False, prepared.parts[0]
             if fused := backend.prepare_fused(by_backend, call, metadata.locations, metadata.last):
-                fused_calls.setdefault(batch, fused)
+                assert cache is not None
+                fused_calls.setdefault(
+                    batch, fused if backend._fused_checks_all else guarded(fused, cache._kind)
+                )
         return result if call.lse is None else (result, call.lse)
 
     def _check_inputs(
-        self, q: object, k: object, v: object, cache: PagedCache | None, rows: tuple[int, int]
+        self, q: object, k: Any, v: Any, cache: PagedCache | None, rows: tuple[int, int]
     ) -> Mode:
         spec, dtype, device = self._spec, self._dtype, self._device
         q_shape = (rows[0], spec.heads, spec.head_dim)
@@ -104,12 +110,15 @@ class _GroupedAttention(Attention[SpecT]):
             mode, count, axes = Mode.WRITE, rows[0], "sum of query_lens, kv_heads, head size"
         check_tensor("k", k, (count, spec.kv_heads, spec.head_dim), axes, dtype, device)
         check_tensor("v", v, (count, spec.kv_heads, spec.value_dim), axes, dtype, device)
+        if cache is not None and cache._values_are_keys:
+            cache._check_new(k, v)
         return mode
 
     def _check_cache(self, cache: PagedCache) -> None:
         if not isinstance(cache, PagedCache):
             raise InputError(f"cache must be an attnmux.PagedCache; got {type(cache).__name__}")
-        if cache._kind == self._checked_kind and not (cache._k.requires_grad or cache._v.requires_grad):
+        cache._check()
+        if cache._kind == self._checked_kind:
             return
         if cache.layout != self.layout:
             raise InputError(
@@ -123,7 +132,7 @@ class _GroupedAttention(Attention[SpecT]):
                 f"the cache's (page_size, kv_heads, head_dim, value_dim) is {cache._sizes()} "
                 f"and this attention's is {sizes}"
             )
-        self._check_stored(cache.v if cache.v.requires_grad else cache.k, cache.k_format.kv_dtype)
+        self._check_stored(cache.k, cache.k_format.kv_dtype)
         self._checked_kind = cache._kind
 
 
@@ -229,7 +238,6 @@ class DenseAttention(_GroupedAttention[DenseSpec]):
         **options: Unpack[DenseOptions],
     ) -> Pair: ...
 
-    @as_operator
     def __call__(
         self,
         q: torch.Tensor,
@@ -269,10 +277,28 @@ class DenseAttention(_GroupedAttention[DenseSpec]):
             InputError: If an argument does not fit the spec or the batch, or needs gradients. Nothing has
                 been written then.
         """
-        modifiers = None  # Even making a dict shows in the time of a small call.
-        if sinks is not None or alibi_slopes is not None:
-            modifiers = {"sinks": sinks, "alibi_slopes": alibi_slopes}
-        return self._attend(q, k, v, batch, cache, out, return_lse, modifiers)
+        # Even the decorator's forwarding of arguments shows in the time of a small call.
+        if sinks is None and alibi_slopes is None and is_eager():
+            return self._attend(q, k, v, batch, cache, out, return_lse)
+        return self._call(
+            q, k, v, batch, cache, out=out, return_lse=return_lse, sinks=sinks, alibi_slopes=alibi_slopes
+        )
+
+    @as_operator
+    def _call(
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor | None,
+        v: torch.Tensor | None,
+        batch: Batch,
+        cache: PagedCache | None,
+        *,
+        out: torch.Tensor | None,
+        return_lse: bool,
+        **modifiers: torch.Tensor | None,
+    ) -> Result:
+        given = {name: x for name, x in modifiers.items() if x is not None}
+        return self._attend(q, k, v, batch, cache, out, return_lse, given)
 
 
 class VisionAttention(_GroupedAttention[VisionSpec]):

@@ -1,30 +1,56 @@
 """The plans of a `Batch.on_device`, in buffers that keep their addresses so that a CUDA graph can replay."""
 
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from attnmux.attention.dispatch import Dispatch, PreparedBatch
+from attnmux.backends.protocol import Backend
 from attnmux.batch import Batch, DeviceTensors, fetched
 from attnmux.errors import InputError, SelectionError
 from attnmux.options import MAX_LENGTH
 from attnmux.plan import Queries
 from attnmux.plan.builders import PlanBuilder
-from attnmux.plan.metadata import AnyMetadata
-from attnmux.tensors import is_capturing, may_fetch
+from attnmux.plan.device import Recipe
+from attnmux.tensors import check_integers, fingerprint, is_capturing, may_fetch
 
 # A kind of call is its builder, and the number of rows in its `q` and `k`.
 _Key = tuple[PlanBuilder, tuple[int, int]]
 
 
-class _Buffers(NamedTuple):
-    metadata: AnyMetadata
-    by_backend: Any
-    """What the backend prepared."""
-    refill: Callable[[], None]
-    """Overwrites the metadata's tensors with what follows from the engine's."""
+class _Buffers:
+    """The plan of one kind of call, and the way to fill it from the engine's tensors."""
+
+    def __init__(self, builder: PlanBuilder, recipe: Recipe, backend: Backend[Any]) -> None:
+        self._builder, self._recipe, self._backend = builder, recipe, backend
+        self._engines = recipe.tensors()
+        self._forms = [(x.shape, x.device) for x in self._engines]
+        with torch.inference_mode():
+            self.metadata = builder.on_device(recipe)
+        self._bind()
+        if self._kernel is not None:
+            self._kernel()  # It is then compiled with the others, and the probe runs it too.
+        self.by_backend = backend.prepare(self.metadata.plan)
+
+    def _bind(self) -> None:
+        self._kernel = self._backend._planning_kernel(self._recipe, self.metadata)
+        self._bound = list(map(fingerprint, self._engines))
+
+    def check(self) -> None:
+        """A kernel is bound to the tensors' addresses and strides, and the plan has room for their shapes."""
+        if list(map(fingerprint, self._engines)) == self._bound:
+            return
+        for tensor, (shape, device) in zip(self._engines, self._forms):
+            check_integers("a tensor of Batch.on_device", tensor, shape, "as at its first call", device)
+        self._bind()
+
+    def refill(self) -> None:
+        if self._kernel is None:
+            torch._foreach_copy_(self.metadata.tensors(), self._builder.on_device(self._recipe).tensors())
+        else:
+            self._kernel()
+        self._backend.refresh(self.by_backend, self.metadata.plan)
 
 
 class GraphBuffers:
@@ -36,11 +62,8 @@ class GraphBuffers:
     """
 
     def __init__(self, given: DeviceTensors, dispatch: Dispatch, debug: bool) -> None:
-        if (device := given.kv_lens.device) != dispatch.device:
-            raise InputError(
-                f"the batch's tensors are on {device} and this attention is on {dispatch.device}"
-            )
-        self._given, self._dispatch, self._device, self._debug = given, dispatch, device, debug
+        self._given, self._dispatch, self._device, self._debug = given, dispatch, dispatch.device, debug
+        self._check_given()
         self._phase = "decode" if given.max_query_len == 1 else "prefill"
         self._backend = dispatch.for_device_batch(self._phase)
         self._must_fetch = self._backend not in dispatch.on_device
@@ -49,6 +72,11 @@ class GraphBuffers:
         self._prepared: dict[_Key, PreparedBatch] = {}
         self._buffers: dict[_Key, _Buffers] = {}
         self._unfilled = False  # Buffers that were made during capture hold nothing yet, as no kernel ran.
+
+    def _check_given(self) -> None:
+        self._given.check()
+        if (device := self._given.kv_lens.device) != self._device:
+            raise InputError(f"the batch's tensors are on {device} and this attention is on {self._device}")
 
     def prepared(self, builder: PlanBuilder, rows: tuple[int, int]) -> PreparedBatch:
         self._refuse_fetching_in_capture()
@@ -71,27 +99,17 @@ class GraphBuffers:
         is_checked = may_fetch(self._device, self._debug)
         checked = builder.on_host(Queries(fetched(self._given), rows)) if is_checked else None
         if (builder, rows) not in self._buffers:
-            self._buffers[builder, rows] = self._new_buffers(builder, rows)
+            self._check_given()
+            self._buffers[builder, rows] = _Buffers(builder, builder.recipe(self._given, rows), self._backend)
             self._unfilled |= is_capturing(self._device)
-        metadata, by_backend, _ = self._buffers[builder, rows]
+        buffers = self._buffers[builder, rows]
+        metadata = buffers.metadata
         # The call can then check the highest page against its cache, and its indices.
         if checked is not None:
             bounds = {name: getattr(checked, name) for name in ("last", "last_entry_page", "index_ranges")}
             metadata = replace(metadata, **bounds)
-        parts = [(self._backend, by_backend)] if rows[0] else []
+        parts = [(self._backend, buffers.by_backend)] if rows[0] else []
         return PreparedBatch(metadata, parts, self._dispatch.unchecked_store())
-
-    def _new_buffers(self, builder: PlanBuilder, rows: tuple[int, int]) -> _Buffers:
-        recipe = builder.recipe(self._given, rows)
-        with torch.inference_mode():
-            metadata = builder.on_device(recipe)
-
-        def with_torch() -> None:
-            torch._foreach_copy_(metadata.tensors(), builder.on_device(recipe).tensors())
-
-        if (with_kernel := self._backend._planning_kernel(recipe, metadata)) is not None:
-            with_kernel()  # It is then compiled with the others, and the probe runs it too.
-        return _Buffers(metadata, self._backend.prepare(metadata.plan), with_kernel or with_torch)
 
     def refresh(self, usual: PlanBuilder | None) -> None:
         """Follow the engine's tensors, which have changed.
@@ -113,9 +131,9 @@ class GraphBuffers:
 
     @torch.inference_mode()
     def _refill(self) -> None:
-        for metadata, by_backend, refill in self._buffers.values():
-            refill()
-            self._backend.refresh(by_backend, metadata.plan)
+        for buffers in self._buffers.values():
+            buffers.check()
+            buffers.refill()
         self._unfilled = self._unfilled and is_capturing(self._device)
 
     def _refuse_fetching_in_capture(self) -> None:

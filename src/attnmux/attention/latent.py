@@ -77,6 +77,7 @@ class LatentAttention(Attention[SpecT]):
     def _check_cache(self, cache: LatentCache, what: str = "the cache") -> None:
         if not isinstance(cache, LatentCache):
             raise InputError(f"{what} must be an attnmux.LatentCache; got {type(cache).__name__}")
+        cache._check(what)
         theirs, ours = cache._codec.format, self._format()
         self._check_stored(cache._kv, theirs.kv_dtype, what)
         if theirs != ours:
@@ -113,6 +114,8 @@ class LatentAttention(Attention[SpecT]):
 
 class MLAAttention(LatentAttention[MLASpec]):
     """Multi-head latent attention, as in DeepSeek V2 and V3: what `build` returns for an MLASpec."""
+
+    _inputs = ("q", "up_proj")
 
     def _format(self) -> Format:
         return BY_KV_DTYPE[self._spec.kv_dtype](self._spec.latent_dim + self._spec.rope_dim)

@@ -15,7 +15,7 @@ from attnmux.options import positive_int
 from attnmux.plan import Mode
 from attnmux.plan.builders import StateBuilder
 from attnmux.specs import ConvSpec, LinearSpec, Spec
-from attnmux.tensors import apart_from, check_tensor
+from attnmux.tensors import check_form, check_tensor, writing
 
 SpecT = TypeVar("SpecT", bound=Spec)
 _BUILDER = StateBuilder()
@@ -50,23 +50,30 @@ class StatefulAttention(Attention[SpecT]):
     def _checked_state(self, cache: StateCache) -> torch.Tensor:
         if not isinstance(cache, StateCache):
             raise InputError(f"cache must be an attnmux.StateCache; got {type(cache).__name__}")
+        cache._check("the cache's state")
         state, (shape, axes, dtype) = cache._state, self._state_type()
-        check_tensor("the cache's state", state, (state.shape[0], *shape), axes, dtype, self._device)
-        return state
+        return check_form("the cache's state", state, (state.shape[0], *shape), axes, dtype, self._device)
 
     def _advance(
-        self, batch: Batch, rows: tuple[int, int], call: LinearCall | ConvCall, out: torch.Tensor | None
+        self,
+        batch: Batch,
+        rows: tuple[int, int],
+        call: LinearCall | ConvCall,
+        cache: StateCache,
+        out: torch.Tensor | None,
     ) -> torch.Tensor:
         prepared = self._planner.prepared(batch, _BUILDER, rows)
         if (last := prepared.metadata.last) >= call.state.shape[0]:
             raise InputError(f"the batch names slot {last}; the cache has {len(call.state)} slots")
-        return self._run(prepared, call, out)
+        self._set_apart(call, cache)
+        return writing((call.state,), self._run, prepared, call, out)
 
 
 class LinearAttention(StatefulAttention[LinearSpec]):
     """The gated delta rule, as in Qwen3-Next: what `build` returns for a LinearSpec."""
 
     _output_axes = "tokens, value_heads, value_dim"
+    _inputs = ("q", "k", "v", "g", "beta")
 
     def _token_output(self) -> tuple[tuple[int, ...], torch.dtype]:
         return (self._spec.value_heads, self._spec.value_dim), self._dtype
@@ -136,16 +143,15 @@ class LinearAttention(StatefulAttention[LinearSpec]):
             check_tensor(what, x, shape[:2], "tokens, value_heads", gate_dtype, device)
         state = self._checked_state(cache)
         result = self._result(out, tokens, q, k, v, g, beta, state)
-        q, k, v, g, beta = (
-            apart_from(x, state) for x in (q, k, v, g.float().contiguous(), beta.float().contiguous())
-        )
-        return self._advance(batch, rows, LinearCall(q, k, v, g, beta, state, result), out)
+        call = LinearCall(q, k, v, g.float().contiguous(), beta.float().contiguous(), state, result)
+        return self._advance(batch, rows, call, cache, out)
 
 
 class Convolution(StatefulAttention[ConvSpec]):
     """The short convolution before the delta rule: what `build` returns for a ConvSpec."""
 
     _output_axes = "sum of query_lens, channels"
+    _inputs = ("x", "weight", "bias")
 
     def _token_output(self) -> tuple[tuple[int, ...], torch.dtype]:
         return (self._spec.channels,), self._dtype
@@ -205,4 +211,4 @@ class Convolution(StatefulAttention[ConvSpec]):
             check_tensor("bias", bias, (spec.channels,), "channels", dtype, device)
         state = self._checked_state(cache)
         result = self._result(out, tokens, x, weight, bias, state)
-        return self._advance(batch, rows, ConvCall(apart_from(x, state), weight, bias, state, result), out)
+        return self._advance(batch, rows, ConvCall(x, weight, bias, state, result), cache, out)

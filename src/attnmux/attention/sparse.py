@@ -27,6 +27,7 @@ class Indexer(LatentAttention[IndexerSpec]):
     """Chooses the keys that sparse attention is to read: what `build` returns for an IndexerSpec."""
 
     _output_axes = "tokens, topk"
+    _inputs = ("q", "weights")
 
     def _token_output(self) -> tuple[tuple[int, ...], torch.dtype]:
         return (self._spec.topk,), torch.int32
@@ -97,6 +98,8 @@ class _Options(OutOption, total=False):
 
 class SparseAttention(LatentAttention[SparseSpec]):
     """Attention over chosen rows, as in DeepSeek V3.2 and V4: what `build` returns for a SparseSpec."""
+
+    _inputs = ("q", "indices", "sinks")
 
     def _format(self) -> Format:
         spec = self._spec
@@ -200,7 +203,7 @@ class SparseAttention(LatentAttention[SparseSpec]):
                 raise InputError("with compressed entries, the channels of both caches must be contiguous")
         if indices is not None:
             indices = self._check_indices(indices, tokens, batch, prepared)
-        result = self._result(out, tokens, q, ranged.data, listed.data)
+        result = self._result(out, tokens, q, ranged.data, listed.data, indices, *modifiers.values())
         call = SparseCall(
             q, ranged, listed, indices, result, self._lse(q) if return_lse else None, **modifiers
         )

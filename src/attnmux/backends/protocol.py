@@ -223,6 +223,7 @@ class Backend(abc.ABC, Generic[SpecT]):
     """
 
     detail = ""
+    _fused_checks_all = False  # Whether its fused call needs none of the checks in attention/fused.py.
 
     def __init__(self, spec: SpecT, device: torch.device) -> None:
         self.spec, self.device = spec, device
@@ -304,9 +305,10 @@ class Backend(abc.ABC, Generic[SpecT]):
         Returns:
             None, or a function of `(q, k, v, cache, out)` that returns the result, in `out` unless that is
             None. The cache has the layout, sizes, type and device of `call.cache`, but its own scales and
-            number of pages. Nothing else has been checked. If anything is unusual, such as another shape or
-            dtype, too few pages, a need for gradients or tensors that overlap, the function must write
-            nothing and return None. The call then takes the ordinary way, which serves or refuses it.
+            number of pages. The other tensors hold their values in memory, need no gradients and lie apart
+            from the cache. Nothing else has been checked. If anything is unusual, such as another shape or
+            dtype, too few pages or tensors that overlap, the function must write nothing and return
+            None. The call then takes the ordinary way, which serves or refuses it.
         """
         return None
 

@@ -10,11 +10,11 @@ from attnmux.cache.codec import Codec, Scale, checked_scale, format_of
 from attnmux.cache.formats import Format, Fp8, IndexerRows, V4Rows, V32Rows
 from attnmux.cache.memory import zeros
 from attnmux.cache.paged import PagedCache
-from attnmux.cache.pool import Pool, Store, put_skipping
-from attnmux.compile_op import as_operator
+from attnmux.cache.pool import Pool, check_encoded, put_skipping, with_calibration
+from attnmux.compile_op import as_operator, graph_break
 from attnmux.errors import InputError
 from attnmux.options import debug_mode
-from attnmux.tensors import apart_from, check_tensor, check_writable
+from attnmux.tensors import check_tensor
 
 # Nothing but its width tells which of DeepSeek's formats an engine's tensor of bytes has.
 _ROWS_BY_WIDTH: dict[int, Format] = {
@@ -41,6 +41,12 @@ def store_rows_skipping(cache: "LatentCache", kv: torch.Tensor, locations: torch
     put_skipping(tensors, _encoded(cache, kv, tensors), locations)
 
 
+def _check_rows(kv: torch.Tensor) -> None:
+    if not isinstance(kv, torch.Tensor) or kv.dim() != 3 or 0 in kv.shape[1:]:
+        raise InputError("the cache's kv must be a tensor of shape [pages, page_size, width]")
+    check_tensor("the cache's kv", kv, tuple(kv.shape), "pages, page_size, width", kv.dtype, kv.device)
+
+
 class LatentCache(Pool):
     """One layer's cache for MLA, sparse attention or the indexer. It wraps the given tensor without a copy.
 
@@ -61,18 +67,30 @@ class LatentCache(Pool):
     _kv: torch.Tensor
     _codec: Codec
 
+    @graph_break
     def __init__(self, kv: torch.Tensor, scale: Scale = None) -> None:
-        if not isinstance(kv, torch.Tensor) or kv.dim() != 3 or 0 in kv.shape[1:]:
-            raise InputError("the cache's kv must be a tensor of shape [pages, page_size, width]")
-        check_tensor("the cache's kv", kv, tuple(kv.shape), "pages, page_size, width", kv.dtype, kv.device)
-        check_writable("the cache's kv", kv)
+        _check_rows(kv)
         stored_as = format_of(kv)
-        if isinstance(stored_as, Fp8) and kv.shape[2] in _ROWS_BY_WIDTH:
-            stored_as = _ROWS_BY_WIDTH[kv.shape[2]]
-            if kv.stride(2) != 1 or (isinstance(stored_as, V4Rows) and not kv[:1].is_contiguous()):
-                raise InputError(f"fp8 rows need contiguous pages; got strides {list(kv.stride())}")
+        if isinstance(stored_as, Fp8):
+            stored_as = _ROWS_BY_WIDTH.get(kv.shape[2], stored_as)
         self._adopt(kv, Codec(stored_as, checked_scale("scale", scale, stored_as, 1, kv.device)))
+        self._check()
         self._debug = debug_mode()
+
+    def _stored(self) -> tuple[torch.Tensor]:
+        return (self._kv,)
+
+    def _held(self) -> Sequence[torch.Tensor]:
+        return (self._kv,) if self._codec.plain else with_calibration((self._kv,), self._codec)
+
+    def _check_tensors(self) -> None:
+        kv, stored_as = self._kv, self._codec.format
+        _check_rows(kv)
+        if isinstance(stored_as, V32Rows | V4Rows | IndexerRows) and (
+            kv.stride(2) != 1 or (isinstance(stored_as, V4Rows) and not kv[:1].is_contiguous())
+        ):
+            raise InputError(f"fp8 rows need contiguous pages; got strides {list(kv.stride())}")
+        check_encoded("the cache's kv", kv, self._codec, 1)
 
     def _adopt(self, kv: torch.Tensor, codec: Codec) -> "LatentCache":
         self._kv, self._codec = kv, codec
@@ -129,10 +147,8 @@ class LatentCache(Pool):
             InputError: If `kv` does not fit, or a location is outside the cache or repeated. Nothing has been
                 written then.
         """
+        self._check()
         self._write(self._kv, self._codec, locations, kv=(kv, (self.format.dim,), "locations, width"))
-
-    def _write_checked(self, new: Sequence[torch.Tensor], locations: torch.Tensor, store: Store) -> None:
-        store(self, apart_from(new[0], self._kv), locations)
 
     def _like(self, pages: int) -> "LatentCache":
         like = self._allocate(pages, self.page_size, self._codec, self._kv.dtype, self._kv.device)

@@ -5,16 +5,19 @@ from dataclasses import replace
 
 import torch
 
+from attnmux.addresses import is_prefix, share_elements
 from attnmux.batch import IntegersLike
 from attnmux.cache import offsets
 from attnmux.cache.codec import Codec, Scale, checked_scale, format_of
 from attnmux.cache.formats import Format
 from attnmux.cache.memory import zeros
-from attnmux.cache.pool import Pool, Store, put_skipping
-from attnmux.compile_op import as_operator
+from attnmux.cache.pool import Pool, Store, check_encoded, put_skipping, with_calibration
+from attnmux.compile_op import as_operator, graph_break
 from attnmux.errors import InputError
 from attnmux.options import debug_mode, parse_layout
-from attnmux.tensors import apart_from, check_tensor, check_writable
+from attnmux.tensors import check_tensor
+
+_NAMES = "the cache's k", "the cache's v"
 
 
 def store_with_torch(cache: "PagedCache", k: torch.Tensor, v: torch.Tensor, locations: torch.Tensor) -> None:
@@ -28,6 +31,14 @@ def store_skipping(cache: "PagedCache", k: torch.Tensor, v: torch.Tensor, locati
     put_skipping(cache._as_nhd(), list(map(Codec.encode, cache._codecs, (k, v))), locations)
 
 
+def _check_pages(k: torch.Tensor, v: torch.Tensor) -> None:
+    for what, tensor in zip(_NAMES, (k, v)):
+        if not isinstance(tensor, torch.Tensor) or tensor.dim() != 4 or 0 in tensor.shape[1:]:
+            raise InputError(f"{what} must be a tensor of pages with 4 dimensions")
+        shape = (*k.shape[:3], tensor.shape[3])
+        check_tensor(what, tensor, shape, "as its k, but for the head size", k.dtype, k.device)
+
+
 class PagedCache(Pool):
     """One layer's keys and values, in pages. It wraps the given tensors without a copy.
 
@@ -38,7 +49,8 @@ class PagedCache(Pool):
     Args:
         k: The keys, with any strides: [pages, page_size, kv_heads, head_dim] in the layout "NHD", and
             [pages, kv_heads, page_size, head_dim] in "HND". A tensor of float8_e4m3fn or uint8 holds fp8.
-        v: The values, which differ from the keys at most in their last axis.
+        v: The values, which differ from the keys at most in their last axis. They may be interleaved with
+            the keys, but share no element with them unless they are the view `k[..., :value_dim]`.
         layout: "NHD" or "HND".
         k_scale: For fp8, which stores key / k_scale: a positive number, or one for each KV head.
         v_scale: The same for the values.
@@ -55,19 +67,17 @@ class PagedCache(Pool):
     _codecs: tuple[Codec, Codec]
     _offset_unchecked: bool
     _kind: tuple[object, ...]  # This holds all that must agree with an attention, for one quick comparison.
+    _values_are_keys = False  # Whether `v` is the first channels of `k`, as in MLA's absorbed form.
 
+    @graph_break
     def __init__(
         self, k: torch.Tensor, v: torch.Tensor, layout: str, *, k_scale: Scale = None, v_scale: Scale = None
     ) -> None:
         layout = parse_layout("layout", layout)
-        for what, tensor in (("the cache's k", k), ("the cache's v", v)):
-            if not isinstance(tensor, torch.Tensor) or tensor.dim() != 4 or 0 in tensor.shape[1:]:
-                raise InputError(f"{what} must be a tensor of pages with 4 dimensions")
-            shape = (*k.shape[:3], tensor.shape[3])
-            check_tensor(what, tensor, shape, "as its k, but for the head size", k.dtype, k.device)
-            check_writable(what, tensor)
+        _check_pages(k, v)
         self._adopt(k, v, layout, (Codec(format_of(k)), Codec(format_of(v))))
         self._calibrate(k_scale, v_scale, None)
+        self._check()
         self._debug = debug_mode()
 
     def _adopt(
@@ -75,14 +85,47 @@ class PagedCache(Pool):
     ) -> "PagedCache":
         self._k, self._v, self._layout, self._codecs = k, v, layout, codecs
         self._offset_unchecked = not codecs[0].plain and codecs[0].offset is None
-        self._kind = (
-            layout,
-            self._sizes(),
-            k.dtype if codecs[0].plain else codecs[0].format.kv_dtype,
-            k.device,
-        )
+        self._note_kind()
         self._take_handle()
         return self
+
+    def _note_kind(self) -> None:
+        k, codec = self._k, self._codecs[0]
+        self._kind = (
+            self._layout,
+            self._sizes(),
+            k.dtype if codec.plain else codec.format.kv_dtype,
+            k.device,
+        )
+
+    def _stored(self) -> tuple[torch.Tensor, torch.Tensor]:
+        return self._k, self._v
+
+    def _held(self) -> Sequence[torch.Tensor]:
+        stored = self._k, self._v
+        return stored if self._codecs[0].plain else with_calibration(stored, *self._codecs)
+
+    def _check_tensors(self) -> None:
+        k, v = self._stored()
+        _check_pages(k, v)
+        for what, pages, codec in zip(_NAMES, (k, v), self._codecs):
+            check_encoded(what, pages, codec, self._sizes()[1])
+        self._values_are_keys = share_elements(k, v)
+        if self._values_are_keys:
+            k_scale, v_scale = (None if x.scale is None else x.scale.tolist() for x in self._codecs)
+            if not is_prefix(v, k) or k_scale != v_scale:
+                raise InputError(
+                    "the cache's k and v overlap in memory, which they may only as v = k[..., :value_dim] "
+                    "with one scale"
+                )
+        self._note_kind()
+
+    def _check_new(self, *new: torch.Tensor) -> None:
+        k, v = new
+        if self._values_are_keys and not (
+            is_prefix(v, k) or (self._may_fetch(v) and torch.equal(v, k[..., : v.shape[-1]]))
+        ):
+            raise InputError("the cache's v overlaps its k, so the new v must be k[..., :value_dim] too")
 
     def _calibrate(self, k_scale: Scale, v_scale: Scale, k_sample: torch.Tensor | None) -> None:
         (_, heads, head_dim, _), device, (k, v) = self._sizes(), self._k.device, self._codecs
@@ -176,16 +219,17 @@ class PagedCache(Pool):
             InputError: If a tensor does not fit, or a location is outside the cache or repeated. Nothing has
                 been written then.
         """
+        self._check()
         _, heads, head_dim, value_dim = self._sizes()
         keys = k, (heads, head_dim), "locations, kv_heads, head_dim"
         values = v, (heads, value_dim), "locations, kv_heads, value_dim"
         self._write(self._k, self._codecs[0], locations, k=keys, v=values)
 
     def _write_checked(self, new: Sequence[torch.Tensor], locations: torch.Tensor, store: Store) -> None:
-        k, v = new
+        k = new[0]
         if self._offset_unchecked and len(k) >= offsets.ENOUGH_TOKENS and self._may_fetch(k):
             self._offset_unchecked = not offsets.warn_of_offset(k, self.k_format.kv_dtype)
-        store(self, apart_from(k, self._k, self._v), apart_from(v, self._k, self._v), locations)
+        super()._write_checked(new, locations, store)
 
     def to_layout(self, layout: str) -> "PagedCache":
         """Copy the cache.
@@ -197,8 +241,9 @@ class PagedCache(Pool):
             A new cache with the same tokens at the same locations, and the same scales and offsets.
 
         Raises:
-            InputError: If the layout is neither.
+            InputError: If the layout is neither, or the cache's tensors are no longer valid.
         """
+        self._check()
         copy = self._like(len(self._k), parse_layout("layout", layout))
         for target, source in zip(copy._as_nhd(), self._as_nhd()):
             target.copy_(source)

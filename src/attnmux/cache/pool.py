@@ -6,17 +6,19 @@ from typing import Self
 
 import torch
 
+from attnmux.addresses import apart_from, check_writable
 from attnmux.batch import IntegersLike, integers, refuse_repeats
-from attnmux.cache.codec import Codec
-from attnmux.compile_op import Opaque
+from attnmux.cache.base import Cache
+from attnmux.cache.codec import Codec, format_of
+from attnmux.cache.formats import FP8
 from attnmux.errors import InputError
-from attnmux.tensors import check_integers, check_tensor, may_fetch
+from attnmux.tensors import check_integers, check_tensor, may_fetch, writing
 
 Store = Callable[..., None]  # It takes a cache, the new tokens and their locations, as `Backend.write` does.
 _NewTokens = tuple[torch.Tensor, tuple[int, ...], str]  # With one token's shape, and the names of the axes.
 
 
-class Pool(Opaque, abc.ABC):
+class Pool(Cache):
     """A pool of pages. A token's location in it is `page * page_size + offset`.
 
     A pickled cache names its attributes and the functions that write to it, so those names must stay.
@@ -38,9 +40,12 @@ class Pool(Opaque, abc.ABC):
     def _like(self, pages: int) -> Self:
         """An empty cache of the same kind, with the same scales."""
 
-    @abc.abstractmethod
+    def _check_new(self, *new: torch.Tensor) -> None:
+        """Refuse new tokens that have the right shapes and types, but that this cache cannot hold."""
+
     def _write_checked(self, new: Sequence[torch.Tensor], locations: torch.Tensor, store: Store) -> None:
-        """Store new tokens whose shapes and types have been checked."""
+        """Store new tokens. They and the cache have been checked."""
+        writing(self._stored(), store, self, *[apart_from(x, self._spans) for x in new], locations)
 
     def _writing(self, store: Store, store_unchecked: Store, debug: bool) -> Self:
         """Say what is to write to this cache."""
@@ -80,7 +85,8 @@ class Pool(Opaque, abc.ABC):
             dtype = tokens[0].dtype if is_half else torch.float32
         for name, (x, shape, axes) in new.items():
             check_tensor(name, x, (count, *shape), axes, dtype, device)
-        self._write_checked([x[kept] for x in tokens], places.to(device), store)
+        self._check_new(*tokens)
+        self._write_checked([x[kept] for x in tokens], apart_from(places.to(device), self._spans), store)
 
     def _may_fetch(self, tensor: torch.Tensor) -> bool:
         return tensor.is_cpu or may_fetch(tensor.device, self._debug)
@@ -101,6 +107,36 @@ class Pool(Opaque, abc.ABC):
             slice(None) if kept.all() else torch.from_numpy(kept),
             torch.from_numpy(places[kept]),
         )
+
+
+def check_encoded(what: str, pages: torch.Tensor, codec: Codec, heads: int) -> None:
+    """Refuse pages that cannot be written, or that do not fit their codec. Their form has been checked."""
+    check_writable(what, pages)
+    stored_as = codec.format
+    if stored_as.stored_dtype is torch.int8:
+        fits = pages.dtype is torch.int8
+    else:
+        fits = format_of(pages).stored_dtype is (None if codec.plain else FP8)
+    if not fits or pages.shape[-1] != stored_as.width:
+        raise InputError(
+            f"{what} was made for {stored_as.name} rows of width {stored_as.width}, "
+            f"but is now {pages.dtype} of shape {list(pages.shape)}"
+        )
+    if stored_as.stored_dtype not in (None, FP8) and pages.stride(-1) != 1:
+        raise InputError(f"{what} needs contiguous {stored_as.name} rows; got strides {list(pages.stride())}")
+    for name, x, shape in (
+        ("scale", codec.scale, (heads,)),
+        ("offset", codec.offset, (heads, stored_as.dim)),
+    ):
+        if x is not None:
+            check_tensor(f"the {name} of {what}", x, shape, "heads first", torch.float32, pages.device)
+            if not x.is_contiguous():
+                raise InputError(f"the {name} of {what} must be contiguous")
+
+
+def with_calibration(stored: tuple[torch.Tensor, ...], *codecs: Codec) -> Sequence[torch.Tensor]:
+    """A cache's tensors, followed by the scales and offsets that it has."""
+    return [*stored, *(x for codec in codecs for x in (codec.scale, codec.offset) if x is not None)]
 
 
 def put_skipping(

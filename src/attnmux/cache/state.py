@@ -2,12 +2,14 @@
 
 import torch
 
-from attnmux.compile_op import Opaque
+from attnmux.addresses import check_writable
+from attnmux.cache.base import Cache
+from attnmux.compile_op import graph_break
 from attnmux.errors import InputError
-from attnmux.tensors import check_tensor, check_writable
+from attnmux.tensors import check_tensor
 
 
-class StateCache(Opaque):
+class StateCache(Cache):
     """One layer's states for the linear family. It wraps the given tensor without a copy.
 
     A slot holds one state. `attn.new_cache` allocates a cache, and each step's `Batch` says which slot
@@ -24,7 +26,17 @@ class StateCache(Opaque):
 
     _mutated = ("_state",)
 
+    @graph_break
     def __init__(self, state: torch.Tensor) -> None:
+        self._state = state
+        self._check_tensors()
+        self._take_handle()
+
+    def _stored(self) -> tuple[torch.Tensor]:
+        return (self._state,)
+
+    def _check_tensors(self) -> None:
+        state = self._state
         if not isinstance(state, torch.Tensor) or state.dim() not in (3, 4):
             raise InputError(
                 "a state must be a tensor of shape [slots, value_heads, key_dim, value_dim], "
@@ -33,8 +45,6 @@ class StateCache(Opaque):
         dtype = torch.float32 if state.dim() == 4 else None
         check_tensor("the state", state, tuple(state.shape), "slots first", dtype, state.device)
         check_writable("the state", state)
-        self._state = state
-        self._take_handle()
 
     @property
     def state(self) -> torch.Tensor:

@@ -10,6 +10,7 @@ from typing import Generic, Literal, TypeVar, Unpack, overload
 
 import torch
 
+from attnmux.addresses import apart_from
 from attnmux.attention import DenseAttention, MLAAttention
 from attnmux.attention.base import Modifiers, Pair, Result, check_pages, checked_modifiers, in_out
 from attnmux.attention.dense import DenseOptions
@@ -25,6 +26,7 @@ from attnmux.errors import InputError
 from attnmux.plan import Mode
 from attnmux.selection import Selection
 from attnmux.specs import SCORE_MODIFIERS, DenseSpec, MLASpec, NeoSpec, Spec
+from attnmux.transforms import refuse_recording
 
 SpecT = TypeVar("SpecT", DenseSpec, MLASpec)
 LocalT = TypeVar("LocalT", DenseAttention, MLAAttention)
@@ -91,7 +93,7 @@ class SpreadAttention(Generic[SpecT, LocalT]):
     def _run(
         self,
         check_inputs: Callable[[int], Mode],
-        attend: Callable[[torch.Tensor, Batch], Pair],
+        attend: Callable[[torch.Tensor, Batch, dict[str, torch.Tensor]], Pair],
         q: torch.Tensor,
         new: Sequence[torch.Tensor | None],
         batch: Batch,
@@ -99,12 +101,15 @@ class SpreadAttention(Generic[SpecT, LocalT]):
         out: torch.Tensor | None,
         return_lse: bool,
         modifiers: Modifiers,
+        **weights: torch.Tensor,
     ) -> Result:
         """Check the call on all ranks, store this rank's share of the `new` tokens, attend, and merge.
 
         A family gives two functions. `check_inputs` checks its tensors and its cache for so many query
-        tokens. `attend` calls the local attention without new tokens, and returns its result and LSE.
+        tokens. `attend` calls the local attention without new tokens, and returns its result and LSE. It gets
+        the checked modifiers and the `weights` by name.
         """
+        refuse_recording()  # The ranks' own messages could not be sent under it either.
         with self._checks.check(batch, self._local._device) as settings:
             check_batch(batch)
             if isinstance(batch, DeviceBatch) or batch._key_ranges is not None:
@@ -112,7 +117,7 @@ class SpreadAttention(Generic[SpecT, LocalT]):
             if cache is None:
                 raise InputError("context parallel needs a cache, from this attention's new_cache")
             mode = check_inputs(batch._tokens)
-            modifiers = checked_modifiers(self._spec, modifiers, self._local._device)
+            weights |= checked_modifiers(self._spec, modifiers, self._local._device)
             if out is not None:
                 self._local._result(out, batch._tokens, q)  # This checks `out`.
             plan, of_call = self._plan(batch, mode)
@@ -122,14 +127,16 @@ class SpreadAttention(Generic[SpecT, LocalT]):
         with self._transport.fatal_on_error():
             plan.upload.join()
             if len(plan.locations):
+                q = apart_from(q, cache._spans)
+                weights = {name: apart_from(x, cache._spans) for name, x in weights.items()}
                 rows = [x[plan.stored_rows] for x in new if x is not None]
                 cache._write_checked(rows, plan.locations, cache._store)
-            part, lse = attend(q if plan.order is None else q[plan.order], plan.batch)
+            part, lse = attend(q if plan.order is None else q[plan.order], plan.batch, weights)
             if plan.order is not None:
                 part, lse = (torch.empty_like(x).index_copy_(0, plan.order, x) for x in (part, lse))
-            if (slopes := modifiers.get("alibi_slopes")) is not None:
+            if (slopes := weights.get("alibi_slopes")) is not None:
                 lse -= plan.alibi_offsets * slopes
-            result, lse = merge_across_ranks(self._transport, part, lse, modifiers.get("sinks"))
+            result, lse = merge_across_ranks(self._transport, part, lse, weights.get("sinks"))
         return (in_out(result, out), lse) if return_lse else in_out(result, out)
 
     def __repr__(self) -> str:
@@ -238,10 +245,10 @@ class SpreadDense(SpreadAttention[DenseSpec, DenseAttention]):
                 raise TypeError(f"SpreadDense.__call__() got an unexpected keyword argument {min(unknown)!r}")
             return self._local._check_inputs(q, k, v, cache, (tokens, 0))
 
-        def attend(q: torch.Tensor, batch: Batch) -> Pair:
+        def attend(q: torch.Tensor, batch: Batch, weights: dict[str, torch.Tensor]) -> Pair:
             # Neighbours in a rank's cache are as many tokens apart as there are ranks.
-            slopes = modifiers.get("alibi_slopes")
-            slopes = None if slopes is None else slopes.float() * self._transport.size
+            slopes = weights.get("alibi_slopes")
+            slopes = None if slopes is None else slopes * self._transport.size
             return self._local(q, None, None, batch, cache, alibi_slopes=slopes, return_lse=True)
 
         return self._run(check_inputs, attend, q, (k, v), batch, cache, out, return_lse, modifiers)
@@ -337,7 +344,7 @@ class SpreadMLA(SpreadAttention[MLASpec, MLAAttention]):
         def check_inputs(tokens: int) -> Mode:
             return self._local._check_inputs(q, kv, cache, up_proj, (tokens, 0))
 
-        def attend(q: torch.Tensor, batch: Batch) -> Pair:
-            return self._local(q, None, batch, cache, up_proj=up_proj, return_lse=True)
+        def attend(q: torch.Tensor, batch: Batch, weights: dict[str, torch.Tensor]) -> Pair:
+            return self._local(q, None, batch, cache, up_proj=weights["up_proj"], return_lse=True)
 
-        return self._run(check_inputs, attend, q, (kv,), batch, cache, out, return_lse, {})
+        return self._run(check_inputs, attend, q, (kv,), batch, cache, out, return_lse, {}, up_proj=up_proj)

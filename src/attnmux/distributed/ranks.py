@@ -16,6 +16,7 @@ from attnmux.handoff import Export, schema
 from attnmux.handoff.layers import checked_index
 from attnmux.options import positive_int
 from attnmux.specs import DenseSpec, MLASpec, Spec
+from attnmux.transforms import refuse_recording
 
 SpecT = TypeVar("SpecT", bound=Spec)
 FunctionT = TypeVar("FunctionT")
@@ -172,6 +173,7 @@ class Ranks:
             InputError: If `exported` is not an Export, or `rank` is not another rank of the group.
             RankError: If the receiver refuses the export or cannot be reached.
         """
+        refuse_recording()
         transport, rank = self._transport, self._other(rank)
         if not isinstance(exported, Export):
             raise InputError(f"only an attnmux.Export can be sent; got {type(exported).__name__}")
@@ -199,6 +201,7 @@ class Ranks:
                 format.
             RankError: If the sender cannot be reached, or sends nothing within the timeout.
         """
+        refuse_recording()
         transport, rank = self._transport, self._other(rank)
         metadata, device = transport.receive_json(rank), transport.staging_device()
         try:

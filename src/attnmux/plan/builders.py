@@ -94,6 +94,7 @@ class SparseBuilder(NamedTuple):
         if self.ratio is None or not isinstance(self.entries, DeviceBatch):
             return Recipe(given, rows, self.mode, (own,), self.ratio)
         entries, size = self.entries._device_tensors, self.entry_page_size
+        entries.check()
         most = min(entries.max_kv_len, device.table_capacity(entries, size), MAX_LENGTH)
         rules = own, KeyRule(entries.page_table, size, self.ratio)
         return Recipe(given, rows, self.mode, rules, self.ratio, entries.kv_lens, most)

@@ -56,6 +56,11 @@ class Recipe(NamedTuple):
     entry_lens: torch.Tensor | None = None
     most_entries: int = 0
 
+    def tensors(self) -> list[torch.Tensor]:
+        """The engine's tensors that it reads."""
+        found = (*self.given[:4], *(rule.table for rule in self.rules[1:]), self.entry_lens)
+        return [x for x in found if x is not None]
+
     @property
     def ratio(self) -> int:
         """The number of tokens that one of the batch's own keys stands for."""

@@ -6,6 +6,7 @@ import torch
 
 import attnmux._native as native
 from attnmux.backends.cpu import arguments
+from attnmux.backends.cpu.launch import launch
 from attnmux.backends.protocol import Backend, Rows, SpecT
 from attnmux.cache import LatentCache, PagedCache
 from attnmux.errors import warn_fallback
@@ -51,8 +52,8 @@ class CpuBackend(Backend[SpecT]):
     def write(self, cache: PagedCache, k: torch.Tensor, v: torch.Tensor, locations: torch.Tensor) -> None:
         k_pages, v_pages = arguments.key_value_pages(cache)
         parts = ((k, k_pages), (v, v_pages))
-        self._runners[k.dtype].write(torch.get_num_threads(), parts, locations)
+        launch(self._runners[k.dtype].write, (k_pages[0], v_pages[0]), parts, locations)
 
     def write_rows(self, cache: LatentCache, kv: torch.Tensor, locations: torch.Tensor) -> None:
-        part = (kv[:, None], arguments.row_pages(Rows(cache.kv, cache)))
-        self._runners[kv.dtype].write(torch.get_num_threads(), [part], locations)
+        pages = arguments.row_pages(Rows(cache.kv, cache))
+        launch(self._runners[kv.dtype].write, pages[:1], [(kv[:, None], pages)], locations)

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import torch
-
 import attnmux._native as native
 from attnmux.backends.cpu import arguments
 from attnmux.backends.cpu.base import CpuBackend
+from attnmux.backends.cpu.launch import launch
 from attnmux.backends.protocol import ConvCall, LinearCall
 from attnmux.plan import StatePlan
 from attnmux.specs import ConvSpec, LinearSpec
@@ -17,8 +16,9 @@ class CpuLinear(CpuBackend[LinearSpec]):
         return arguments.state_plan(plan)
 
     def attend(self, prepared: native.StatePlan, call: LinearCall) -> None:
-        self._runner.delta_rule(
-            torch.get_num_threads(),
+        launch(
+            self._runner.delta_rule,
+            (call.state, call.out),
             prepared,
             call.q,
             call.k,
@@ -38,12 +38,13 @@ class CpuConvolution(CpuBackend[ConvSpec]):
 
     def attend(self, prepared: native.StatePlan, call: ConvCall) -> None:
         # The kernel takes everything with the channels as the last of three axes.
-        self._runner.convolve(
-            torch.get_num_threads(),
+        written = call.state.mT, call.out[:, None]
+        launch(
+            self._runner.convolve,
+            written,
             prepared,
             call.x[:, None],
             call.weight.T[None],
             None if call.bias is None else call.bias[None, None],
-            call.state.mT,
-            call.out[:, None],
+            *written,
         )

@@ -10,6 +10,7 @@ import torch
 import attnmux._native as native
 from attnmux.backends.cpu import arguments
 from attnmux.backends.cpu.base import CpuBackend
+from attnmux.backends.cpu.launch import launch
 from attnmux.backends.mla import ComposedMLA
 from attnmux.backends.protocol import DenseCall, FusedCall
 from attnmux.plan import Plan
@@ -18,6 +19,8 @@ from attnmux.specs.softmax import GroupedSpec
 
 
 class CpuSoftmax(CpuBackend[GroupedSpec]):
+    _fused_checks_all = True
+
     def prepare(self, plan: Plan) -> native.Plan:
         return arguments.plan(plan)
 
@@ -26,8 +29,9 @@ class CpuSoftmax(CpuBackend[GroupedSpec]):
             k, v = arguments.one_page(call.k), arguments.one_page(call.v)
         else:
             k, v = arguments.key_value_pages(call.cache)
-        self._runner.attend(
-            torch.get_num_threads(),
+        launch(
+            self._runner.attend,
+            (call.out, call.lse),
             prepared,
             call.q,
             k,
@@ -77,7 +81,7 @@ class CpuMLA(ComposedMLA, CpuBackend[MLASpec]):
         self.compose(functools.partial(CpuSoftmax, instruction_set=self.detail))
 
     def project(self, x: torch.Tensor, weights: torch.Tensor, out: torch.Tensor) -> None:
-        self._runner.project(torch.get_num_threads(), x, weights, out)
+        launch(self._runner.project, (out,), x, weights, out)
 
     def expansion_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """Without instructions for a 16-bit type, torch multiplies it several times more slowly."""

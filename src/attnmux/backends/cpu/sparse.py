@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import torch
-
 import attnmux._native as native
 from attnmux.backends.cpu import arguments
 from attnmux.backends.cpu.base import CpuBackend
+from attnmux.backends.cpu.launch import launch
 from attnmux.backends.protocol import IndexerCall, SparseCall
 from attnmux.plan import Plan, SparsePlan
 from attnmux.specs import IndexerSpec, SparseSpec
@@ -18,7 +17,7 @@ class CpuIndexer(CpuBackend[IndexerSpec]):
 
     def attend(self, prepared: native.Plan, call: IndexerCall) -> None:
         k = arguments.row_pages(call.k)
-        self._runner.choose_keys(torch.get_num_threads(), prepared, call.q, k, call.weights, call.out)
+        launch(self._runner.choose_keys, (call.out,), prepared, call.q, k, call.weights, call.out)
 
 
 class CpuSparse(CpuBackend[SparseSpec]):
@@ -31,8 +30,9 @@ class CpuSparse(CpuBackend[SparseSpec]):
             for plan, rows, indices in zip(prepared, (call.ranged, call.listed), (None, call.indices))
             if plan is not None
         ]
-        self._runner.attend_sparse(
-            torch.get_num_threads(),
+        launch(
+            self._runner.attend_sparse,
+            (call.out, call.lse),
             sources,
             call.q,
             call.out,
