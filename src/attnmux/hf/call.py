@@ -11,10 +11,11 @@ import torch
 
 from attnmux.batch import Batch
 from attnmux.errors import SelectionError
+from attnmux.hf.autocast import autocast_dtype
 from attnmux.hf.cache.layers import CacheUpdate
 from attnmux.hf.compat import code_of, weights_are_wanted
 from attnmux.hf.compiled.masks import read
-from attnmux.hf.lazy import LazyTensor
+from attnmux.hf.lazy import LazyKV, LazyTensor
 from attnmux.hf.masks import ARBITRARY_MASK, KeyRanges, LazyMask, without_mask
 from attnmux.hf.state import LayerState, NoBackend, Unsupported
 from attnmux.lse import merge
@@ -30,6 +31,7 @@ UNSUPPORTED_KEYWORDS = {
     "dropout": "dropout",
     "output_attentions": "output_attentions",
 }
+MIXED_DTYPES = "queries, keys and values of different dtypes"
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _NOT_PAGED = (
     "its keys do not come straight from a DynamicCache (no cache, another kind, or changed on the way)"
@@ -76,8 +78,8 @@ class Call(NamedTuple):
             raise Unsupported("queries and keys that are not [batch, heads, length, dim] alike")
         if k_shape[:3] != v_shape[:3] or 0 in q_shape or 0 in v_shape:
             raise Unsupported("keys and values that are empty or differ in shape")
-        if not q.dtype is k.dtype is v.dtype:
-            raise Unsupported("queries, keys and values of different dtypes")
+        if not q.dtype is k.dtype is v.dtype and any(autocast_dtype(x) is None for x in (q, k, v)):
+            raise Unsupported(MIXED_DTYPES)
         if sinks is not None and sinks.shape != q.shape[1:2]:
             raise Unsupported("sinks that are not one for each head")
 
@@ -116,6 +118,15 @@ class Call(NamedTuple):
         if (self.keywords.get("sliding_window") or keys) < keys:
             raise Unsupported("a sliding window without a mask")
         return without_mask(rows, queries, keys, causal)
+
+    def cast_for(self, keys: torch.Tensor, values: torch.Tensor) -> "Call":
+        """The call with `q` in the dtype in which to attend to what the cache has returned.
+
+        The handler then takes `q`'s dtype for its spec, and casts to that whatever it reads outside pages.
+        """
+        if (autocast := autocast_dtype(self.q)) is None:
+            return self
+        return self._replace(q=self.q.to(working_dtype(self.q, keys, values, autocast)))
 
     def attention(
         self,
@@ -164,7 +175,10 @@ class Call(NamedTuple):
         return out.to(first.dtype)
 
     def result(
-        self, out: torch.Tensor, fully_masked: torch.Tensor | None, mean_value: Callable[[], torch.Tensor]
+        self,
+        out: torch.Tensor,
+        fully_masked: torch.Tensor | None = None,
+        mean_value: Callable[[], torch.Tensor] | None = None,
     ) -> torch.Tensor:
         """attnmux's [tokens, heads, dim] as transformers' [rows, queries, heads, dim].
 
@@ -174,9 +188,22 @@ class Call(NamedTuple):
         """
         rows, heads, queries, _ = self.q.shape
         out = out.view(rows, queries, heads, -1)
-        if fully_masked is None or self.layer.fallback != "eager" or self.sinks is not None:
-            return out
-        return torch.where(fully_masked.to(out.device)[..., None, None], mean_value()[:, None], out)
+        if mean_value and fully_masked is not None and self.layer.fallback == "eager" and self.sinks is None:
+            out = torch.where(fully_masked.to(out.device)[..., None, None], mean_value()[:, None], out)
+        return out.to(autocast_dtype(self.q) or self.q.dtype)
+
+
+def working_dtype(
+    q: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, autocast: torch.dtype
+) -> torch.dtype:
+    """The dtype in which to attend under autocast, and so that of the layer's pages.
+
+    It is autocast's own, unless the cache holds earlier keys and values in one other dtype. Those may have
+    been computed without autocast and be needed without it again, so they are not rounded.
+    """
+    if type(keys) is LazyKV and type(keys.source) is CacheUpdate and keys.source.pages is not None:
+        return keys.source.pages.attn._dtype
+    return keys.dtype if keys.dtype is values.dtype and keys.shape[2] > q.shape[2] else autocast
 
 
 def check_inference(*tensors: torch.Tensor | None) -> None:

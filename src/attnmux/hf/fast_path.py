@@ -14,11 +14,12 @@ import torch
 
 from attnmux.attention import DenseAttention, VisionAttention
 from attnmux.backends.protocol import Backend, FusedCall
+from attnmux.hf.autocast import autocast_dtype
 from attnmux.hf.cache.cross import RepeatedRows
 from attnmux.hf.cache.layers import CacheUpdate, update_behind
 from attnmux.hf.cache.pages import KVMeta, Pages, packed
 from attnmux.hf.cache.table import PageTable
-from attnmux.hf.call import SERVED_KEYWORDS, UNSUPPORTED_KEYWORDS, Call
+from attnmux.hf.call import SERVED_KEYWORDS, UNSUPPORTED_KEYWORDS, Call, working_dtype
 from attnmux.hf.compat import weights_are_wanted
 from attnmux.hf.lazy import LazyKV
 from attnmux.hf.masks import KeyRanges, LazyMask, without_mask
@@ -30,6 +31,7 @@ _UNPLANNED: Any = object()
 # Up to here, copying a layer's keys and values takes less time than the lazy tensors and the write of pages.
 _MAX_DENSE_BYTES = 256 << 10
 _tracing_state = torch._C._get_tracing_state
+_is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 
 Grouped = DenseAttention | VisionAttention
 
@@ -193,28 +195,35 @@ class FastPath(NamedTuple):
         ):
             return None
 
+        if autocast := _is_any_autocast_enabled() and autocast_dtype(q):
+            if working_dtype(q, k, v, autocast) is not attn._dtype:
+                return None
+            q = q.to(attn._dtype)
+
         if type(k) is not LazyKV:
             update = update_behind(k, v)
             if not takes_tensors or (update is not None and meta is None):
                 return None
-            out = attend_fused(attn, q, k, v, 1, ranges)
+            keys, values = (k.to(q.dtype), v.to(q.dtype)) if autocast else (k, v)
+            out = attend_fused(attn, q, keys, values, 1, ranges)
             if out is not None and update is not None:
                 update.pages_for(attn, k, v, None, dense_bytes(attn))
-            return out
-        if meta is None:
+        elif meta is None:
             if (repeated := RepeatedRows.behind(k, v)) is None:
                 return None
-            return attend_fused(attn, q, repeated.k, repeated.v, repeated.repeats, ranges)
-        update = CacheUpdate.behind(k, v)
-        if update is None or (pages := update.pages) is None or not update.is_latest:
-            return None
-        # A fork's pages may have been made for another layer's attention.
-        if pages.attn is not attn and not (
-            pages.meta == meta and pages.attn.spec.family == attn.spec.family and pages.readable_by(attn)
-        ):
-            return None
-        out = attend_fused(attn, q, k, v, pages, ranges)
-        return _attend_pages(attn, q, k, pages, ranges) if out is None else out
+            out = attend_fused(attn, q, repeated.k, repeated.v, repeated.repeats, ranges)
+        else:
+            update = CacheUpdate.behind(k, v)
+            if update is None or (pages := update.pages) is None or not update.is_latest:
+                return None
+            # A fork's pages may have been made for another layer's attention.
+            if pages.attn is not attn and not (
+                pages.meta == meta and pages.attn.spec.family == attn.spec.family and pages.readable_by(attn)
+            ):
+                return None
+            if (out := attend_fused(attn, q, k, v, pages, ranges)) is None:
+                out = _attend_pages(attn, q, k, pages, ranges)
+        return out.to(autocast) if autocast and out is not None else out
 
 
 def _attend_pages(

@@ -151,11 +151,15 @@ class KVSource:
     peek = keep
 
     def lazy_pair(
-        self, shape: tuple[int, int, int, int], value_dim: int, dtype: torch.dtype, device: torch.device
+        self,
+        shape: tuple[int, int, int, int],
+        value_dim: int,
+        dtypes: Sequence[torch.dtype],
+        device: torch.device,
     ) -> tuple["LazyKV", "LazyKV"]:
         """The keys in this shape, and the values. It runs in every layer, so it does without `create`."""
-        k = _make_lazy(LazyKV, shape, dtype=dtype, device=device)
-        v = _make_lazy(LazyKV, (*shape[:3], value_dim), dtype=dtype, device=device)
+        k = _make_lazy(LazyKV, shape, dtype=dtypes[0], device=device)
+        v = _make_lazy(LazyKV, (*shape[:3], value_dim), dtype=dtypes[1], device=device)
         k.source, k.which, v.source, v.which = self, 0, self, 1
         return k, v
 

@@ -8,7 +8,7 @@ from attnmux.attention import DenseAttention, MLAAttention
 from attnmux.cache import LatentCache, PagedCache
 from attnmux.hf.batching.step import LayerGroup, StepMask, StepUpdate
 from attnmux.hf.cache.pages import packed
-from attnmux.hf.call import Call
+from attnmux.hf.call import MIXED_DTYPES, Call
 from attnmux.hf.families import dense, latent
 from attnmux.hf.lazy import materialise
 from attnmux.hf.masks import ARBITRARY_MASK
@@ -22,6 +22,8 @@ def serve_step(call: Call) -> torch.Tensor:
     mask, shape = call.mask, (call.q.shape[0], 1, call.q.shape[2], call.k.shape[2])
     if not isinstance(mask, StepMask) or not mask.is_unchanged or mask.shape != shape:
         raise Unsupported(ARBITRARY_MASK)
+    if not call.q.dtype is call.k.dtype is call.v.dtype:  # The manager's pages do not follow autocast.
+        raise Unsupported(MIXED_DTYPES)
     if call.layer.model.kv_dtype != "auto":
         call.layer.report_unquantised("continuous batching has a cache of its own")
     group, q = mask.group, packed(call.q)

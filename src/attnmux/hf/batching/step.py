@@ -164,7 +164,7 @@ class Step:
         update, count = StepUpdate(group, layer_idx, self._pools.get(layer_idx), k, v), sum(group.key_lens)
         rows, heads, _, dim = key_states.shape
         return update.lazy_pair(
-            (rows, heads, count, dim), value_states.shape[3], key_states.dtype, key_states.device
+            (rows, heads, count, dim), value_states.shape[3], (k.dtype, v.dtype), k.device
         )
 
     def check_used(self) -> None:

@@ -46,7 +46,7 @@ class RepeatedRows(KVSource):
             return self.k, self.v
         rows, heads, tokens, dim = self.k.shape
         shape = rows * self.repeats, heads, tokens, dim
-        return self.lazy_pair(shape, self.v.shape[3], self.k.dtype, self.k.device)
+        return self.lazy_pair(shape, self.v.shape[3], (self.k.dtype, self.v.dtype), self.k.device)
 
 
 class CrossLayer(SelectsRows):

@@ -63,10 +63,10 @@ class CacheUpdate(KVSource):
         return layer is None or layer._updates == self.number
 
     def lazy(self, pages: Pages[Any]) -> tuple[LazyKV, LazyKV]:
-        heads, key_dim, value_dim, dtype, device = pages.meta
+        heads, key_dim, value_dim, dtypes, device = pages.meta
         rows, count = len(pages.table.pages), self.count
         return self.lazy_pair(
-            (rows, heads, count, key_dim), key_dim if value_dim is None else value_dim, dtype, device
+            (rows, heads, count, key_dim), key_dim if value_dim is None else value_dim, dtypes, device
         )
 
     def check_latest(self) -> None:

@@ -8,6 +8,7 @@ import torch
 from attnmux.attention import DenseAttention, Indexer, MLAAttention, SparseAttention
 from attnmux.batch import Integers
 from attnmux.cache import LatentCache, PagedCache
+from attnmux.hf.autocast import autocast_dtype
 from attnmux.hf.cache.sharing import Claim, SharedPool
 from attnmux.hf.cache.table import PageTable
 from attnmux.upload import stream_of, to_device
@@ -19,25 +20,27 @@ PoolT = TypeVar("PoolT", bound=PagedCache | LatentCache)
 class KVMeta(NamedTuple):
     """What stays the same in a layer's keys and values, which are [rows, heads, tokens, dim].
 
-    `value_dim` is None where the keys are the values too, and are stored once.
+    `value_dim` is None where the keys are the values too, and are stored once. `dtypes` are those that the
+    model sees of the keys and of the values. Under autocast they may differ, and be wider than the pages'.
     """
 
     heads: int
     key_dim: int
     value_dim: int | None
-    dtype: torch.dtype
+    dtypes: tuple[torch.dtype, torch.dtype]
     device: torch.device
 
     @staticmethod
     def of(keys: torch.Tensor, values: torch.Tensor | None) -> "KVMeta":
         value_dim = None if values is None else values.shape[3]
-        return KVMeta(keys.shape[1], keys.shape[3], value_dim, keys.dtype, keys.device)
+        dtypes = keys.dtype, (keys if values is None else values).dtype
+        return KVMeta(keys.shape[1], keys.shape[3], value_dim, dtypes, keys.device)
 
     def fits(self, attn: object) -> bool:
         """Whether this is an attention whose pages can hold such keys and values without rounding them."""
         if not isinstance(attn, DenseAttention | MLAAttention | SparseAttention) or self.value_dim is None:
             return False
-        if (attn.spec.kv_dtype, attn._dtype, attn._device) != ("auto", self.dtype, self.device):
+        if (attn.spec.kv_dtype, attn._device, (attn._dtype,) * 2) != ("auto", self.device, self.dtypes):
             return False
         if isinstance(attn, DenseAttention):
             return self[:3] == (attn.spec.kv_heads, attn.spec.head_dim, attn.spec.value_dim)
@@ -101,14 +104,26 @@ class Pages(NamedTuple, Generic[PoolT]):
         return attn is self.attn or storage_key(attn) == storage_key(self.attn)
 
     def can_append(self, keys: torch.Tensor, values: torch.Tensor) -> bool:
-        heads, key_dim, value_dim, dtype, device = self.meta
+        heads, key_dim, value_dim, dtypes, device = self.meta
         rows, shape = len(self.table.pages), keys.shape
         return (
             shape == (rows, heads, shape[-2], key_dim)
             and (values is keys if value_dim is None else values.shape == (rows, heads, shape[2], value_dim))
-            and keys.dtype is values.dtype is dtype
+            and (
+                keys.dtype is values.dtype is dtypes[0] is dtypes[1] is self.attn._dtype
+                or self._takes_mixed(keys, values)
+            )
             and keys.device == values.device == device
             and not (keys.requires_grad or values.requires_grad)
+        )
+
+    def _takes_mixed(self, keys: torch.Tensor, values: torch.Tensor) -> bool:
+        """Whether appending these keeps the layer's dtypes, and rounds nothing that autocast would not."""
+        stored, promote = self.attn._dtype, torch.promote_types
+        return all(
+            promote(x.dtype, seen) is seen
+            and (promote(x.dtype, stored) is stored or autocast_dtype(x) is stored)
+            for x, seen in zip((keys, values), self.meta.dtypes)
         )
 
     def moved(self) -> "Pages[PoolT]":
@@ -144,18 +159,22 @@ class Pages(NamedTuple, Generic[PoolT]):
 
     def gathered(self, count: int | None = None) -> list[torch.Tensor]:
         """A dense copy of the keys and of the values, of the last `count` tokens or else of all."""
-        table, (_, key_dim, value_dim, dtype, device) = self.table, self.meta
+        table, (_, key_dim, value_dim, dtypes, device) = self.table, self.meta
         begin = table.start if count is None else table.length - count
         found = self.pool._gather(to_device(torch.from_numpy(table.locations(begin, table.length)), device))
         if not isinstance(found, torch.Tensor):
-            return [x.to(dtype).transpose(1, 2).contiguous() for x in found]
-        rows = found.to(dtype)[:, None]
+            return [x.to(dtype).transpose(1, 2).contiguous() for x, dtype in zip(found, dtypes)]
         if value_dim is None:
-            return [rows, rows]
-        return [x.contiguous() for x in rows.split([key_dim, value_dim], dim=-1)]
+            return [found.to(dtypes[0])[:, None]] * 2
+        parts = found[:, None].split([key_dim, value_dim], dim=-1)
+        return [x.to(dtype).contiguous() for x, dtype in zip(parts, dtypes)]
 
     def _store(self, keys: torch.Tensor, values: torch.Tensor | None, locations: torch.Tensor) -> None:
         pool: PagedCache | LatentCache = self.claim.shared.pool
+        if keys.dtype is not (dtype := self.attn._dtype):
+            keys = keys.to(dtype)
+        if values is not None and values.dtype is not dtype:
+            values = values.to(dtype)
         if not keys.is_cpu:
             locations = _sent(locations, self.meta.device, stream_of(self.meta.device))
         if isinstance(pool, PagedCache):

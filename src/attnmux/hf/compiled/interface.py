@@ -6,6 +6,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from attnmux.hf import attention, masks
+from attnmux.hf.autocast import autocast_dtype
 from attnmux.hf.batching.step import Step, StepMask
 from attnmux.hf.call import SERVED_KEYWORDS, Call
 from attnmux.hf.compat import build_mask, code_of, traced_collector
@@ -93,6 +94,7 @@ def _options(call: Call) -> tuple[Any, ...]:
         softcap,
         None if is_causal is None else bool(is_causal),
         window,
+        autocast_dtype(call.q),
     )
 
 

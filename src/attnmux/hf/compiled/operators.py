@@ -12,6 +12,14 @@ from attnmux.hf.compiled.masks import bare_mask, ranges_in, with_ranges
 from attnmux.hf.families.latent import Expansion
 
 
+def _attend_as_traced(handle: torch.Tensor, q: torch.Tensor, *others: Any) -> torch.Tensor:
+    """A compiled graph runs with autocast off, so the last argument says whether it was on in the model."""
+    if (autocast := others[-1]) is None:
+        return _attend(handle, q, *others[:-1]).to(q.dtype)
+    with torch.autocast(q.device.type, autocast):
+        return _attend(handle, q, *others[:-1]).to(autocast)
+
+
 def _attend(
     handle: torch.Tensor,
     q: torch.Tensor,
@@ -60,7 +68,7 @@ def _attend(
     if not_absorbed is not None:
         layer.notes[f"not absorbed: {not_absorbed}"] = None
     out, _ = attend(module, q, k, v, mask, **keywords)
-    return (out if out.dtype is q.dtype else out.to(q.dtype)).contiguous()
+    return out.contiguous()
 
 
 @functools.lru_cache(maxsize=64)
@@ -71,14 +79,14 @@ def _keywords(names: str, *values: object) -> dict[str, Any]:
 
 def _empty_result(handle: torch.Tensor, q: torch.Tensor, *others: Any) -> torch.Tensor:
     rows, heads, queries, _ = q.shape
-    _, _, _, _, _, _, value_dim, *_ = others
-    return q.new_empty((rows, queries, heads, value_dim))
+    _, _, _, _, _, _, value_dim, *_, autocast = others
+    return q.new_empty((rows, queries, heads, value_dim), dtype=autocast or q.dtype)
 
 
 define_operator(
     "hf_attend(Tensor handle, Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? summary, Tensor? up_proj, "
     "str? not_absorbed, SymInt value_dim, str names, Tensor? sinks, float? scaling, float? softcap, "
-    "bool? is_causal, SymInt? sliding_window) -> Tensor",
-    _attend,
+    "bool? is_causal, SymInt? sliding_window, ScalarType? autocast) -> Tensor",
+    _attend_as_traced,
     _empty_result,
 )

@@ -81,6 +81,7 @@ def serve(call: Call) -> torch.Tensor:
     window_mask, visible = _split_mask(call.mask, rows, queries)
     tokens, entries = _split_keys(call.k, visible.shape[2])
     ranges = call._replace(k=tokens, mask=window_mask).key_ranges()
+    call = call.cast_for(tokens, tokens)
     ratio = getattr(call.module.compressor, "compress_rate", None)
     topk = getattr(call.module.config, "index_topk", 1)
     ends, indices = _chosen_entries(visible, topk)
@@ -115,7 +116,7 @@ def serve(call: Call) -> torch.Tensor:
         options |= {"compressed": compressed, "indices": listed if is_first else None}
         return attn(q, None, batch, pages.pool, **options)
 
-    return call.attend_parts(attend, batches).view(rows, queries, heads, head_dim)
+    return call.result(call.attend_parts(attend, batches))
 
 
 def _split_mask(mask: torch.Tensor | None, rows: int, queries: int) -> tuple[torch.Tensor | None, Flags]:

@@ -27,7 +27,7 @@ def serve(call: Call) -> torch.Tensor:
     repeated = RepeatedRows.behind(call.k, call.v)
     call.check_support(also_served=("position_bias",) if repeated and _bias_is_zero(call) else ())
     ranges = call.key_ranges()
-    update = update_behind(call.k, call.v)
+    call, update = call.cast_for(call.k, call.v), update_behind(call.k, call.v)
 
     has_spans = _has_spans(call, ranges)
     spec_type, fields = spec_for(call, ranges.causal, ranges.window, has_spans, update, ranges.chunk)
@@ -45,6 +45,7 @@ def serve(call: Call) -> torch.Tensor:
             out = call.attend_parts(attend, ranges.batches(attn.spec, pages.table))
     else:
         k, v, repeats = (repeated.k, repeated.v, repeated.repeats) if repeated else (peek(k), peek(v), 1)
+        k, v = k.to(q.dtype), v.to(q.dtype)
         out = attend_fused(attn, q, k, v, repeats, ranges)
         can_repeat = out is not None
         if out is None:

@@ -26,6 +26,7 @@ from attnmux.hf.lazy import LazyTensor, materialise
 from attnmux.hf.masks import as_boolean
 from attnmux.hf.state import LayerState, Unsupported, layer_of
 from attnmux.specs import SparseSpec
+from attnmux.tensors import without_autocast
 
 
 class Stage(enum.Enum):
@@ -112,7 +113,7 @@ class _Recorder(TorchFunctionMode):
             if len(args) == 2 and isinstance(args[1], float) and args[1] == -torch.inf:
                 return args[0].is_infinite.clone()
         elif name in _RULES and (result := _apply(_RULES[name], args, kwargs)) is not None:
-            result.operation = func, args, kwargs
+            result.operation = functools.partial(_in_float32, func, result.device), args, kwargs
             return result
         result = func(*args, **kwargs)
         fetching.note(name, args, kwargs, result)
@@ -127,6 +128,12 @@ class _Recorder(TorchFunctionMode):
         best.is_infinite = is_filler if scores.inputs.hidden_are_infinite else None
         self.reason = None
         return torch.return_types.topk((best, indices))
+
+
+def _in_float32(func: Callable[..., Any], device: torch.device, /, *args: Any, **kwargs: Any) -> Any:
+    """The model has asked for scores in float32, and the lazy tensors say that they are, autocast or not."""
+    with without_autocast(device):
+        return func(*args, **kwargs)
 
 
 def _k_of_topk(k: Any = None, dim: int = -1, largest: bool = True, sorted: bool = True, **others: Any) -> Any:
@@ -175,7 +182,7 @@ def _unsqueeze(x: Any, dim: int) -> LazyScores | None:
 
 def _matmul(x: Any, other: Any) -> LazyScores | None:
     """This is either the weights times the rectified products, or the queries times the keys."""
-    if not _is_plain(x, None, None, None, None) or torch.is_autocast_enabled(x.device.type):
+    if not _is_plain(x, None, None, None, None):
         return None
     rows, queries, height, width = x.shape
     if _at(other, Stage.RECTIFIED) and height == 1 and other.shape[:3] == (rows, queries, width):

@@ -15,13 +15,14 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as torch_modules
 
 from attnmux.attention import MLAAttention
+from attnmux.hf.autocast import autocast_dtype
 from attnmux.hf.cache.layers import update_behind
 from attnmux.hf.cache.pages import packed
 from attnmux.hf.call import Call
 from attnmux.hf.compat import constant_by_class
 from attnmux.hf.compiled.origins import note_expansion
 from attnmux.hf.families import dense
-from attnmux.hf.lazy import KVSource, LazyKV, materialise, peek
+from attnmux.hf.lazy import KVSource, materialise, peek
 from attnmux.hf.patching import Function
 from attnmux.hf.state import layer_of
 from attnmux.specs import MLASpec
@@ -44,11 +45,8 @@ class Expansion(KVSource):
         module, latent, (rows, _, keys, rope_dim) = self.module, self.latent, self.rope.shape
         nope_dim, value_dim = module.qk_nope_head_dim, module.v_head_dim
         heads = self.up_proj.shape[0] // (nope_dim + value_dim)
-        k, v = (
-            LazyKV.create((rows, heads, keys, dim), latent.dtype, latent.device, source=self, which=which)
-            for which, dim in enumerate((nope_dim + rope_dim, value_dim))
-        )
-        return k, v
+        dtypes = [autocast_dtype(latent) or latent.dtype] * 2
+        return self.lazy_pair((rows, heads, keys, nope_dim + rope_dim), value_dim, dtypes, latent.device)
 
     def compute(self) -> Sequence[torch.Tensor]:
         return _expanded(self.module, self.latent, self.rope)
@@ -58,9 +56,9 @@ class Expansion(KVSource):
         sizes = [self.module.qk_nope_head_dim, self.module.v_head_dim]
         return tuple(self.up_proj.unflatten(0, (-1, sum(sizes))).split(sizes, dim=1))
 
-    def packed(self) -> torch.Tensor:
+    def packed(self, dtype: torch.dtype) -> torch.Tensor:
         """The latent and its RoPE part side by side, as [rows * keys, latent_dim + rope_dim]."""
-        return torch.cat([peek(self.latent), peek(self.rope)], -1).flatten(0, 2)
+        return torch.cat([peek(self.latent).to(dtype), peek(self.rope).to(dtype)], -1).flatten(0, 2)
 
     def mean_value(self) -> torch.Tensor:
         return torch.einsum("hvl,bl->bhv", self.per_head()[1], peek(self.latent).mean((1, 2)))
@@ -71,10 +69,13 @@ def serve(call: Call) -> torch.Tensor:
         return dense.serve(call)
     call.check_support()
     ranges, update = call.key_ranges(), update_behind(expansion.latent, expansion.rope)
+    call = call.cast_for(expansion.latent, expansion.rope)
     attn: MLAAttention = call.attention(MLASpec, spec_fields(call, expansion), update)
     pages = update.pages_for(attn, expansion.latent, expansion.rope) if update else None
-    kv, pool = (None, pages.pool) if pages else (expansion.packed(), None)
-    attend = functools.partial(attn, packed(call.q), kv, cache=pool, up_proj=expansion.up_proj)
+    kv, pool = (None, pages.pool) if pages else (expansion.packed(call.q.dtype), None)
+    attend = functools.partial(
+        attn, packed(call.q), kv, cache=pool, up_proj=expansion.up_proj.to(call.q.dtype)
+    )
     out = call.attend_parts(attend, ranges.batches(attn.spec, pages.table if pages else call.v.shape[2]))
     return call.result(out, ranges.fully_masked, expansion.mean_value)
 
@@ -133,8 +134,8 @@ def _reason_to_expand(module: Any, latent: torch.Tensor, rope: torch.Tensor) -> 
     )
     if has_own_hooks or torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks:
         return "kv_b_proj has hooks"
-    is_autocast = torch.is_autocast_enabled(latent.device.type)
-    if is_autocast or not latent.dtype is rope.dtype is projection.weight.dtype:
+    operands = latent, rope, projection.weight
+    if len({autocast_dtype(x) or x.dtype for x in operands}) > 1:
         return "kv_b_proj works in another dtype than the cache's"
     if latent.dim() != 4 or latent.shape[1] != 1 or rope.shape[:-1] != latent.shape[:-1]:
         return "a latent that is not [batch, 1, length, dim]"

@@ -16,7 +16,8 @@ from transformers import Cache
 from attnmux.attention import Convolution, LinearAttention
 from attnmux.batch import Batch
 from attnmux.cache import StateCache
-from attnmux.hf.call import check_inference
+from attnmux.hf.autocast import autocast_dtype
+from attnmux.hf.call import MIXED_DTYPES, check_inference
 from attnmux.hf.compat import CONVOLUTIONS, DELTA_RULES, overwritten_states
 from attnmux.hf.compiled.breaks import breaks_graph
 from attnmux.hf.lazy import materialise
@@ -110,7 +111,9 @@ def _delta_rule(
     if query.dim() != 4 or query.shape != key.shape or not g.shape == beta.shape == value.shape[:3]:
         raise Unsupported("a delta rule whose gates are not one for each head")
     if not query.dtype is key.dtype is value.dtype:
-        raise Unsupported("queries, keys and values of different dtypes")
+        if autocast_dtype(query) is None:
+            raise Unsupported(MIXED_DTYPES)
+        key, value = key.to(query.dtype), value.to(query.dtype)
     (_, _, key_heads, key_dim), (rows, length, value_heads, value_dim) = key.shape, value.shape
     sizes = {"key_heads": key_heads, "value_heads": value_heads, "key_dim": key_dim, "value_dim": value_dim}
     fields = sizes | {"l2norm": bool(use_qk_l2norm_in_kernel), "dtype": query.dtype}
@@ -143,18 +146,22 @@ def _convolve(
     """
     x, (rows, channels, length) = hidden_states, hidden_states.shape
     check_inference(x, weight, bias, conv_state)
-    expected = (1, (rows, *weight.shape), weight.dtype)
-    if conv_state is not None and (length, conv_state.shape, conv_state.dtype) != expected:
+    if conv_state is not None and (length, conv_state.shape) != (1, (rows, *weight.shape)):
         raise Unsupported("a convolution state of an unknown form")
     if activation not in ("silu", "swish"):
         raise Unsupported(f"a convolution with the activation {activation}")
     if any(parameter is not None and parameter.dtype is not x.dtype for parameter in (weight, bias)):
-        raise Unsupported("a convolution whose weights and inputs differ in dtype")
+        if autocast_dtype(x) is None:
+            raise Unsupported("a convolution whose weights and inputs differ in dtype")
+        weight, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
     fields = {"channels": weight.shape[0], "width": weight.shape[1], "dtype": x.dtype}
     conv: Convolution = layer.model.attention(ConvSpec, x.device, fields)
     layer.record(conv)
     if conv_state is None:
         cache = conv.new_cache(rows)
+    elif conv_state.dtype is not x.dtype:  # Autocast has been switched since the state was made.
+        cache = StateCache(conv_state[..., 1:].to(x.dtype))
+        conv_state.copy_(torch.cat([conv_state[..., 1:], x.to(conv_state.dtype)], -1))
     else:  # transformers keeps one input more than a convolution needs, and we shift that one ourselves.
         conv_state[..., :1].copy_(conv_state[..., 1:2])
         cache = StateCache(conv_state[..., 1:])

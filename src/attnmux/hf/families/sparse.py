@@ -27,6 +27,7 @@ def serve(call: Call) -> torch.Tensor:
     if (expansion := latent.expansion_behind(call)) is None or call.keywords.get("indices") is None:
         return latent.serve(call)
     call.check_support(also_served=("indices",))
+    call = call.cast_for(expansion.latent, expansion.rope)
     (rows, heads, queries, _), (_, _, keys, latent_dim) = call.q.shape, expansion.latent.shape
     # Each look at a value makes the host wait for the GPU. None is needed where attnmux's indexer has read
     # this step's mask, and the module's own code has been seen to add no bias to it.
@@ -52,11 +53,12 @@ def serve(call: Call) -> torch.Tensor:
         if first := pages.table.length - keys:
             indices = torch.where(indices < 0, -1, indices + first)
     else:
-        kv, pool, batch = expansion.packed(), None, _batch(rows, queries, keys, None)
+        kv, pool, batch = expansion.packed(call.q.dtype), None, _batch(rows, queries, keys, None)
 
-    to_keys, to_values = expansion.per_head()
+    to_keys, to_values = (x.to(call.q.dtype) for x in expansion.per_head())
     q_nope, q_rope = packed(call.q).tensor_split([to_keys.shape[1]], dim=-1)
-    q = torch.cat([torch.bmm(q_nope.transpose(0, 1), to_keys).transpose(0, 1), q_rope], -1)
+    q_latent = torch.bmm(q_nope.transpose(0, 1), to_keys).transpose(0, 1)
+    q = torch.cat([q_latent.to(q_rope.dtype), q_rope], -1)  # Autocast may have rounded the product.
     out = attn(q, kv, batch, pool, indices=indices.flatten(0, 1), sinks=call.sinks)
     out = torch.bmm(out.transpose(0, 1), to_values.mT).transpose(0, 1).contiguous()
     return call.result(out, fully_masked, expansion.mean_value)

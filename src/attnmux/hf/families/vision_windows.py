@@ -72,10 +72,11 @@ def _serve_all_windows(call: Call) -> torch.Tensor:
         raise Unsupported("windows that do not cover the tokens")
     if call.mask is not None or keywords.get("is_causal") is not False or keywords.get("sliding_window"):
         raise Unsupported("a mask within windows")
+    call = call.cast_for(call.k, call.v)
     spec_type, fields = dense.spec_for(call, causal=False)
     attn: DenseAttention | VisionAttention = call.attention(spec_type, fields, None, has_cache=False)
-    q, k, v = (materialise(x)[0].transpose(0, 1) for x in (call.q, call.k, call.v))
-    return call.attend_parts(functools.partial(attn, q, k, v), [_batch(bounds)])[None]
+    q, k, v = (materialise(x)[0].transpose(0, 1).to(call.q.dtype) for x in (call.q, call.k, call.v))
+    return call.result(call.attend_parts(functools.partial(attn, q, k, v), [_batch(bounds)]))
 
 
 @cache_with_plans(maxsize=4)
