@@ -20,6 +20,7 @@ from attnmux.hf.masks import ARBITRARY_MASK, KeyRanges, LazyMask, without_mask
 from attnmux.hf.state import LayerState, NoBackend, Unsupported
 from attnmux.lse import merge
 from attnmux.specs import Spec
+from attnmux.transforms import active_transform
 
 SERVED_KEYWORDS = {"scaling", "is_causal", "sliding_window", "softcap", "s_aux", "sinks"}
 UNSUPPORTED_KEYWORDS = {
@@ -207,10 +208,12 @@ def working_dtype(
 
 
 def check_inference(*tensors: torch.Tensor | None) -> None:
-    """Raise `Unsupported` if autograd, a tracer or a tensor subclass would have to see the work."""
-    wants_gradients, is_tracing = torch.is_grad_enabled(), torch._C._get_tracing_state()
+    """Raise `Unsupported` if autograd, a transform or a tensor subclass would have to see the work."""
+    if (transform := active_transform()) is not None:
+        raise Unsupported(transform)
+    wants_gradients = torch.is_grad_enabled()
     for x in tensors:
         if wants_gradients and x is not None and x.requires_grad:
             raise Unsupported("gradients (attnmux is for inference: use torch.no_grad())")
-        if is_tracing or not (x is None or type(x) in _PLAIN_TYPES or isinstance(x, LazyTensor)):
-            raise Unsupported("tracing or a tensor subclass")
+        if not (x is None or type(x) in _PLAIN_TYPES or isinstance(x, LazyTensor)):
+            raise Unsupported("a tensor subclass")

@@ -8,7 +8,7 @@ from attnmux.hf.call import Call
 from attnmux.hf.compat import sdpa_attention
 from attnmux.hf.compiled.handles import eager_of
 from attnmux.hf.lazy import materialise, peek
-from attnmux.hf.masks import LazyMask
+from attnmux.hf.masks import REPLACES_LAZY_MASK, LazyMask
 
 
 def run_fallback(call: Call, wanted: str) -> tuple[torch.Tensor, torch.Tensor | None]:
@@ -27,10 +27,14 @@ def run_fallback(call: Call, wanted: str) -> tuple[torch.Tensor, torch.Tensor | 
     # A sparse model puts its choice of keys into the mask only if the config names eager or sdpa.
     if keywords.get("block_indices") is not None:
         raise SelectionError(f'{name} is block-sparse: load it with attn_implementation="eager"')
+    is_ours = hasattr(mask, REPLACES_LAZY_MASK) or torch.compiler.is_exporting()
     if keywords.get("indices") is not None:
-        mask = _restricted(mask, keywords["indices"], q, k.shape[2])
+        mask, is_ours = _restricted(mask, keywords["indices"], q, k.shape[2]), True
     elif isinstance(mask, LazyMask) and mask.untouched:
-        mask = mask.built_for(implementation)
+        mask, is_ours = mask.built_for(implementation), False
+    if is_ours and implementation == "sdpa" and mask is not None and mask.is_floating_point():
+        # sdpa's own mask would be boolean, and give zeros to a query that sees no key.
+        mask = mask.masked_fill(mask == torch.finfo(mask.dtype).min, -torch.inf)
     if RepeatedRows.behind(k, v):  # Attention only reads them, so beams can go on sharing one copy.
         k, v = peek(k), peek(v)
     tensors = (None if x is None else materialise(x) for x in (q, k, v, mask))

@@ -24,13 +24,13 @@ from attnmux.hf.compat import weights_are_wanted
 from attnmux.hf.lazy import LazyKV
 from attnmux.hf.masks import KeyRanges, LazyMask, without_mask
 from attnmux.plan.masks import clipped
+from attnmux.transforms import active_transform
 
 _COMPARED_BY_VALUE = frozenset({float, int, bool, type(None)})
 _READ_KEYWORDS = frozenset({*SERVED_KEYWORDS, *UNSUPPORTED_KEYWORDS})
 _UNPLANNED: Any = object()
 # Up to here, copying a layer's keys and values takes less time than the lazy tensors and the write of pages.
 _MAX_DENSE_BYTES = 256 << 10
-_tracing_state = torch._C._get_tracing_state
 _is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 
 Grouped = DenseAttention | VisionAttention
@@ -176,7 +176,7 @@ class FastPath(NamedTuple):
         if (
             type(q) is not torch.Tensor
             or _comparable(keywords) != expected_keywords
-            or _tracing_state()
+            or active_transform()
             or weights_are_wanted(module)
         ):
             return None

@@ -12,6 +12,8 @@ from typing import Any, Self
 import torch
 from torch.utils._pytree import tree_map_only
 
+from attnmux.hf.transformed import unrecorded
+
 _aten = torch.ops.aten
 _make_lazy = torch.Tensor._make_wrapper_subclass
 _READS_NO_VALUES = {_aten.new_empty, _aten.new_full, _aten.new_ones, _aten.new_zeros}
@@ -125,7 +127,7 @@ def materialise(tensor: torch.Tensor) -> torch.Tensor:
         whole, dim, part = tensor._slice_of
         tensor._real = materialise(whole).narrow(dim, part.start, len(part))
     elif tensor._real is None:
-        tensor._real = tensor._compute()
+        tensor._real = unrecorded(tensor._compute)
     return tensor._real
 
 

@@ -23,8 +23,10 @@ from attnmux.plan.masks import clipped, visible_range
 from attnmux.plan.queries import Ranges
 from attnmux.specs import Spec
 from attnmux.tensors import is_capturing
+from attnmux.transforms import active_transform
 
 ARBITRARY_MASK = "an arbitrary mask (a tensor that the caller or the model built)"
+REPLACES_LAZY_MASK = "_attnmux_mask"  # This attribute marks a real mask that `make_mask` has returned.
 _MAX_RUNS = 64  # Each run of real tokens costs a call, so a mask with more is as bad as an arbitrary one.
 _MASK_ELEMENTS_AT_ONCE = 1 << 22
 _SHORT_TEXT_TOKENS = 256
@@ -34,9 +36,18 @@ Flags = NDArray[np.bool_]
 
 def make_mask(
     batch_size: int, q_length: int, kv_length: int, q_offset: Any = 0, kv_offset: Any = 0, **arguments: Any
-) -> torch.Tensor:
-    """The function of transformers' `AttentionMaskInterface`, outside a compiled graph."""
+) -> torch.Tensor | None:
+    """The function of transformers' `AttentionMaskInterface`, outside a compiled graph.
+
+    A transform or a trace must see how the mask follows from the padding, and so gets the real one.
+    """
     sizes = {"batch_size": batch_size, "q_length": q_length, "kv_length": kv_length}
+    if active_transform():
+        arguments |= sizes | {"q_offset": q_offset, "kv_offset": kv_offset}
+        real: torch.Tensor | None = build_mask("eager", arguments, may_skip=True)
+        if real is not None:
+            setattr(real, REPLACES_LAZY_MASK, True)
+        return real
     # A static cache passes its own counter as an offset, and later advances it in place.
     offsets = {"q_offset": int(q_offset), "kv_offset": int(kv_offset)}
     mask = LazyMask.of({"dtype": torch.float32, "device": "cpu"} | arguments | sizes | offsets)

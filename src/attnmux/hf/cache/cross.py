@@ -20,6 +20,7 @@ from attnmux.hf.cache.rows import SelectsRows
 from attnmux.hf.compat import internal
 from attnmux.hf.lazy import KVSource, LazyKV, materialise
 from attnmux.hf.weak import cache_by_class
+from attnmux.transforms import active_transform
 
 
 @dataclass(eq=False)
@@ -67,7 +68,7 @@ class CrossLayer(SelectsRows):
 
     def _row_count(self) -> int:
         k, v = self.keys, self.values
-        is_plain = all(
+        is_plain = not active_transform() and all(
             type(x) in (torch.Tensor, LazyKV) and x.dim() == 4 and not x.requires_grad for x in (k, v)
         )
         return (

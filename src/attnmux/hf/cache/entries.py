@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_map_only
 
 from attnmux.attention import Indexer, SparseAttention
 from attnmux.batch import Integers
@@ -19,6 +20,7 @@ from attnmux.hf.cache.pages import Pages
 from attnmux.hf.compat import Mixin, require_members, uses_attribute
 from attnmux.hf.fetching import once_a_step
 from attnmux.hf.lazy import LazyTensor, materialise
+from attnmux.transforms import active_transform
 
 
 class LazyEntries(LazyTensor):
@@ -64,13 +66,16 @@ def _fit_in_pages(old: object, new: torch.Tensor) -> bool:
 
 
 def _outside_graphs(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Decorate a mixin's method, so that a compiled graph gets the one of transformers' own layer."""
+    """Decorate a mixin's method, so that a graph or a transform gets the one of transformers' own layer."""
     name = method.__name__
 
     @functools.wraps(method)
     def wrapper(layer: Any, *args: Any, **kwargs: Any) -> Any:
-        chosen = getattr(layer._original, name) if torch.compiler.is_dynamo_compiling() else method
-        return chosen(layer, *args, **kwargs)
+        if not torch.compiler.is_dynamo_compiling():
+            if not active_transform():
+                return method(layer, *args, **kwargs)
+            vars(layer).update(tree_map_only(LazyEntries, materialise, layer._original_state()))
+        return getattr(layer._original, name)(layer, *args, **kwargs)
 
     return wrapper
 

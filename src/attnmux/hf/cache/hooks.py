@@ -16,6 +16,7 @@ from transformers import Cache, DynamicCache, EncoderDecoderCache, PreTrainedMod
 from attnmux.hf.cache.cross import cross_class
 from attnmux.hf.cache.layers import PagedLayer, paged_class
 from attnmux.hf.state import ModelState, Unsupported, layer_of
+from attnmux.transforms import active_transform
 
 _passed: "weakref.WeakValueDictionary[int, Cache]" = weakref.WeakValueDictionary()
 """By their id, the caches that have been passed to a model. Its first attention module converts them."""
@@ -115,6 +116,8 @@ def _replace_all(model: ModelState, cache: Cache) -> None:
 def _replace(model: ModelState, layers: list[object], class_for: Callable[[Any], Any]) -> None:
     # This runs several times in each step, and mostly finds that all is done.
     if not any(kind.__module__.startswith("transformers.") for kind in {*map(type, layers)}):
+        return
+    if active_transform():  # Such a call does not use pages, and may return the cache as part of its graph.
         return
     readers = model.attentions()
     for layer in layers:

@@ -32,6 +32,8 @@ from attnmux.hf.compat import cache_by_class, internal
 from attnmux.hf.compiled.pages import gathered_in_graph
 from attnmux.hf.lazy import KVSource, LazyKV, LazyTensor, materialise, peek
 from attnmux.hf.masks import KeyRanges
+from attnmux.hf.transformed import unrecorded
+from attnmux.transforms import active_transform
 
 _dense_updates: dict[int, tuple["CacheUpdate", weakref.ref[torch.Tensor], weakref.ref[torch.Tensor]]] = {}
 """By the id of the dense keys that a layer has returned: their update, those keys and the values."""
@@ -200,6 +202,8 @@ class PagedLayer(SelectsRows):
         """An update that `update_behind` finds from its result."""
         self._updates += 1
         pages, same = self._pages, key_states is value_states
+        if active_transform():  # torch would not see a write to pages, nor a lazy tensor's values.
+            return self._original.update(self, key_states, value_states, *args, **kwargs)  # type: ignore[no-any-return]
         if pages is not None and pages.can_append(key_states, value_states) and key_states.numel():
             start = self._window_start(pages.table)
             pages = pages.appended(key_states, value_states, self.sliding_window if self.is_sliding else None)
@@ -242,7 +246,11 @@ class PagedLayer(SelectsRows):
 
     def _leave_pages(self) -> list[Any]:
         if (pages := self._pages) is not None:
-            dense = gathered_in_graph(self._handle, pages) if is_dynamo_compiling() else pages.gathered()
+            dense = (
+                gathered_in_graph(self._handle, pages)
+                if is_dynamo_compiling()
+                else unrecorded(pages.gathered)
+            )
             self._dense, self._pages = dense, None
         return self._dense
 

@@ -27,6 +27,7 @@ from attnmux.hf.masks import as_boolean
 from attnmux.hf.state import LayerState, Unsupported, layer_of
 from attnmux.specs import SparseSpec
 from attnmux.tensors import without_autocast
+from attnmux.transforms import active_transform
 
 
 class Stage(enum.Enum):
@@ -72,11 +73,12 @@ def kv_dtype_for(module: torch.nn.Module, wanted: str) -> str:
 def forward(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """The patch of an indexer's `forward`.
 
-    With gradients the attention falls back and says so. The indexer then does too, so that all of the
-    result is transformers' own.
+    With gradients or under a transform, the attention falls back and says so. The indexer then does too, so
+    that all of the result is transformers' own.
     """
     layer = layer_of(module)
-    if layer is None or (torch.is_grad_enabled() and any(x.requires_grad for x in module.parameters())):
+    wants_gradients = torch.is_grad_enabled() and any(x.requires_grad for x in module.parameters())
+    if layer is None or wants_gradients or active_transform():
         return type(module).forward(module, *args, **kwargs)
     mask = (dict(zip(_parameters_of(type(module).forward), (module, *args))) | kwargs).get("attention_mask")
     with fetching.following(layer, mask), _Recorder(layer, module) as recorder:

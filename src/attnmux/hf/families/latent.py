@@ -26,6 +26,7 @@ from attnmux.hf.lazy import KVSource, materialise, peek
 from attnmux.hf.patching import Function
 from attnmux.hf.state import layer_of
 from attnmux.specs import MLASpec
+from attnmux.transforms import active_transform
 
 
 @dataclass(eq=False)
@@ -104,13 +105,12 @@ def expand_kv(module: Any, latent: torch.Tensor, rope: torch.Tensor) -> Sequence
     """The patch of the module's method. It returns real tensors where the weight alone would not do."""
     layer = layer_of(module)
     inputs = (latent, rope, *module.kv_b_proj.parameters()) if torch.is_grad_enabled() else ()
-    if layer is None or any(x.requires_grad for x in inputs):
+    if layer is None or any(x.requires_grad for x in inputs) or active_transform():
         return _expanded(module, latent, rope)
     reason = _reason_to_expand(module, latent, rope)
     if is_dynamo_compiling():
         k, v = _expanded(module, latent, rope)
-        if not torch.compiler.is_exporting():
-            note_expansion(k, v, reason, *(() if reason else (latent, rope, module.kv_b_proj.weight)))
+        note_expansion(k, v, reason, *(() if reason else (latent, rope, module.kv_b_proj.weight)))
         return k, v
     if reason is not None:
         layer.notes[f"not absorbed: {reason}"] = None

@@ -21,6 +21,7 @@ from attnmux.hf.families import dense
 from attnmux.hf.lazy import materialise
 from attnmux.hf.patching import Function, with_globals
 from attnmux.hf.state import NAME, Unsupported, cache_with_plans, layer_of
+from attnmux.transforms import active_transform
 
 _running: ContextVar[torch.nn.Module | None] = ContextVar("windowed_module", default=None)
 
@@ -35,7 +36,8 @@ def forward(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
     It is safe to start the layer again, because it keeps no state.
     """
-    if layer_of(module) is not None and not torch.is_grad_enabled() and "cu_seq_lens_q" not in kwargs:
+    is_seen_by_torch = torch.is_grad_enabled() or active_transform()
+    if layer_of(module) is not None and not is_seen_by_torch and "cu_seq_lens_q" not in kwargs:
         token = _running.set(module)
         try:
             with contextlib.suppress(_NeedsLoop):

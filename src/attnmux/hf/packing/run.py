@@ -14,6 +14,7 @@ from attnmux.hf.packing.tape import Tape, TapedTensor, running_methods
 from attnmux.hf.patching import is_patched
 from attnmux.hf.state import ModelState, Unsupported
 from attnmux.hf.weak import WeakModule
+from attnmux.transforms import active_transform
 
 
 class Notes:
@@ -86,7 +87,7 @@ class Run:
         """The input of a stack as a taped tensor, or else as it is."""
         # Compiled code also runs some of its frames as they are, and would then compile what they call.
         is_compiled = torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
-        if is_compiled or torch._C._get_tracing_state() or torch._C._are_functorch_transforms_active():
+        if is_compiled or active_transform():
             return hidden
         entry = next((x for x in self.entries if isinstance(x.module, PreTrainedModel)), self.entries[0])
         arguments = by_name(*entry)
