@@ -11,7 +11,7 @@ import torch
 from attnmux.batch import Batch, Integers, with_key_ranges
 from attnmux.hf.call import Call
 from attnmux.hf.families import latent
-from attnmux.hf.masks import Flags, KeyRanges, LazyMask
+from attnmux.hf.masks import Flags, KeyRanges, LazyMask, mask_of
 from attnmux.hf.packing.layout import Packed, Stored, Tokens
 from attnmux.hf.packing.rules import Operation, Rule
 from attnmux.hf.packing.tape import apply
@@ -118,7 +118,7 @@ def _count_before(flags: Flags) -> Integers:
 def _of_kept_queries(tokens: Tokens, ranges: KeyRanges) -> KeyRanges:
     """The same ranges, but the queries that are not kept see nothing, and so cost nothing."""
     parts = [(lo * tokens.kept, hi * tokens.kept) for lo, hi in ranges.parts]
-    return KeyRanges(ranges.causal, ranges.window, parts, ranges.kv_length, ranges.spans)
+    return KeyRanges(ranges.causal, ranges.window, parts, ranges.kv_length, ranges.spans, ranges.chunk)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -128,7 +128,7 @@ class _PackedRanges(KeyRanges):
     lengths: Integers = dataclasses.field(kw_only=True)
 
     def batches(self, spec: Spec, where: Any) -> list[Batch]:
-        mask = getattr(spec, "causal", True), getattr(spec, "window", None)
+        mask = mask_of(spec)
         if mask not in self._batches:
             batch, starts = Batch(self.lengths), (self.lengths.cumsum() - self.lengths).repeat(self.lengths)
             lo, hi = (np.maximum(bound[0] - starts, 0) for bound in self.parts[0])
@@ -152,5 +152,10 @@ def _in_one_row(tokens: Tokens, ranges: KeyRanges) -> KeyRanges | None:
     if not np.array_equal(hi - lo, counts):
         return None
     return _PackedRanges(
-        ranges.causal, ranges.window, [(lo[None], hi[None])], len(lo), lengths=tokens.lengths
+        ranges.causal,
+        ranges.window,
+        [(lo[None], hi[None])],
+        len(lo),
+        chunk=ranges.chunk,
+        lengths=tokens.lengths,
     )
