@@ -82,6 +82,8 @@ def as_operator(method: Callable[P, R]) -> Callable[P, R]:
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
         if is_eager():
             return method(*args, **kwargs)
+        if torch.compiler.is_exporting():  # An export allows no break in its graph.
+            refuse_recording()
         if active_transform() is None and all(_can_pass(x) for x in (*args, *kwargs.values())):
             return _trace(name, args, dict(kwargs))  # type: ignore[no-any-return]
         return with_a_break(*args, **kwargs)

@@ -105,6 +105,10 @@ def check_no_gradient(what: str, tensor: torch.Tensor) -> None:
 def check_no_derivatives(what: str, tensor: torch.Tensor) -> None:
     if tensor.requires_grad:
         check_no_gradient(what, tensor)
+    check_no_tangent(what, tensor)
+
+
+def check_no_tangent(what: str, tensor: torch.Tensor) -> None:
     if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
         raise InputError(f"{what} has a tangent, and attnmux computes no forward-mode derivatives")
 

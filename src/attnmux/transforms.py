@@ -4,6 +4,8 @@ torch sees neither a kernel's work nor a plan's. A derivative would lack the att
 graph would replay uninitialised memory. So a direct call is then refused, and a model falls back.
 """
 
+from typing import NoReturn
+
 import torch
 from torch._C import _is_tracing, _len_torch_dispatch_stack
 from torch._C._functorch import get_dynamic_layer_stack_depth
@@ -59,7 +61,16 @@ def _recording_mode() -> str | None:
 
 def refuse_recording() -> None:
     if (recorder := active_recorder()) is not None:
-        raise InputError(
-            f"attnmux cannot run under {recorder}, which would not see its work; "
-            "call it eagerly or under torch.compile"
-        )
+        _refuse(recorder)
+
+
+def _refuse(recorder: str) -> NoReturn:
+    raise InputError(
+        f"attnmux cannot run under {recorder}, which would not see its work; "
+        "call it eagerly or under torch.compile"
+    )
+
+
+# This is torch.compiler.assume_constant_result, without its import of the compiler. A strict export then runs
+# the function instead of tracing it, so that the error reaches the caller as it is.
+vars(_refuse)["_dynamo_marked_constant"] = True

@@ -63,7 +63,9 @@ def test_so_are_the_other_entry_points():
         lambda x: exported.import_into(layers),
     ):
         call.refuses("make_fx", lambda entry=entry: make_fx(entry)(k))
-    call.refuses("torch.export", lambda: torch.export.export(Module(lambda x: call(k=x)), (k,)))
+    for strict in (False, True):
+        with pytest.raises(am.InputError, match="torch.export"):
+            torch.export.export(Module(lambda x: call(k=x)), (k,), strict=strict)
 
 
 def test_a_compiled_function_does_not_hide_a_transform():
