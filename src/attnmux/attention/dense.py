@@ -165,6 +165,7 @@ class DenseAttention(_GroupedAttention[DenseSpec]):
             v_scale: The same for the values.
             k_sample: For a quantised cache, typical keys as [tokens, kv_heads, head_dim]. The cache stores
                 each channel less its mean in the sample, which saves precision where that mean is large.
+                Without a `k_scale`, fp8 takes one from the sample if that lies outside its range.
 
         Returns:
             A cache in this attention's layout, page size and `kv_dtype`, on its device.

@@ -80,6 +80,9 @@ class LatentCache(Pool):
     def _stored(self) -> tuple[torch.Tensor]:
         return (self._kv,)
 
+    def _all_codecs(self) -> tuple[Codec]:
+        return (self._codec,)
+
     def _held(self) -> Sequence[torch.Tensor]:
         return (self._kv,) if self._codec.plain else with_calibration((self._kv,), self._codec)
 

@@ -7,11 +7,11 @@ import torch
 
 from attnmux.addresses import is_prefix, share_elements
 from attnmux.batch import IntegersLike
-from attnmux.cache import offsets
 from attnmux.cache.codec import Codec, Scale, checked_scale, format_of
-from attnmux.cache.formats import Format
+from attnmux.cache.formats import Format, Fp8
 from attnmux.cache.memory import zeros
-from attnmux.cache.pool import Pool, Store, check_encoded, put_skipping, with_calibration
+from attnmux.cache.pool import Pool, check_encoded, put_skipping, with_calibration
+from attnmux.cache.scales import needed_scale, offset_of
 from attnmux.compile_op import as_operator, graph_break
 from attnmux.errors import InputError
 from attnmux.options import debug_mode, parse_layout
@@ -65,7 +65,6 @@ class PagedCache(Pool):
     _v: torch.Tensor
     _layout: str
     _codecs: tuple[Codec, Codec]
-    _offset_unchecked: bool
     _kind: tuple[object, ...]  # This holds all that must agree with an attention, for one quick comparison.
     _values_are_keys = False  # Whether `v` is the first channels of `k`, as in MLA's absorbed form.
 
@@ -84,7 +83,6 @@ class PagedCache(Pool):
         self, k: torch.Tensor, v: torch.Tensor, layout: str, codecs: tuple[Codec, Codec]
     ) -> "PagedCache":
         self._k, self._v, self._layout, self._codecs = k, v, layout, codecs
-        self._offset_unchecked = not codecs[0].plain and codecs[0].offset is None
         self._note_kind()
         self._take_handle()
         return self
@@ -100,6 +98,9 @@ class PagedCache(Pool):
 
     def _stored(self) -> tuple[torch.Tensor, torch.Tensor]:
         return self._k, self._v
+
+    def _all_codecs(self) -> tuple[Codec, Codec]:
+        return self._codecs
 
     def _held(self) -> Sequence[torch.Tensor]:
         stored = self._k, self._v
@@ -132,8 +133,9 @@ class PagedCache(Pool):
         if k_sample is not None:
             if k.plain:
                 raise InputError("k_sample is for quantised caches; this one is not quantised")
-            k = replace(k, offset=offsets.offset_of(k_sample, heads, head_dim, device))
-            self._offset_unchecked = False
+            k = replace(k, offset=(offset := offset_of(k_sample, heads, head_dim, device)))
+            if k_scale is None and isinstance(k.format, Fp8):
+                k_scale = needed_scale(k_sample, offset)
         self._codecs = (
             replace(k, scale=checked_scale("k_scale", k_scale, k.format, heads, device)),
             replace(v, scale=checked_scale("v_scale", v_scale, v.format, heads, device)),
@@ -224,12 +226,6 @@ class PagedCache(Pool):
         keys = k, (heads, head_dim), "locations, kv_heads, head_dim"
         values = v, (heads, value_dim), "locations, kv_heads, value_dim"
         self._write(self._k, self._codecs[0], locations, k=keys, v=values)
-
-    def _write_checked(self, new: Sequence[torch.Tensor], locations: torch.Tensor, store: Store) -> None:
-        k = new[0]
-        if self._offset_unchecked and len(k) >= offsets.ENOUGH_TOKENS and self._may_fetch(k):
-            self._offset_unchecked = not offsets.warn_of_offset(k, self.k_format.kv_dtype)
-        super()._write_checked(new, locations, store)
 
     def to_layout(self, layout: str) -> "PagedCache":
         """Copy the cache.

@@ -1,6 +1,7 @@
 """What the caches that are made of pages share."""
 
 import abc
+import functools
 from collections.abc import Callable, Sequence
 from typing import Self
 
@@ -11,6 +12,7 @@ from attnmux.batch import IntegersLike, integers, refuse_repeats
 from attnmux.cache.base import Cache
 from attnmux.cache.codec import Codec, format_of
 from attnmux.cache.formats import FP8
+from attnmux.cache.write_check import WriteCheck
 from attnmux.errors import InputError
 from attnmux.tensors import check_integers, check_tensor, may_fetch, writing
 
@@ -40,11 +42,21 @@ class Pool(Cache):
     def _like(self, pages: int) -> Self:
         """An empty cache of the same kind, with the same scales."""
 
+    @abc.abstractmethod
+    def _all_codecs(self) -> Sequence[Codec]:
+        """The codec of each tensor that a write takes."""
+
+    @functools.cached_property
+    def _write_check(self) -> WriteCheck | None:
+        return None if self._all_codecs()[0].plain else WriteCheck(self._all_codecs())
+
     def _check_new(self, *new: torch.Tensor) -> None:
         """Refuse new tokens that have the right shapes and types, but that this cache cannot hold."""
 
     def _write_checked(self, new: Sequence[torch.Tensor], locations: torch.Tensor, store: Store) -> None:
         """Store new tokens. They and the cache have been checked."""
+        if self._write_check is not None and self._may_fetch(new[0]):
+            self._write_check(new, locations)
         writing(self._stored(), store, self, *[apart_from(x, self._spans) for x in new], locations)
 
     def _writing(self, store: Store, store_unchecked: Store, debug: bool) -> Self:
