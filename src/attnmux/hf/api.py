@@ -20,6 +20,7 @@ from attnmux.hf.families import indexer, latent, linear, vision_windows
 from attnmux.hf.packing.model import install as install_packing
 from attnmux.hf.patching import can_patch, patch, unpatch
 from attnmux.hf.state import LAYER_ATTRIBUTE, NAME, LayerState, ModelState, Unsupported
+from attnmux.hf.switching import undo_own_switches
 from attnmux.selection import Options
 
 
@@ -91,7 +92,7 @@ def enable(
         slow_dtypes.log_once_if_slow(found[0].owner.dtype)
     disable(model)
     for item in found:
-        fallback, was_ours = compat.fallback_for(item.owner), item.names_attnmux
+        fallback, was_ours = compat.fallback_for(item.owner), item.implementation == NAME
         stock = compat.default_for(type(item.module)) if was_ours else fallback
         layer = LayerState(state, item.name, choose_handler(item.module), fallback, stock)
         vars(item.module)[LAYER_ATTRIBUTE] = layer
@@ -106,6 +107,7 @@ def enable(
         for module in model.modules():
             if isinstance(module, PreTrainedModel):
                 install_model_hooks(state, module)
+                undo_own_switches(state, module)
                 if hasattr(module, "init_continuous_batching") and can_patch(
                     module, "init_continuous_batching"
                 ):

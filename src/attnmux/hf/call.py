@@ -106,15 +106,17 @@ class Call(NamedTuple):
         if mask is not None:
             if isinstance(mask, LazyMask) and mask.in_graph:  # Another layer of the model is compiled.
                 mask = read(mask, bool(getattr(self.module, "is_causal", False)))
-            if not isinstance(mask, LazyMask) or not mask.untouched or mask.shape != (rows, 1, queries, keys):
+            shape = rows, 1, queries, keys
+            if not isinstance(mask, LazyMask) or mask.shape != shape or not mask.is_unchanged:
                 raise Unsupported(ARBITRARY_MASK)
             if isinstance(mask.key_ranges, str):
                 raise Unsupported(mask.key_ranges)
             return mask.key_ranges
 
-        is_eager = self.layer.fallback == "eager"
+        # A model that was loaded by name has no earlier implementation, so its default one counts.
+        is_eager = (self.layer.fallback if self.layer.model.switched else self.layer.stock) == "eager"
         causal = self.is_causal_without_mask and queries > 1
-        if causal and (queries != keys or (is_eager and self.layer.model.switched)):
+        if causal and (queries != keys or is_eager):
             raise Unsupported("causal attention without a mask, where it is unclear which keys are the past")
         if (self.keywords.get("sliding_window") or keys) < keys:
             raise Unsupported("a sliding window without a mask")

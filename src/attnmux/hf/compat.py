@@ -9,6 +9,7 @@ There are two parts. `INTERNALS` lists the unexported objects and private member
 the code of a model's modules, to recognise each kind of layer by its structure and not by the model's name.
 """
 
+import dis
 import functools
 import importlib
 import inspect
@@ -115,6 +116,18 @@ def uses_attribute(kind: type, name: str) -> bool:
     return any(name in names_in(method) for method in _methods(kind))
 
 
+@cache_by_class
+def names_used_by(kind: type) -> frozenset[str]:
+    """The globals and attributes that a class of modules names in its own methods."""
+    return frozenset().union(*map(names_in, _own_methods(kind)))
+
+
+def _own_methods(kind: type) -> list[Function]:
+    """The methods that a module does not share with all of torch's modules or transformers' models."""
+    shared = ("torch.", PreTrainedModel.__module__)
+    return [method for method in _methods(kind) if not str(method.__module__).startswith(shared)]
+
+
 def _lacks(name: str) -> str:
     return f"transformers {transformers.__version__} has no {name}"
 
@@ -133,6 +146,18 @@ def implementation_of(config: PreTrainedConfig) -> str | None:
 def set_implementation(config: PreTrainedConfig, name: str | None) -> None:
     """Switch this config alone. The public setter would also switch its sub-configs."""
     config._attn_implementation_internal = name
+
+
+@cache_by_class
+def switches_attention(kind: type) -> bool:
+    """Whether a model's own code can change its attention implementation after the model has been made."""
+    for method in _own_methods(kind):
+        names = {name for name in names_in(method) if "attn_implementation" in name}
+        if names and method.__name__ != "__init__":
+            stored = {x.argval for x in dis.get_instructions(method) if x.opname == "STORE_ATTR"}
+            if names & {*stored, "set_attn_implementation"}:
+                return True
+    return False
 
 
 def supports_other_attention(model: PreTrainedModel) -> bool:

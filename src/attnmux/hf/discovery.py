@@ -5,12 +5,13 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 import transformers
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from attnmux.errors import InputError
 from attnmux.hf import compat
+from attnmux.hf.eager import is_plain_softmax
 from attnmux.hf.patching import can_patch
-from attnmux.hf.state import NAME, LayerState, Unsupported, layer_of
+from attnmux.hf.state import LayerState, Unsupported, layer_of
 
 AnyModel: TypeAlias = "torch.nn.Module | transformers.Pipeline"
 
@@ -31,8 +32,10 @@ class AttentionModule(NamedTuple):
     reason: str | None
 
     @property
-    def names_attnmux(self) -> bool:
-        return compat.implementation_of(self.owner.config) == NAME
+    def implementation(self) -> str | None:
+        """The attention that the module's config names now."""
+        config = vars(self.module).get("config")
+        return compat.implementation_of(config if isinstance(config, PreTrainedConfig) else self.owner.config)
 
 
 def module_of(model: AnyModel) -> torch.nn.Module:
@@ -98,7 +101,11 @@ def _reason(module: torch.nn.Module, owner: PreTrainedModel) -> str | None:
     has_sinks = has_compressor or (has_latent and hasattr(module, "sinks"))
     try:
         compat.internal("PreTrainedConfig")
-        is_allowed = has_sinks or compat.supports_other_attention(owner)
+        if has_sinks or compat.supports_other_attention(owner):
+            return None
     except Unsupported as reason:
         return str(reason)
-    return None if is_allowed else "the model supports only its own eager attention"
+    eager, is_grouped = compat.code_of(type(module)).eager, getattr(module, "num_key_value_groups", 1) != 1
+    if eager is not None and is_plain_softmax(eager, is_grouped):
+        return None
+    return "the model supports only its own eager attention, which is not plain softmax attention"

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from attnmux.batch import Batch, Integers, with_key_ranges
 from attnmux.hf.cache.table import PageTable
 from attnmux.hf.compat import build_mask, recognise_mask
-from attnmux.hf.lazy import LazyTensor
+from attnmux.hf.lazy import LazyTensor, materialise
 from attnmux.hf.state import Unsupported, cache_with_plans
 from attnmux.plan import Queries
 from attnmux.plan.masks import clipped, visible_range
@@ -86,6 +86,15 @@ class LazyMask(LazyTensor):
             return with_padding(_from_rule(self.arguments) or _evaluate(self.arguments), self.arguments)
         except Unsupported as reason:
             return str(reason)
+
+    @property
+    def is_unchanged(self) -> bool:
+        """Whether the description holds. A model may only have read the mask, as NLLB-MoE's router does."""
+        return self.untouched or (type(self) is LazyMask and torch.equal(materialise(self), self._as_made))
+
+    @functools.cached_property
+    def _as_made(self) -> torch.Tensor:
+        return self._compute()
 
     def built_for(self, implementation: str) -> torch.Tensor | None:
         """The mask that "eager" or "sdpa" would have been given. It is built once for all layers."""

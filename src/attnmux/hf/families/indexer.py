@@ -25,6 +25,7 @@ from attnmux.hf.families.top_keys import ScoreInputs, top_keys
 from attnmux.hf.lazy import LazyTensor, materialise
 from attnmux.hf.masks import as_boolean
 from attnmux.hf.state import LayerState, Unsupported, layer_of
+from attnmux.hf.switching import is_switched_off
 from attnmux.specs import SparseSpec
 from attnmux.tensors import without_autocast
 from attnmux.transforms import active_transform
@@ -78,7 +79,7 @@ def forward(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """
     layer = layer_of(module)
     wants_gradients = torch.is_grad_enabled() and any(x.requires_grad for x in module.parameters())
-    if layer is None or wants_gradients or active_transform():
+    if layer is None or is_switched_off(layer.model) or wants_gradients or active_transform():
         return type(module).forward(module, *args, **kwargs)
     mask = (dict(zip(_parameters_of(type(module).forward), (module, *args))) | kwargs).get("attention_mask")
     with fetching.following(layer, mask), _Recorder(layer, module) as recorder:

@@ -23,6 +23,7 @@ from attnmux.hf.compiled.breaks import breaks_graph
 from attnmux.hf.lazy import materialise
 from attnmux.hf.patching import Function, underlying, with_globals
 from attnmux.hf.state import LayerState, Unsupported, cache_with_plans, layer_of
+from attnmux.hf.switching import is_switched_off
 from attnmux.specs import ConvSpec, LinearSpec
 
 _PACKING_KEYWORDS = {"cu_seqlens", "cu_seq_lens_q", "seq_idx"}
@@ -32,7 +33,7 @@ _running: ContextVar[tuple[LayerState, list[torch.Tensor]]] = ContextVar("linear
 
 @functools.partial(breaks_graph, reports=True)
 def forward(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    if (layer := layer_of(module)) is None:
+    if (layer := layer_of(module)) is None or is_switched_off(layer.model):
         return type(module).forward(module, *args, **kwargs)
     cache: Any = next((value for value in (*args, *kwargs.values()) if isinstance(value, Cache)), None)
     index = getattr(module, "layer_idx", None)
