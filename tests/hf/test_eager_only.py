@@ -50,6 +50,22 @@ def test_is_causal_does_not_count_where_eager_attention_gets_no_mask(by_name):
     assert_same(model(image)[0], model_with("eager")(image)[0])
 
 
+@pytest.mark.filterwarnings("ignore::attnmux.FallbackWarning")
+def test_a_layer_that_is_left_alone_gets_no_mask_where_it_got_none():
+    def run():
+        torch.manual_seed(0)
+        past = {"past_values": torch.randn(2, 19), "past_time_features": torch.randn(2, 19, 1)}
+        future = {"future_values": torch.randn(2, 4), "future_time_features": torch.randn(2, 4, 1)}
+        return model(**past, **future, past_observed_mask=torch.ones(2, 19)).last_hidden_state
+
+    config = transformers.InformerConfig(prediction_length=4, context_length=12, num_time_features=1)
+    model = transformers.InformerModel(config).eval()
+    expected = run()
+    hf.enable(model)
+    assert_same(run(), expected)
+    assert hf.explain(model).startswith("2 of 6 layers served")
+
+
 def capped(module, q, k, v, mask, scaling, **kwargs):
     weights = (50 * torch.tanh(q @ k.mT * scaling / 50) + mask).softmax(-1)
     return (weights @ v).transpose(1, 2), weights

@@ -16,6 +16,7 @@ from attnmux.hf.cache.hooks import install_hook, install_model_hooks, replace_ow
 from attnmux.hf.compiled.breaks import forward_as_break, has_operator
 from attnmux.hf.compiled.handles import HANDLE_ATTRIBUTE, give_handle
 from attnmux.hf.discovery import AnyModel, attention_modules, layers_of, module_of
+from attnmux.hf.fallback import pass_eager_masks
 from attnmux.hf.families import indexer, latent, linear, vision_windows
 from attnmux.hf.packing.model import install as install_packing
 from attnmux.hf.patching import can_patch, patch, unpatch
@@ -102,6 +103,9 @@ def enable(
         else:
             layer.notes[f"transformers: {item.reason}"] = None
     served = {id(item.owner.config) for item in found if item.reason is None and item.calls_interface}
+    for item in found:
+        if item.reason is not None and id(item.owner.config) in served:
+            install_hook(state, item.module, pass_eager_masks)
     if served:
         _switch_configs(model, {item.owner for item in found if id(item.owner.config) not in served}, state)
         for module in model.modules():

@@ -1,5 +1,7 @@
 """Running transformers' own attention for a call that attnmux does not serve."""
 
+from typing import Any
+
 import torch
 
 from attnmux.errors import SelectionError
@@ -9,6 +11,7 @@ from attnmux.hf.compat import sdpa_attention
 from attnmux.hf.compiled.handles import eager_of
 from attnmux.hf.lazy import materialise, peek
 from attnmux.hf.masks import REPLACES_LAZY_MASK, LazyMask
+from attnmux.hf.state import ModelState
 
 
 def run_fallback(call: Call, wanted: str) -> tuple[torch.Tensor, torch.Tensor | None]:
@@ -39,6 +42,22 @@ def run_fallback(call: Call, wanted: str) -> tuple[torch.Tensor, torch.Tensor | 
         k, v = peek(k), peek(v)
     tensors = (None if x is None else materialise(x) for x in (q, k, v, mask))
     return function(module, *tensors, *positional, **keywords)  # type: ignore[no-any-return]
+
+
+def pass_eager_masks(
+    model: ModelState, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    """The hook of an attention module that is left alone, although its model makes lazy masks.
+
+    Eager attention gets None where nothing is hidden, and such a module may rely on that, as Informer's does.
+    """
+
+    def real(x: object) -> object:
+        return x.built_for("eager") if type(x) is LazyMask and x.untouched else x
+
+    if torch.compiler.is_dynamo_compiling():
+        return None
+    return tuple(map(real, args)), {name: real(x) for name, x in kwargs.items()}
 
 
 def _restricted(mask: torch.Tensor | None, indices: torch.Tensor, q: torch.Tensor, keys: int) -> torch.Tensor:

@@ -1,7 +1,8 @@
 """Finding the layers that mix tokens and that attnmux leaves alone, so that `explain` can list them.
 
 They are known by their structure. Only the parts of a stack of layers count, so an embedding or a head with a
-convolution does not.
+convolution does not. A convolution without a state that only adds to a layer's attention, as in a Conformer,
+is taken to belong to that layer.
 """
 
 import re
@@ -18,17 +19,28 @@ _FOURIER = re.compile(r"^r?fft[2n]?$")
 
 
 def other_mixers(
-    module: nn.Module, listed: Container[nn.Module], name: str = "", in_stack: bool = False
+    module: nn.Module, listed: Container[nn.Module], name: str = "", layer: nn.Module | None = None
 ) -> Iterator[tuple[str, str]]:
-    """The name and kind of each outermost mixer that is none of the `listed` modules and holds none."""
+    """The name and kind of each outermost mixer that is none of the `listed` modules and holds none.
+
+    `layer` is the entry of a stack in which the module lies.
+    """
+
+    def attends(whole: nn.Module) -> bool:
+        return any(x in listed for x in whole.modules())
+
     if module in listed:
         return
-    if in_stack and (kind := _kind_of(module)) and not any(x in listed for x in module.modules()):
-        yield name, kind
-        return
-    in_stack = in_stack or isinstance(module, nn.ModuleList)
+    if layer is not None:
+        kind = _kind_of(module)
+        if kind is None and any(map(_is_depthwise, module.children())) and not attends(layer):
+            kind = "a convolution"
+        if kind is not None and not attends(module):
+            yield name, kind
+            return
     for child_name, child in module.named_children():
-        yield from other_mixers(child, listed, f"{name}.{child_name}".lstrip("."), in_stack)
+        inner = child if layer is None and isinstance(module, nn.ModuleList) else layer
+        yield from other_mixers(child, listed, f"{name}.{child_name}".lstrip("."), inner)
 
 
 def _kind_of(module: nn.Module) -> str | None:
@@ -37,7 +49,7 @@ def _kind_of(module: nn.Module) -> str | None:
         return "a recurrence"
     if any(map(_FOURIER.search, names)):
         return "a Fourier transform"
-    if any(map(_ROLLING.search, names)) or any(map(_is_depthwise, children)):
+    if any(map(_ROLLING.search, names)):
         return "a convolution"
     if any(map(_is_shift, children)):
         return "a shift"
