@@ -48,7 +48,7 @@ def test_disable_keeps_what_other_code_has_put_there():
 
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_patch_keeps_its_model_as_a_bound_method_does(compiled):
-    model = make("gpt2").train()
+    model = make("gpt2", num_hidden_layers=1).train()
     signature = inspect.signature(model.forward)
     hf.enable(model, strict=True, pack=True)
     forward, weight = model.eval().forward, weakref.ref(model.lm_head.weight)
@@ -59,6 +59,14 @@ def test_a_patch_keeps_its_model_as_a_bound_method_does(compiled):
     assert_same(run(**prompts()).logits[:, 5:], expected)
     del forward, run
     assert compiled or weight() is None
+
+
+@pytest.mark.filterwarnings("ignore::attnmux.FallbackWarning")
+def test_a_model_whose_forward_is_patched_can_be_exported():
+    model = make("bert", num_hidden_layers=1)
+    expected = model(**prompts())[0]
+    hf.enable(model, pack=True)
+    assert_same(torch.export.export(model, (), prompts(), strict=False).module()(**prompts())[0], expected)
 
 
 FACTOR = 2

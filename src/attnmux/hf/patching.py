@@ -42,6 +42,11 @@ class Patch:
         """`inspect` finds the method's signature through this, and `generate` reads that."""
         return _bound(self.__self__, self._method)
 
+    @property
+    def __code__(self) -> CodeType:
+        """`torch.export` names a graph after the code of the model's `forward`."""
+        return Patch.__call__.__code__
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Patch, (self.__self__, self._method, self.func)
 
