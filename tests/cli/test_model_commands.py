@@ -6,16 +6,18 @@ import re
 
 import faulty
 import pytest
-from small_models import make, prompts
+from small_models import TOWER, make, prompts
 
 import attnmux as am
 from attnmux import hf
 from attnmux.bench import timer
+from attnmux.hf.explanation import selections
 from attnmux.selection import disk_cache
 
 LLAMA = {"model_type": "llama", "hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 8}
 LLAMA |= {"num_hidden_layers": 32, "torch_dtype": "bfloat16"}
 TINY = {"model_type": "llama", "hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
+TINY |= {"num_hidden_layers": 1}
 
 
 @pytest.fixture
@@ -64,21 +66,23 @@ def test_hardware_that_is_not_here(explained):
 
 
 def test_configs_as_people_save_them(explained):
-    expected, text = explained(LLAMA), json.dumps(LLAMA, indent=2)
+    config = LLAMA | {"num_hidden_layers": 2}
+    expected, text = explained(config), json.dumps(config, indent=2)
     nulls = dict.fromkeys(["head_dim", "sliding_window", "rope_scaling", "text_config", "architectures"])
     for variant in (
         codecs.BOM_UTF8 + text.replace("\n", "\r\n").encode(),
         text.encode("utf-16"),
-        LLAMA | nulls,
+        config | nulls,
     ):
         assert explained(variant) == expected
-    refused = explained(LLAMA | {"attention_bias": None})
+    refused = explained(config | {"attention_bias": None})
     assert refused["groups"] == expected["groups"] and "attention_bias is null" in refused["notes"][0]
 
 
 def test_null_is_not_the_default_where_it_has_a_meaning(explained):
-    assert "window 4096" in explained({"model_type": "mistral"})["groups"][0]["spec"]
-    assert "window" not in explained({"model_type": "mistral", "sliding_window": None})["groups"][0]["spec"]
+    config = {"model_type": "mistral", "num_hidden_layers": 2}
+    assert "window 4096" in explained(config)["groups"][0]["spec"]
+    assert "window" not in explained(config | {"sliding_window": None})["groups"][0]["spec"]
 
 
 def test_a_nested_config_that_leaves_out_the_defaults(explained):
@@ -99,8 +103,8 @@ def test_a_nested_config_that_leaves_out_the_defaults(explained):
     ("config", "kv_dtype", "sizes"),
     [
         (LLAMA, "int4", (32 * 2 * 8 * 80,) * 2 + (0,)),
-        ({"model_type": "deepseek_v3"}, "auto", (61 * 576 * 2,) * 2 + (0,)),
-        ({"model_type": "deepseek_v32"}, "fp8", (61 * (656 + 132),) * 2 + (0,)),
+        ({"model_type": "deepseek_v3", "num_hidden_layers": 5}, "auto", (5 * 576 * 2,) * 2 + (0,)),
+        ({"model_type": "deepseek_v32", "num_hidden_layers": 5}, "fp8", (5 * (656 + 132),) * 2 + (0,)),
         (
             {
                 "model_type": "deepseek_v4",
@@ -111,9 +115,9 @@ def test_a_nested_config_that_leaves_out_the_defaults(explained):
             (584 + (584 + 132) / 4, (584 + 132) / 4, 0),
         ),
         (
-            {"model_type": "qwen3_next"},
+            {"model_type": "qwen3_next", "num_hidden_layers": 4},
             "auto",
-            (12 * 2 * 2 * 256 * 2,) * 2 + (36 * (32 * 128 * 128 * 4 + 8192 * 3 * 2),),
+            (2 * 2 * 256 * 2,) * 2 + (3 * (32 * 128 * 128 * 4 + 8192 * 3 * 2),),
         ),
         ({"model_type": "bert"}, "int8", (0, 0, 0)),
     ],
@@ -134,22 +138,31 @@ def test_a_repositorys_code_is_not_run(explained, tmp_path):
     )
 
 
+def test_no_field_makes_transformers_fetch_code(explained):
+    text = TINY | {"attn_implementation": "nobody/kernel"}
+    config = {"model_type": "llava", "text_config": text, "attn_implementation": "nobody/kernel"}
+    config["vision_config"] = TOWER | {"model_type": "clip_vision_model", "image_size": 8}
+    assert [group["part"] for group in explained(config)["groups"]] == ["text", "vision"]
+
+
+def test_control_codes_in_a_models_name_stay_text(command, tmp_path):
+    (file := tmp_path / "a\x1b[2J.json").write_text(json.dumps(TINY))
+    code, out, _ = command("explain", file)
+    assert code == 0 and "a\\x1b[2J.json: llama" in out
+
+
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
         (LLAMA | {"model_type": "llama9"}, "architecture 'llama9' .* is unknown"),
-        (LLAMA | {"model_type": "t5"}, "architecture 't5' .* is unknown"),
+        (LLAMA | {"model_type": "t5"}, "would serve no layer of this t5 model.*a position bias"),
         ({"hidden_size": 8}, "unknown: its config has no model_type"),
         (
             {"model_type": "llava", "text_config": {"model_type": "llama9"}},
             "'llama9' of a part .* is unknown",
         ),
-        (
-            {"model_type": "llava", "text_config": {"model_type": "bloom"}},
-            "'bloom' of the text part is unknown",
-        ),
+        (LLAMA | {"hidden_act": "magic"}, "cannot build a llama model.*magic"),
         (LLAMA | {"num_key_value_heads": 5}, "multiple of kv_heads"),
-        ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "bidirectional form.*unknown"),
         (LLAMA | {"hidden_size": "big"}, "hidden_size"),
         (LLAMA | {"num_hidden_layers": 10**12}, "num_hidden_layers"),
         (b'{"model_type": "llama",}', "not valid JSON.*line 1"),
@@ -203,6 +216,15 @@ def test_a_tuned_model_runs_on_the_fastest_combination(tune, explained):
     assert "decode: sdpa (by tuning)" in hf.explain(model) and "page size: 16 (by tuning)" in hf.explain(
         model
     )
+
+
+@pytest.mark.parametrize(("name", "changes"), [("llama4_text", {}), ("llama", {"is_causal": False})])
+def test_every_layer_of_the_running_model_finds_its_timings(tune, name, changes):
+    model = make(name, **changes)
+    assert tune(model.config.to_dict(), "--kv-dtype", "int8")[0] == 0
+    hf.enable(model, kv_dtype="int8")
+    model(**prompts())
+    assert {selection.prefill.source for selection in selections(model)} == {"tuning"}
 
 
 def test_a_wrong_answer_is_not_timed(tune, monkeypatch):

@@ -1,6 +1,8 @@
 """Finds a language model by its name or folder, and loads it. Every failure is an error of one line."""
 
+import contextlib
 import copy
+import json
 import sys
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +14,10 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from attnmux.errors import InputError, first_line
 from attnmux.generation.adapters import Adapter, find_adapter, merged
 from attnmux.generation.speed import faster_dtype, speed_up
+from attnmux.model_specs.counts import check_counts
+from attnmux.model_specs.weightless import without_storage
+
+_OTHER_CONFIGS = ["adapter", "generation", "tokenizer", "processor", "preprocessor", "video_preprocessor"]
 
 
 class Checkpoint(NamedTuple):
@@ -52,7 +58,7 @@ class Checkpoint(NamedTuple):
     def skeleton(self, with_vision: bool) -> PreTrainedModel:
         """The model's modules, without any storage."""
         try:
-            with torch.device("meta"):
+            with without_storage():
                 return _auto_class(with_vision).from_config(
                     copy.deepcopy(self.config), trust_remote_code=False
                 )
@@ -63,7 +69,8 @@ class Checkpoint(NamedTuple):
         """`dtype` is a dtype's name, "auto" for the checkpoint's own, or None for the fastest."""
         if not sys.stderr.isatty():
             transformers.logging.disable_progress_bar()
-        chosen = self._fastest_dtype(with_vision, device) if dtype is None else getattr(torch, dtype, "auto")
+        skeleton = self.skeleton(with_vision)  # This refuses absurd counts before any memory is taken.
+        chosen = self._fastest_dtype(skeleton, device) if dtype is None else getattr(torch, dtype, "auto")
         options = {"dtype": chosen, "output_loading_info": True}
         model, report = _from_pretrained(_auto_class(with_vision), self.name, "weights", **options)
         if missing := sorted(report["missing_keys"]):  # transformers fills them with random numbers.
@@ -75,11 +82,11 @@ class Checkpoint(NamedTuple):
         speed_up(model)
         return model
 
-    def _fastest_dtype(self, with_vision: bool, device: torch.device) -> torch.dtype | str:
+    def _fastest_dtype(self, skeleton: PreTrainedModel, device: torch.device) -> torch.dtype | str:
         own = self.config.dtype or torch.float32
         if device.type != "cpu" or own is torch.bfloat16 or getattr(self.config, "quantization_config", None):
             return "auto"
-        return faster_dtype(own, self.skeleton(with_vision).num_parameters()) or "auto"
+        return faster_dtype(own, skeleton.num_parameters()) or "auto"
 
 
 def find_checkpoint(name: str) -> Checkpoint:
@@ -87,6 +94,7 @@ def find_checkpoint(name: str) -> Checkpoint:
     if (adapter := find_adapter(name)) is None:
         checkpoint = Checkpoint(name, _load_config(name), None)
     else:
+        _check_other_configs(name)
         try:
             checkpoint = Checkpoint(adapter.base, _load_config(adapter.base), adapter)
         except InputError as error:
@@ -129,4 +137,19 @@ def _load_config(name: str) -> PreTrainedConfig:
         raise InputError(f"the folder {name!r} has no config.json, so it is not a transformers model")
     if not path.is_dir() and (path.is_file() or path.is_absolute() or name.startswith(".")):
         raise InputError(f"{name!r} is not a folder; give a model's folder or its name on the hub")
+    try:
+        fields, _ = PreTrainedConfig.get_config_dict(name)
+    except Exception as error:  # The hub client has types of its own.
+        raise InputError(f"cannot load the config of {name!r}: {first_line(error)}") from error
+    check_counts(fields, f"the config of {name!r}")
+    _check_other_configs(name)
     return _from_pretrained(transformers.AutoConfig, name, "config")
+
+
+def _check_other_configs(name: str) -> None:
+    """A file that is missing or unreadable is left to transformers, which knows whether it needs it."""
+    for file in (f"{kind}_config.json" for kind in _OTHER_CONFIGS):
+        fields = None
+        with contextlib.suppress(OSError, ValueError, RecursionError):
+            fields = json.loads(Path(transformers.utils.cached_file(name, file) or "").read_bytes())
+        check_counts(fields, f"{file} of {name!r}")

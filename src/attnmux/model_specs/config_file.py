@@ -2,57 +2,71 @@
 
 import copy
 import json
-from collections.abc import Container
+import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import transformers
 from transformers import PreTrainedConfig
 
 from attnmux.errors import InputError, describe, first_line
+from attnmux.model_specs.counts import check_counts
 
 _MAX_BYTES = 32 << 20
-_MAX_LAYERS = 10_000
+# While it builds a model, transformers may fetch and run the code that these fields name.
+_NAMES_CODE = "auto_map", "attn_implementation", "_attn_implementation", "_attn_implementation_internal"
 
 
-def read_config(model: str, known: Container[str]) -> tuple[PreTrainedConfig, list[str]]:
-    """Return transformers' config, which has the defaults that a file leaves out, and notes for the user.
+class ModelConfig(NamedTuple):
+    """transformers' config, which has the defaults that a file leaves out, and notes for the user.
 
-    `model` is a file, a folder or a name on the hub. Its `model_type` must be one of the `known` ones.
+    `weights_at` is the model's folder or its name on the hub. It is None for a config that has neither.
     """
-    file = _file_of(model)
+
+    config: PreTrainedConfig
+    notes: list[str]
+    weights_at: Path | str | None
+
+
+def read_config(model: str) -> ModelConfig:
+    """`model` is a file, a folder or a name on the hub."""
+    file, weights_at = _locate(model)
     fields = _parse(file)
+    check_counts(fields, file)
     kind = fields.get("model_type")
     if not isinstance(kind, str):
         raise InputError(f"the architecture of {model!r} is unknown: its config has no model_type")
-    if kind not in known:
-        raise InputError(f"the architecture {kind!r} of {model!r} is unknown to attnmux")
     if kind not in transformers.CONFIG_MAPPING:
-        raise InputError(f"the architecture {kind!r} is unknown to transformers {transformers.__version__}")
-    _check_layer_counts(file, fields)
+        version = transformers.__version__
+        raise InputError(f"the architecture {kind!r} of {model!r} is unknown to transformers {version}")
     notes = []
     if fields.get("auto_map"):
         notes.append(f"the model's own code is not run, so this is transformers' {kind}")
+    for section in _sections(fields):
+        for field in _NAMES_CODE:
+            section.pop(field, None)
     while True:
         try:
-            return transformers.CONFIG_MAPPING[kind].from_dict(copy.deepcopy(fields)), notes
+            config = transformers.CONFIG_MAPPING[kind].from_dict(copy.deepcopy(fields))
+            return ModelConfig(config, notes, weights_at)
         except Exception as error:  # Each config class checks in its own way.
             if (name := _drop_refused_null(fields, error)) is None:
                 raise InputError(_refusal(file, fields, error)) from error
             notes.append(f"{name} is null, so it has transformers' default")
 
 
-def _file_of(model: str) -> Path:
+def _locate(model: str) -> tuple[Path, Path | str | None]:
+    """The config's file, and where the weights would be."""
     path = Path(model)
     try:
         if path.is_dir():
-            return path / "config.json"
+            return path / "config.json", path
         if path.exists() or path.is_absolute() or model.startswith((".", "~")) or model.endswith(".json"):
-            return path
+            return path, path.parent if path.name == "config.json" else None
     except OSError as error:
         raise InputError(f"cannot read {model!r}: {error.strerror}") from error
     try:
-        return Path(transformers.utils.cached_file(model, "config.json") or "")
+        return Path(transformers.utils.cached_file(model, "config.json") or ""), model
     except Exception as error:  # The hub client has types of its own.
         raise InputError(f"cannot load the config of {model!r}: {first_line(error)}") from error
 
@@ -66,7 +80,8 @@ def _parse(file: Path) -> dict[str, Any]:
     if len(data) > _MAX_BYTES:
         raise InputError(f"{file} is larger than {_MAX_BYTES >> 20} MiB, so it is not a config.json")
     try:
-        fields = json.loads(data)  # Given bytes, json understands byte order marks and UTF-16.
+        # Given bytes, json understands byte order marks and UTF-16.
+        fields = json.loads(data, object_hook=_decode_float)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{file} is not valid JSON: {error}") from error
     if not isinstance(fields, dict):
@@ -74,17 +89,17 @@ def _parse(file: Path) -> dict[str, Any]:
     return fields
 
 
+def _decode_float(fields: dict[str, Any]) -> object:
+    """JSON has no infinity, so transformers saves one as {"__float__": "Infinity"}."""
+    return float(str(fields["__float__"])) if fields.keys() == {"__float__"} else fields
+
+
 def _sections(fields: dict[str, Any]) -> list[dict[str, Any]]:
-    """The top level of a config, and then those of its parts, such as "text_config"."""
-    return [fields, *(x for name, x in fields.items() if name.endswith("_config") and isinstance(x, dict))]
-
-
-def _check_layer_counts(file: Path, fields: dict[str, Any]) -> None:
-    """Config classes make a list with an item for each layer, so an absurd count would exhaust memory."""
-    for section in _sections(fields):
-        for name in ("num_hidden_layers", "n_layer", "n_layers", "depth"):
-            if isinstance(count := section.get(name), int) and not 0 < count <= _MAX_LAYERS:
-                raise InputError(f"{name} in {file} must be from 1 to {_MAX_LAYERS}; got {count}")
+    """The top level of a config, and then all that is nested in it, such as "text_config"."""
+    sections = [fields]
+    for section in sections:
+        sections += [x for x in section.values() if isinstance(x, dict)]
+    return sections
 
 
 def _refusal(file: Path, fields: dict[str, Any], error: Exception) -> str:
@@ -107,3 +122,18 @@ def _drop_refused_null(fields: dict[str, Any], error: Exception) -> str | None:
                 del section[name]
                 return name
     return None
+
+
+def fill_nulls(config: PreTrainedConfig) -> list[str]:
+    """Give the usual values to sizes that are null, which some models cannot run with. Returns notes."""
+    text = config.get_text_config(decoder=True)
+    heads, width = (getattr(text, name, None) for name in ("num_attention_heads", "hidden_size"))
+    # Attention does not depend on the numbers of experts.
+    usual = {name: 2 for name in vars(text) if re.fullmatch(r"(n|num)_\w*experts\w*", name)}
+    if isinstance(heads, int) and isinstance(width, int) and heads > 0:
+        usual |= {"head_dim": width // heads, "num_key_value_heads": heads}
+    nulls = {name: value for name, value in usual.items() if vars(text).get(name, value) is None}
+    text.update(nulls)
+    return [
+        f"the model cannot run while {name} is null, so {value} is assumed" for name, value in nulls.items()
+    ]
