@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
-import numpy as np
 import torch
 
-from attnmux.batch import Integers
 from attnmux.errors import InputError
 from attnmux.handoff import files
-from attnmux.handoff.layers import Layer, Located, checked_index, in_layer, locate
+from attnmux.handoff.layers import Layer, checked_index, in_layer, locate
+from attnmux.handoff.overlaps import refuse_overlaps
 from attnmux.handoff.regions import Tensors
 from attnmux.handoff.schema import Record
 
@@ -115,7 +114,7 @@ class Export:
                 _check_same_layer(ours.record, theirs)
                 for region in ours.regions:
                     region.check(self._tensors)
-        _refuse_overlaps(located)
+        refuse_overlaps(located)
         with torch.inference_mode():  # Only in this mode can every kind of tensor be written.
             for layer in located:
                 for region in layer.regions:
@@ -169,20 +168,3 @@ def _check_same_layer(ours: Record, theirs: Record) -> None:
         raise InputError(
             "; ".join(f"{name} is {here[name]} here and {there[name]} in the export" for name in differing)
         )
-
-
-def _refuse_overlaps(located: list[Located]) -> None:
-    """Refuse an import that would write a location or a slot twice, within a layer or in a shared cache."""
-    written: dict[tuple[torch.device, int], Integers] = {}
-    for number, layer in enumerate(located):
-        for region in layer.regions:
-            if not region.memory.numel():
-                continue
-            key = region.memory.device, region.memory.data_ptr()
-            earlier = written.get(key, region.indices[:0])
-            indices = written[key] = np.sort(np.concatenate([earlier, region.indices]))
-            if (indices[1:] == indices[:-1]).any():
-                raise InputError(
-                    f"layer {number}: a page or a slot would be written twice; a page table repeats it, "
-                    "or a cache is listed twice"
-                )
