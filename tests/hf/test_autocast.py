@@ -79,6 +79,8 @@ def test_only_tokens_from_under_autocast_are_rounded(name, page_size):
 
 @pytest.mark.parametrize("page_size", [4, "auto"])
 def test_decode_steps_stay_in_16_bits_and_on_the_fast_path(page_size):
+    if page_size == "auto" and transformers.__version__.startswith("5.19"):
+        pytest.skip("its short cache widens the values to the keys' dtype")
     model, handled = make("llama", "sdpa"), []
     hf.enable(model, strict=True, page_size=page_size)
     layer = layer_of(model.model.layers[0].self_attn)
@@ -98,12 +100,12 @@ def test_without_a_cache(name, pack):
 
 
 @pytest.mark.parametrize(
-    ("name", "options"), [("llama", {"cache_implementation": "static"}), ("bart", {"num_beams": 3})]
+    ("name", "options"), [("gpt2", {"cache_implementation": "static"}), ("bart", {"num_beams": 3})]
 )
 def test_generate_in_float16(name, options):
     def run(model):
         only_one = {"prefix_allowed_tokens_fn": lambda row, ids: [5]}  # Every run must take the same tokens.
-        output = generate(model, prompts("right"), steps=4, **only_one, **options)
+        output = generate(model, prompts(), steps=4, **only_one, **options)
         return torch.stack(output.logits)[:, :: options.get("num_beams", 1)]
 
     assert_as_accurate(make(name), run, torch.float16)

@@ -242,7 +242,7 @@ def _with_window(rule: MaskRule | None, overlay: Function) -> MaskRule | None:
 
 
 def _with_chunks(rule: MaskRule | None, overlay: Function) -> MaskRule | None:
-    if rule is not None and rule.causal and rule.window is rule.blocks is rule.chunk is None:
+    if rule is not None and rule.causal and rule.blocks is None and rule.window is rule.chunk is None:
         match _arguments_of("chunked_overlay", overlay):
             case [int(size), torch.Tensor(ndim=1) as left_padding] if size > 0:
                 return rule._replace(chunk=size, chunk_origins=left_padding)

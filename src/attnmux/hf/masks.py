@@ -18,6 +18,7 @@ from attnmux.hf.cache.table import PageTable
 from attnmux.hf.compat import build_mask, recognise_mask
 from attnmux.hf.lazy import LazyTensor, materialise
 from attnmux.hf.state import Unsupported, cache_with_plans
+from attnmux.hf.transformed import unrecorded
 from attnmux.plan import Queries
 from attnmux.plan.masks import clipped, visible_range
 from attnmux.plan.queries import Ranges
@@ -100,7 +101,8 @@ class LazyMask(LazyTensor):
         """The mask that "eager" or "sdpa" would have been given. It is built once for all layers."""
         built: dict[str, torch.Tensor | None] = vars(self).setdefault("_built", {})
         if implementation not in built:
-            built[implementation] = build_mask(implementation, self.arguments, may_skip=self.is_whole)
+            build = functools.partial(build_mask, implementation, self.arguments, may_skip=self.is_whole)
+            built[implementation] = unrecorded(build)  # It may outlive a transform of one layer.
         return built[implementation]
 
     def _compute(self) -> torch.Tensor:

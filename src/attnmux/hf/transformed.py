@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from attnmux.transforms import active_recorder
 
 T = TypeVar("T")
+_set_tracing_state = torch._C._set_tracing_state  # type: ignore[attr-defined]
 
 
 def unrecorded(function: Callable[[], T]) -> T:
@@ -23,8 +24,8 @@ def unrecorded(function: Callable[[], T]) -> T:
     if torch.compiler.is_dynamo_compiling() or not active_recorder():
         return function()
     with contextlib.ExitStack() as stack:
-        stack.callback(torch._C._set_tracing_state, torch._C._get_tracing_state())
-        torch._C._set_tracing_state(None)
+        stack.callback(_set_tracing_state, torch._C._get_tracing_state())
+        _set_tracing_state(None)
         stack.enter_context(temporarily_clear_interpreter_stack())
         stack.enter_context(_disable_current_modes())
         return function()
