@@ -15,6 +15,7 @@ import torch
 from attnmux.attention import DenseAttention, VisionAttention
 from attnmux.backends.protocol import Backend, FusedCall
 from attnmux.hf.autocast import autocast_dtype
+from attnmux.hf.cache.calibration import scaled_queries, scaled_result
 from attnmux.hf.cache.cross import RepeatedRows
 from attnmux.hf.cache.layers import CacheUpdate, update_behind
 from attnmux.hf.cache.pages import KVMeta, Pages, packed
@@ -69,6 +70,8 @@ def attend_fused(
     stored: Any
     key: tuple[Grouped, PageTable | int]
     if not isinstance(where, int):
+        if where.calibration is not None:
+            return None
         stored, key = where.pool, (attn, where.table)
     elif type(k) is type(v) is torch.Tensor and not (k.is_neg() or v.is_neg()):
         stored, key = SimpleNamespace(k=k, v=v), (attn, where)
@@ -241,5 +244,5 @@ def _attend_pages(
     ):
         return None
     (batch,) = ranges.batches(spec, pages.table)
-    out: Any = attn._attend(packed(q), None, None, batch, pages.pool)
-    return out.view(rows, queries, spec.heads, -1)  # type: ignore[no-any-return]
+    out: Any = attn._attend(scaled_queries(packed(q), pages.calibration), None, None, batch, pages.pool)
+    return scaled_result(out, pages.calibration).view(rows, queries, spec.heads, -1)

@@ -10,7 +10,7 @@ from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedConfig
 
 from attnmux.attention import Attention, assemble
-from attnmux.errors import InputError, SelectionError, warn_fallback
+from attnmux.errors import FallbackWarning, InputError, SelectionError, warn_caller
 from attnmux.hardware import local_platform
 from attnmux.options import one_of, strict_mode
 from attnmux.selection import Options, check_options, resolve
@@ -111,9 +111,11 @@ class ModelState:
         """Report that the named layer runs in another way, which `instead` describes."""
         self.report_fallback(f"attnmux cannot serve {name}: {reason}", f"Such layers run {instead}", reason)
 
-    def _warn_once(self, message: str, topic: str | None = None) -> None:
+    def _warn_once(
+        self, message: str, topic: str | None = None, kind: type[Warning] = FallbackWarning
+    ) -> None:
         if (topic or message) not in self._warned:
-            warn_fallback(message)
+            warn_caller(message, kind)
             self._warned.add(topic or message)
 
 
@@ -164,6 +166,14 @@ class LayerState:
         self.notes[f"not {self.model.kv_dtype}: {reason}"] = None
         problem = f"kv_dtype {self.model.kv_dtype} cannot apply to {self.name}: {reason}"
         self.model.report_fallback(problem, "Such layers stay unquantised; `explain` lists them", "kv_dtype")
+
+    def report_imprecise(self, cause: str, instead: str) -> None:
+        """The layer runs as it was asked to, so this is no fallback, and strict mode only warns too."""
+        kv_dtype = self.model.kv_dtype
+        self.notes[f"{kv_dtype} loses too much precision"] = None
+        problem = f"kv_dtype {kv_dtype} loses too much precision in {self.name}: {cause}"
+        remedy = f"Use kv_dtype {instead}; `explain` lists such layers"
+        self.model._warn_once(f"{problem}. {remedy}.", "precision", UserWarning)
 
 
 def layer_of(module: object) -> LayerState | None:

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_map_only
 from attnmux.attention import Indexer, SparseAttention
 from attnmux.batch import Integers
 from attnmux.cache import LatentCache
+from attnmux.hf.cache.calibration import Calibration
 from attnmux.hf.cache.pages import Pages
 from attnmux.hf.compat import Mixin, require_members, uses_attribute
 from attnmux.hf.fetching import once_a_step
@@ -37,7 +38,8 @@ class LazyEntries(LazyTensor):
 
     def pages_for(self, attn: Indexer | SparseAttention) -> Pages[LatentCache]:
         if not isinstance(self.held, Pages) or not self.held.readable_by(attn):
-            self.held = Pages.holding(attn, self._compute()[:, None])
+            entries = self._compute()[:, None]
+            self.held = Pages.holding(attn, entries, calibration=Calibration.of_entries(attn, entries))
         return self.held
 
     def _compute(self) -> torch.Tensor:

@@ -20,26 +20,25 @@ import torch
 from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_map_only
 
-from attnmux.cache import LatentCache, PagedCache
 from attnmux.compile_op import handle_for
 from attnmux.errors import AttnmuxError
+from attnmux.hf.cache.calibration import Calibration
 from attnmux.hf.cache.classes import with_mixins
 from attnmux.hf.cache.entries import ENTRY_MIXINS, mixins_for
 from attnmux.hf.cache.pages import KVMeta, PagedAttention, Pages, storage_key
+from attnmux.hf.cache.review import Reader, reviewed
 from attnmux.hf.cache.rows import SelectsRows
 from attnmux.hf.cache.table import PageTable
-from attnmux.hf.compat import cache_by_class, internal
+from attnmux.hf.compat import internal
 from attnmux.hf.compiled.pages import gathered_in_graph
 from attnmux.hf.lazy import KVSource, LazyKV, LazyTensor, materialise, peek
 from attnmux.hf.masks import KeyRanges
 from attnmux.hf.transformed import unrecorded
+from attnmux.hf.weak import cache_by_class
 from attnmux.transforms import active_transform
 
 _dense_updates: dict[int, tuple["CacheUpdate", weakref.ref[torch.Tensor], weakref.ref[torch.Tensor]]] = {}
 """By the id of the dense keys that a layer has returned: their update, those keys and the values."""
-_templates: "weakref.WeakKeyDictionary[PagedAttention, PagedCache | LatentCache]" = (
-    weakref.WeakKeyDictionary()
-)
 _TOKENS_BEFORE_RETRY = 64
 _forking = threading.Lock()  # Several threads may fork one layer, and the first of them moves it into pages.
 
@@ -51,6 +50,8 @@ class CacheUpdate(KVSource):
     Attributes:
         number: How many updates the layer had had, with this one.
         pages: The pages that hold these tokens, or None if the layer returned dense tensors.
+        paused: Quantised pages that the layer has left for a review, with these tokens in them. It goes back
+            to them if their scales stay, and so keeps its table and what it shares with forks.
     """
 
     layer: "weakref.ref[PagedLayer]"
@@ -58,6 +59,7 @@ class CacheUpdate(KVSource):
     count: int
     keys_are_values: bool
     pages: Pages[Any] | None
+    paused: Pages[Any] | None = None
 
     @property
     def is_latest(self) -> bool:
@@ -93,12 +95,14 @@ class CacheUpdate(KVSource):
         values: torch.Tensor | None,
         ranges: KeyRanges | None = None,
         dense_bytes: int = 0,
+        reader: Reader | None = None,
     ) -> Pages[Any] | None:
         """The pages from which `attn` reads these keys and values, or None if it is to read the tensors.
 
         A layer that is not yet in pages that `attn` can read moves into such pages here, for the next step.
-        Quantised pages serve this step too, so that it attends to what is stored. With `ranges`, they are
-        calibrated on the keys that are not padding. An unquantised layer stays dense up to `dense_bytes`.
+        An unquantised layer stays dense up to `dense_bytes`. Quantised pages serve this step too, so that it
+        attends to what is stored. They are calibrated for the `reader`, on the keys that the `ranges` do not
+        show to be padding.
         """
         if self.pages is not None and self.pages.readable_by(attn):
             return self.pages
@@ -111,15 +115,23 @@ class CacheUpdate(KVSource):
             elif not (dense_bytes and layer.stay_dense(attn, dense_bytes)):
                 layer.enter_pages(attn, meta)
             return None
-        keys, values, calibration = peek(keys), None if values is None else peek(values), {}
-        if ranges is not None:
-            sample = keys.transpose(1, 2)[ranges.real_keys.to(keys.device)]
-            calibration = {"k_sample": sample} if len(sample) and bool(sample.isfinite().all()) else {}
-        template, holds_just_these = layer.template(attn, meta, **calibration), layer.keys is keys
-        layer.enter_pages(attn, meta)
+        assert reader is not None
+        keys, values = peek(keys), None if values is None else peek(values)
+        kind, length, paused = (storage_key(attn), meta), layer.get_seq_length(), self.paused
+        earlier, parts = layer.calibrations.get(kind), [keys] if values is None else [keys, values]
+        calibration = reviewed(earlier, attn, parts, length, reader, ranges)
+        layer.calibrations, self.paused = {kind: calibration}, None
+        if paused and paused.calibration and paused.calibration.template is calibration.template:
+            self.pages = paused._replace(calibration=calibration)
+            layer.resume(self.pages)
+            return self.pages
+        holds_just_these = layer.keys is keys
+        layer.enter_pages(attn, meta, calibration)
         # A sliding layer has already dropped the keys that only this step needs, so they get separate pages.
-        start = max(layer.get_seq_length() - self.count, 0)
-        self.pages = layer._pages if holds_just_these else Pages.holding(attn, keys, values, start, template)
+        start = max(length - self.count, 0)
+        self.pages = (
+            layer._pages if holds_just_these else Pages.holding(attn, keys, values, start, calibration)
+        )
         return self.pages
 
 
@@ -144,10 +156,6 @@ def update_behind(keys: torch.Tensor, values: torch.Tensor | None) -> CacheUpdat
     return update if (update.keys_are_values if values is None else paired) else None
 
 
-def _plain_template(attn: PagedAttention) -> PagedCache | LatentCache:
-    return _templates.get(attn) or _templates.setdefault(attn, attn.new_cache(1))
-
-
 def _can_move(x: object) -> bool:
     return type(x) is torch.Tensor and x.dim() == 4 and x.numel() > 0 and not x.requires_grad
 
@@ -158,10 +166,11 @@ class PagedLayer(SelectsRows):
     Attributes:
         _original: The class that the layer had before.
         _dense: The keys and the values while they are not in pages.
-        _template: The last result of `template`, after the kind of storage that it is for.
         _entered: The numbers of the last three updates after which the layer moved into pages.
         _readers: Attentions that may come to read it. A fork of dense tensors takes pages that fit one.
         _handle: By this a compiled graph finds the layer, while it is in pages.
+        calibrations: That of its last quantised pages, by their kind of storage. It outlasts them, so that
+            keys which have left their pages are not rounded afresh.
         dense_room: How many more tokens it appends as the original does, with no record of the updates.
     """
 
@@ -169,17 +178,17 @@ class PagedLayer(SelectsRows):
     _pages: Pages[Any] | None
     _dense: list[Any]
     _updates: int
-    _template: tuple[object, PagedCache | LatentCache] | None
     _entered: tuple[int, ...]
     _readers: tuple[object, ...]
     _handle: torch.Tensor
+    calibrations: dict[object, Calibration]
     dense_room: int
 
     @classmethod
     def convert(cls, layer: Any, readers: tuple[object, ...] = ()) -> "PagedLayer":
         """Make one of transformers' layers an instance of this class, and return it."""
         state = vars(layer)
-        state.update(_pages=None, _updates=0, _template=None, _entered=(), _readers=readers)
+        state.update(_pages=None, _updates=0, _entered=(), _readers=readers, calibrations={})
         state.update(_dense=[state.pop("keys"), state.pop("values")], dense_room=0)
         layer.__class__ = cls
         return cast("PagedLayer", layer)
@@ -201,20 +210,22 @@ class PagedLayer(SelectsRows):
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """An update that `update_behind` finds from its result."""
         self._updates += 1
-        pages, same = self._pages, key_states is value_states
+        pages, same, paused = self._pages, key_states is value_states, None
         if active_transform():  # torch would not see a write to pages, nor a lazy tensor's values.
             return self._original.update(self, key_states, value_states, *args, **kwargs)  # type: ignore[no-any-return]
         if pages is not None and pages.can_append(key_states, value_states) and key_states.numel():
-            start = self._window_start(pages.table)
+            start, length = self._window_start(pages.table), pages.table.length
             pages = pages.appended(key_states, value_states, self.sliding_window if self.is_sliding else None)
-            self._set_pages(pages)
-            count = pages.table.length - start
-            return CacheUpdate(weakref.ref(self), self._updates, count, same, pages).lazy(pages)
+            if pages.calibration is None or pages.calibration.admits(key_states, value_states, length):
+                self._set_pages(pages)
+                count = pages.table.length - start
+                return CacheUpdate(weakref.ref(self), self._updates, count, same, pages).lazy(pages)
+            paused, self._entered = pages, ()  # It is not other code that makes the layer leave.
         self._leave_pages()
         if not self.get_seq_length():
-            self._template, self._entered = None, ()
+            self.calibrations, self._entered = {}, ()
         keys, values = self._original.update(self, key_states, value_states, *args, **kwargs)
-        update = CacheUpdate(weakref.ref(self), self._updates, keys.shape[-2], same, None)
+        update = CacheUpdate(weakref.ref(self), self._updates, keys.shape[-2], same, None, paused)
         forget = functools.partial(_dense_updates.pop, id(keys))
         _dense_updates[id(keys)] = update, weakref.ref(keys, forget), weakref.ref(values)
         return keys, values
@@ -232,7 +243,7 @@ class PagedLayer(SelectsRows):
         self.dense_room, self._readers = (limit - size) * keys.shape[2] // size, (attn,)
         return True
 
-    def enter_pages(self, attn: PagedAttention, meta: KVMeta) -> None:
+    def enter_pages(self, attn: PagedAttention, meta: KVMeta, calibration: Calibration | None = None) -> None:
         """Move into pages that `attn` can read, if the layer holds keys and values as `meta` describes."""
         if self._pages is not None and self._pages.readable_by(attn):
             return  # Another attention layer that shares these keys has come first.
@@ -240,9 +251,14 @@ class PagedLayer(SelectsRows):
         values = None if meta.value_dim is None else values
         length = self.get_seq_length()
         if length and keys.shape[2] and KVMeta.of(keys, values) == meta:
-            self._pages = Pages.holding(attn, keys, values, length - keys.shape[2], self.template(attn, meta))
+            self._pages = Pages.holding(attn, keys, values, length - keys.shape[2], calibration)
             self._dense, self._entered = [None, None], (*self._entered[-2:], self._updates)
             self._readers, self.dense_room, self._handle = (attn,), 0, handle_for(self)
+
+    def resume(self, pages: Pages[Any]) -> None:
+        """Go back to the pages that the last update has paused."""
+        self._dense = [None, None]
+        self._set_pages(pages)
 
     def _leave_pages(self) -> list[Any]:
         if (pages := self._pages) is not None:
@@ -253,16 +269,6 @@ class PagedLayer(SelectsRows):
             )
             self._dense, self._pages = dense, None
         return self._dense
-
-    def template(self, attn: PagedAttention, meta: KVMeta, **calibration: Any) -> PagedCache | LatentCache:
-        """A cache of one page, from which the layer's pools take their format and calibration.
-
-        The first calibration stays, so that keys which have left their pages are not rounded afresh.
-        """
-        kind = storage_key(attn), meta
-        if self._template is None or self._template[0] != kind:
-            self._template = kind, attn.new_cache(1, **calibration) if calibration else _plain_template(attn)
-        return self._template[1]
 
     @property
     def is_read_at_each_step(self) -> bool:

@@ -1,6 +1,7 @@
 """The storage of one cache layer: a pool of pages, and a table of the pages that hold each row."""
 
 import functools
+import weakref
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
@@ -9,12 +10,16 @@ from attnmux.attention import DenseAttention, Indexer, MLAAttention, SparseAtten
 from attnmux.batch import Integers
 from attnmux.cache import LatentCache, PagedCache
 from attnmux.hf.autocast import autocast_dtype
+from attnmux.hf.cache.calibration import Calibration
 from attnmux.hf.cache.sharing import Claim, SharedPool
 from attnmux.hf.cache.table import PageTable
 from attnmux.upload import stream_of, to_device
 
 PagedAttention = DenseAttention | MLAAttention | SparseAttention | Indexer
 PoolT = TypeVar("PoolT", bound=PagedCache | LatentCache)
+_templates: "weakref.WeakKeyDictionary[PagedAttention, PagedCache | LatentCache]" = (
+    weakref.WeakKeyDictionary()
+)
 
 
 class KVMeta(NamedTuple):
@@ -67,17 +72,22 @@ def _sent(locations: torch.Tensor, device: torch.device, stream: int) -> torch.T
     return to_device(locations, device)
 
 
+def _plain_template(attn: PagedAttention) -> PagedCache | LatentCache:
+    return _templates.get(attn) or _templates.setdefault(attn, attn.new_cache(1))
+
+
 class Pages(NamedTuple, Generic[PoolT]):
     """A claim on a pool, with its table and the attention that the pool was made for.
 
     For MLA, transformers' "keys" are the latent and its "values" are the RoPE part. A `LatentCache` holds
-    the two side by side.
+    the two side by side. Whoever attends to pages that have a `calibration` must apply its factors.
     """
 
     attn: PagedAttention
     meta: KVMeta
     claim: Claim
     table: PageTable
+    calibration: Calibration | None
 
     @staticmethod
     def holding(
@@ -85,12 +95,12 @@ class Pages(NamedTuple, Generic[PoolT]):
         keys: torch.Tensor,
         values: torch.Tensor | None = None,
         start: int = 0,
-        template: PagedCache | LatentCache | None = None,
+        calibration: Calibration | None = None,
     ) -> "Pages[Any]":
-        """New pages with these tokens from position `start` on, calibrated as the template is."""
+        """New pages with these tokens from position `start` on."""
         table = PageTable.empty(len(keys), attn.page_size, start)
-        claim = Claim(SharedPool(template or attn.new_cache(1)), table)
-        return Pages(attn, KVMeta.of(keys, values), claim, table).appended(keys, values)
+        claim = Claim(SharedPool(calibration.template if calibration else _plain_template(attn)), table)
+        return Pages(attn, KVMeta.of(keys, values), claim, table, calibration).appended(keys, values)
 
     @property
     def pool(self) -> PoolT:
@@ -137,7 +147,7 @@ class Pages(NamedTuple, Generic[PoolT]):
 
     def with_table(self, table: PageTable) -> "Pages[PoolT]":
         """It runs in every layer, where `_replace` would take several times as long."""
-        return Pages(*self[:3], table, *self[4:])
+        return Pages(self.attn, self.meta, self.claim, table, self.calibration)
 
     def appended(
         self, keys: torch.Tensor, values: torch.Tensor | None, window: int | None = None
@@ -159,6 +169,10 @@ class Pages(NamedTuple, Generic[PoolT]):
 
     def gathered(self, count: int | None = None) -> list[torch.Tensor]:
         """A dense copy of the keys and of the values, of the last `count` tokens or else of all."""
+        stored = self._read(count)
+        return stored if self.calibration is None else self.calibration.restored(stored)
+
+    def _read(self, count: int | None) -> list[torch.Tensor]:
         table, (_, key_dim, value_dim, dtypes, device) = self.table, self.meta
         begin = table.start if count is None else table.length - count
         found = self.pool._gather(to_device(torch.from_numpy(table.locations(begin, table.length)), device))
@@ -171,6 +185,8 @@ class Pages(NamedTuple, Generic[PoolT]):
 
     def _store(self, keys: torch.Tensor, values: torch.Tensor | None, locations: torch.Tensor) -> None:
         pool: PagedCache | LatentCache = self.claim.shared.pool
+        if self.calibration is not None:
+            keys, values = self.calibration.stored(keys, values)
         if keys.dtype is not (dtype := self.attn._dtype):
             keys = keys.to(dtype)
         if values is not None and values.dtype is not dtype:

@@ -97,7 +97,7 @@ def serve(call: Call) -> torch.Tensor:
     }
     update = update_behind(tokens, None)
     attn: SparseAttention = call.attention(SparseSpec, fields, update)
-    pages = update.pages_for(attn, tokens, None) if update else None
+    pages = update.pages_for(attn, tokens, None, ranges, reader=call) if update else None
     needed = int(ends.max()) * (ratio or 0)  # A sequence must be this long to have the entries that are seen.
     if pages is None or pages.table.length < needed:
         pages = Pages.holding(attn, peek(tokens), start=0 if tokens.shape[2] >= needed else needed)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from attnmux.attention import DenseAttention, VisionAttention
+from attnmux.hf.cache.calibration import scaled_queries, scaled_result
 from attnmux.hf.cache.cross import RepeatedRows
 from attnmux.hf.cache.layers import CacheUpdate, update_behind
 from attnmux.hf.cache.pages import packed
@@ -37,12 +38,14 @@ def serve(call: Call) -> torch.Tensor:
     q, k, v = peek(call.q), call.k, call.v
     pages = None
     if update and isinstance(attn, DenseAttention):
-        pages = update.pages_for(attn, k, v, ranges, dense_bytes(attn))
+        pages = update.pages_for(attn, k, v, ranges, dense_bytes(attn), call)
     if pages:
         out, can_repeat = attend_fused(attn, q, k, v, pages, ranges), True
         if out is None:
-            attend = functools.partial(attn, packed(q), None, None, cache=pages.pool)  # The keys are stored.
+            q = scaled_queries(packed(q), pages.calibration)
+            attend = functools.partial(attn, q, None, None, cache=pages.pool)  # The keys are stored.
             out = call.attend_parts(attend, ranges.batches(attn.spec, pages.table))
+            out = scaled_result(out, pages.calibration)
     else:
         k, v, repeats = (repeated.k, repeated.v, repeated.repeats) if repeated else (peek(k), peek(v), 1)
         k, v = k.to(q.dtype), v.to(q.dtype)

@@ -16,6 +16,7 @@ from torch.nn.modules import module as torch_modules
 
 from attnmux.attention import MLAAttention
 from attnmux.hf.autocast import autocast_dtype
+from attnmux.hf.cache.calibration import scaled_queries
 from attnmux.hf.cache.layers import update_behind
 from attnmux.hf.cache.pages import packed
 from attnmux.hf.call import Call
@@ -72,11 +73,10 @@ def serve(call: Call) -> torch.Tensor:
     ranges, update = call.key_ranges(), update_behind(expansion.latent, expansion.rope)
     call = call.cast_for(expansion.latent, expansion.rope)
     attn: MLAAttention = call.attention(MLASpec, spec_fields(call, expansion), update)
-    pages = update.pages_for(attn, expansion.latent, expansion.rope) if update else None
+    pages = update.pages_for(attn, expansion.latent, expansion.rope, ranges, reader=call) if update else None
     kv, pool = (None, pages.pool) if pages else (expansion.packed(call.q.dtype), None)
-    attend = functools.partial(
-        attn, packed(call.q), kv, cache=pool, up_proj=expansion.up_proj.to(call.q.dtype)
-    )
+    q = scaled_queries(packed(call.q), pages.calibration if pages else None)
+    attend = functools.partial(attn, q, kv, cache=pool, up_proj=expansion.up_proj.to(call.q.dtype))
     out = call.attend_parts(attend, ranges.batches(attn.spec, pages.table if pages else call.v.shape[2]))
     return call.result(out, ranges.fully_masked, expansion.mean_value)
 

@@ -7,6 +7,7 @@ import torch
 
 from attnmux.attention import SparseAttention
 from attnmux.batch import Batch
+from attnmux.hf.cache.calibration import scaled_queries, scaled_result
 from attnmux.hf.cache.layers import update_behind
 from attnmux.hf.cache.pages import packed
 from attnmux.hf.cache.table import PageTable
@@ -48,7 +49,9 @@ def serve(call: Call) -> torch.Tensor:
     }
     update = update_behind(expansion.latent, expansion.rope)
     attn: SparseAttention = call.attention(SparseSpec, fields, update)
-    if update and (pages := update.pages_for(attn, expansion.latent, expansion.rope)):
+    pages = update.pages_for(attn, expansion.latent, expansion.rope, reader=call) if update else None
+    calibration = pages.calibration if pages else None
+    if pages:
         kv, pool, batch = None, pages.pool, _batch(rows, queries, pages.table.length, pages.table)
         if first := pages.table.length - keys:
             indices = torch.where(indices < 0, -1, indices + first)
@@ -59,7 +62,10 @@ def serve(call: Call) -> torch.Tensor:
     q_nope, q_rope = packed(call.q).tensor_split([to_keys.shape[1]], dim=-1)
     q_latent = torch.bmm(q_nope.transpose(0, 1), to_keys).transpose(0, 1)
     q = torch.cat([q_latent.to(q_rope.dtype), q_rope], -1)  # Autocast may have rounded the product.
-    out = attn(q, kv, batch, pool, indices=indices.flatten(0, 1), sinks=call.sinks)
+    out = attn(
+        scaled_queries(q, calibration), kv, batch, pool, indices=indices.flatten(0, 1), sinks=call.sinks
+    )
+    out = scaled_result(out, calibration)
     out = torch.bmm(out.transpose(0, 1), to_values.mT).transpose(0, 1).contiguous()
     return call.result(out, fully_masked, expansion.mean_value)
 
