@@ -33,9 +33,7 @@ class FusedCall {
   // Returns None and does nothing if anything is unusual. Python then serves or refuses the call.
   nb::object run(nb::handle q, nb::handle k, nb::handle v, nb::handle cache,
                  nb::handle given_out) const {
-    static PyObject* const kKeys = PyUnicode_InternFromString("k");
-    static PyObject* const kValues = PyUnicode_InternFromString("v");
-    const nb::object k_cache = nb::getattr(cache, kKeys), v_cache = nb::getattr(cache, kValues);
+    const auto [k_cache, v_cache] = pages_of(cache);
     const int threads = TorchTensors::num_threads();
     const auto [tokens, heads, kv_heads, head_dim, value_dim, page_size] = sizes_;
     Tensor<3> queries, keys, values, results;
@@ -92,6 +90,17 @@ class FusedCall {
   }
 
  private:
+  // A PagedCache's `k` and `v` are properties, which would each take a call of Python.
+  static std::pair<nb::object, nb::object> pages_of(nb::handle cache) {
+    static PyObject* const kNames[] = {
+        PyUnicode_InternFromString("_k"), PyUnicode_InternFromString("_v"),
+        PyUnicode_InternFromString("k"), PyUnicode_InternFromString("v")};
+    if (nb::object k = nb::getattr(cache, kNames[0], nb::handle()); k.is_valid()) {
+      return {std::move(k), nb::getattr(cache, kNames[1])};
+    }
+    return {nb::getattr(cache, kNames[2]), nb::getattr(cache, kNames[3])};
+  }
+
   // Only the caller's tensors can be other than ordinary, and asking takes calls of Python.
   bool read(nb::handle object, Tensor<3>& to, const std::array<Index, 3>& shape,
             bool is_callers = true) const {

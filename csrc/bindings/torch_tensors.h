@@ -42,8 +42,8 @@ class TorchTensors {
     is_neg_ = nb::object(type_.attr("is_neg")).release();
     storage_bytes_ = torch_getter("aoti_torch_get_storage_size");
     storage_offset_ = torch_getter("aoti_torch_get_storage_offset");
-    cdata_ = PyUnicode_InternFromString("_cdata");
-    requires_grad_ = PyUnicode_InternFromString("requires_grad");
+    cdata_ = nb::object(type_.attr("_cdata")).release();
+    requires_grad_ = nb::object(type_.attr("requires_grad")).release();
     dual_level_ = PyUnicode_InternFromString("_current_level");
     const char* const names[] = {"float32", "bfloat16", "float16", "int32", "int64"};
     for (std::size_t i = 0; i < dtypes_.size(); ++i) {
@@ -74,7 +74,7 @@ class TorchTensors {
   // Whether a tensor is no more than the values at its addresses. A lazily negated one is not.
   template <std::size_t kDims>
   static bool is_ordinary(nb::handle object, const Tensor<kDims>& tensor) {
-    return nb::getattr(object, requires_grad_).is(Py_False) && is_neg_(object).is(Py_False) &&
+    return get(requires_grad_, object).is(Py_False) && is_neg_(object).is(Py_False) &&
            lies_in_storage(object, tensor);
   }
 
@@ -94,6 +94,13 @@ class TorchTensors {
   static int num_threads() { return nb::cast<int>(num_threads_()); }
 
  private:
+  // A plain tensor's attribute, without the search for its descriptor.
+  static nb::object get(nb::handle descriptor, nb::handle object) {
+    PyObject* const value =
+        Py_TYPE(descriptor.ptr())->tp_descr_get(descriptor.ptr(), object.ptr(), type_.ptr());
+    return value ? nb::steal(value) : throw nb::python_error();
+  }
+
   template <std::size_t kDims>
   static bool describe(nb::handle object, Tensor<kDims>& to) noexcept {
     // A subclass may have its own idea of its memory.
@@ -153,7 +160,7 @@ class TorchTensors {
     try {
       // Python's way makes an object for the storage, which takes a microsecond for a new tensor.
       if (storage_bytes_ && storage_offset_ && object.type().is(type_)) {
-        auto cdata = nb::cast<std::uintptr_t>(nb::getattr(object, cdata_));
+        auto cdata = nb::cast<std::uintptr_t>(get(cdata_, object));
         if (storage_bytes_(&cdata, &bytes) || storage_offset_(&cdata, &offset)) return false;
       } else {
         offset = nb::cast<Index>(object.attr("storage_offset")());

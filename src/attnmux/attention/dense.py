@@ -90,9 +90,8 @@ class _GroupedAttention(Attention[SpecT]):
             prepared.may_fuse, (backend, by_backend) = False, prepared.parts[0]
             if fused := backend.prepare_fused(by_backend, call, metadata.locations, metadata.last):
                 assert cache is not None
-                fused_calls.setdefault(
-                    batch, fused if backend._fused_checks_all else guarded(fused, cache._kind)
-                )
+                fused = fused if backend._fused_checks_all else guarded(fused, cache._kind)
+                fused_calls.setdefault(batch, fused)
         return result if call.lse is None else (result, call.lse)
 
     def _check_inputs(
