@@ -33,13 +33,11 @@ def fold(name: str) -> str:
     return name.strip().lower().replace("-", "").replace("_", "")
 
 
-def nearest(name: str, valid: Iterable[str]) -> str:
-    """The valid name that is most like this one, or the first if none is much like it."""
-
-    def likeness(other: str) -> float:
-        return max(difflib.SequenceMatcher(None, fold(name), fold(other)).ratio(), 0.5)
-
-    return max(valid, key=likeness)
+def suggestion(name: str, valid: Iterable[str]) -> str:
+    """The end of a message about a wrong name. It is empty unless a valid name resembles it."""
+    by_folded = {fold(other): other for other in valid}
+    close = difflib.get_close_matches(fold(name), by_folded, n=1)
+    return f"; the nearest valid name is {by_folded[close[0]]!r}" if close else ""
 
 
 def one_of(what: str, name: object, meanings: Mapping[str, T]) -> T:

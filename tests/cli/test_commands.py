@@ -56,7 +56,7 @@ def test_doctor_names_each_cause_and_its_mend(command, install_plugin, monkeypat
     reports.show_doctor(report)
     text = capsys.readouterr().out
     for pattern in [
-        r"ATTNMUX_BAKEND .* nearest is ATTNMUX_BACKEND\n  unset ATTNMUX_BAKEND",
+        r"ATTNMUX_BAKEND .* nearest valid name is 'ATTNMUX_BACKEND'\n  unset ATTNMUX_BAKEND",
         r"ATTNMUX_STRICT must be .*\n  unset ATTNMUX_STRICT",
         r"'cpuu' is unknown.*\n  unset ATTNMUX_BACKEND",
         r"'base2' .*base 2.*\n  attnmux check --backend base2",

@@ -139,8 +139,8 @@ def test_an_unknown_name_warns_once_or_is_an_error(monkeypatch):
     warned("sdap", backend="sdap", strict=False)
 
 
-def test_a_name_that_resembles_no_other_is_pointed_to_the_best_backend():
-    warned("'FLASH_ATTN'.*nearest valid name is 'triton'", backend="FLASH_ATTN", platform="h100")
+def test_a_name_that_resembles_no_other_gets_no_suggestion():
+    warned(r"'FLASH_ATTN'.* dtype float32\. Using triton", backend="FLASH_ATTN", platform="h100")
 
 
 def test_the_interpreter_serves_only_where_it_is_named(monkeypatch):

@@ -13,7 +13,16 @@ from attnmux.options import fold, one_of, variable
 from attnmux.specs import FAMILIES
 
 # These are other engines' spellings. A backend that is registered under one of them takes it over.
-_ALIASES = {"flash_attn": "fa2", "triton_attn": "triton", "torch_sdpa": "sdpa", "vanilla": "reference"}
+_ALIASES = {
+    "flash_attn": ("fa2", "fa3", "fa4"),
+    "flashinfer_mla": ("flashinfer",),
+    "flashmla_sparse": ("flashmla",),
+    "cpu_attn": ("cpu",),
+    "vanilla": (REFERENCE,),
+    **dict.fromkeys(["triton_attn", "triton_mla"], ("triton",)),
+    **dict.fromkeys(["trtllm_mha", "trtllm_mla"], ("trtllm",)),
+    **dict.fromkeys(["torch_sdpa", "torch_native"], ("sdpa",)),
+}
 _entries: dict[str, tuple[Entry, ...]] = {}  # A name has an entry for each of its registrations.
 
 
@@ -89,11 +98,20 @@ def every_entry() -> list[Entry]:
     )
 
 
+def spellings() -> list[str]:
+    """Every name and alias."""
+    return [*(entry.name for entry in every_entry()), *_ALIASES]
+
+
+def meanings(name: str) -> tuple[str, ...]:
+    """The folded names that a name stands for. Only an alias stands for others, or for several."""
+    aliases = {fold(alias): meant for alias, meant in _ALIASES.items()}
+    return (fold(name),) if fold(name) in _entries else aliases.get(fold(name), (fold(name),))
+
+
 def named(name: str) -> tuple[Entry, ...]:
     """The registrations of a name or an alias. A named backend may also be interpreted on the CPU."""
-    aliases = {fold(alias): meant for alias, meant in _ALIASES.items()}
-    found = _entries.get(fold(name)) or _entries.get(aliases.get(fold(name), ""), ())
-    return tuple(map(_with_interpreter, found))
+    return tuple(_with_interpreter(entry) for meant in meanings(name) for entry in _entries.get(meant, ()))
 
 
 def _with_interpreter(entry: Entry) -> Entry:

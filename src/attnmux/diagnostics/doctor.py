@@ -69,8 +69,8 @@ def _misspelt_variables() -> Iterator[Finding]:
     """Their values are left out, since the report is meant to be shared."""
     for name in sorted(os.environ):
         if options.fold(name).startswith("attnmux") and name not in options.VARIABLES:
-            meant = options.nearest(name, options.VARIABLES)
-            cause = f"{name} is not a variable that attnmux reads; the nearest is {meant}"
+            hint = options.suggestion(name, options.VARIABLES)
+            cause = f"{name} is not a variable that attnmux reads{hint}"
             yield {"cause": cause, "mend": f"unset {name}"}
 
 
@@ -91,11 +91,11 @@ def _read_variables() -> None:
     for entry in registry.every_entry():
         switched_off(entry)
     for family in FAMILIES.values():
-        for named in read_request(family, Options()).named.values():
+        for name, source in read_request(family, Options()).wishes.typed:
             try:
-                plugins.registrations(named.name)
+                plugins.registrations(name)
             except InputError as error:
-                raise InputError(f"{named.source}: {error}") from error
+                raise InputError(f"{source}: {error}") from error
 
 
 def _cache_folder() -> dict[str, Any]:

@@ -66,7 +66,7 @@ def load(path: Path) -> tuple[list[schema.Record], Tensors]:
 def _read(path: Path, file: BinaryIO, size: int) -> tuple[list[schema.Record], Tensors]:
     """The header must account for the file's size, so a foreign or damaged file is never read whole."""
     header = _read_header(path, file)
-    metadata = header.pop("__metadata__", None)
+    metadata: Any = header.pop("__metadata__", None)
     records = schema.from_metadata(metadata, str(path))
     types = schema.tensor_types(records)
     _check_types(path, header, types)

@@ -20,7 +20,7 @@ from attnmux.backends.limits import Limits
 from attnmux.backends.registry import Entry
 from attnmux.errors import InputError, describe
 from attnmux.isolation.fingerprint import Fingerprint, locate
-from attnmux.options import fold, nearest, probe_timeout
+from attnmux.options import fold, probe_timeout, suggestion
 from attnmux.selection.disk_cache import Record
 
 GROUP = "attnmux.backends"
@@ -65,8 +65,8 @@ def registrations(name: str) -> tuple[Entry, ...]:
     failure = failure_of(name)
     if found := registry.named(name):
         return found
-    hint = f"the nearest valid name is {nearest(name, [entry.name for entry in registry.every_entry()])!r}"
-    raise InputError(f"backend {name!r} is {f'unusable: {failure}' if failure else f'unknown; {hint}'}")
+    hint = suggestion(name, registry.spellings())
+    raise InputError(f"backend {name!r} is {f'unusable: {failure}' if failure else f'unknown{hint}'}")
 
 
 def _entry_points() -> list[metadata.EntryPoint]:

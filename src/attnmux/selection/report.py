@@ -6,6 +6,7 @@ from types import MappingProxyType
 from typing import Any
 
 from attnmux.backends.limits import OTHER_DEVICE
+from attnmux.selection.names import Wishes
 from attnmux.specs import Spec
 
 OTHER_FAMILY = "does not serve the "
@@ -90,6 +91,7 @@ class Selection:
     _strict: bool = field(default=False, compare=False)
     _validate: bool | None = field(default=None, compare=False)
     _needs_gpu_kernel: bool = field(default=False, compare=False)
+    _wishes: Wishes = field(default_factory=lambda: Wishes({}, {}), compare=False)
 
     def to_dict(self) -> dict[str, Any]:
         """The selection as plain data, ready for `json.dumps`.

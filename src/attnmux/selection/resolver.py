@@ -11,14 +11,15 @@ from attnmux.backends.limits import OTHER_DEVICE, PHASES, facts_of, unmet, wrong
 from attnmux.backends.registry import Entry
 from attnmux.errors import InputError, SelectionError, warn_caller, warn_fallback
 from attnmux.hardware import Platform, local_platform, named_platform
-from attnmux.options import nearest
+from attnmux.options import fold, suggestion
 from attnmux.selection import plugins
 from attnmux.selection.cache_layout import CacheLayout
 from attnmux.selection.loading import is_not_installed, switched_off, unavailable
+from attnmux.selection.names import Named, Wishes
 from attnmux.selection.probe import Prober
 from attnmux.selection.probe_runner import UNREACHABLE
 from attnmux.selection.report import OTHER_FAMILY, Choice, Selection
-from attnmux.selection.request import Named, Options, Request, read_request
+from attnmux.selection.request import Options, Request, read_request
 from attnmux.selection.tuning import Setup, Tuning
 from attnmux.specs import SPECS, DenseSpec, Spec
 
@@ -56,7 +57,8 @@ def select(
     Args:
         spec: What the attention computes, such as a `DenseSpec`.
         device: The torch device that it would run on.
-        backend: A backend's name, "auto", or names with a phase or a family as their scope, such as
+        backend: A backend's name, "auto", a list such as "fa3>triton" for the first that can serve, or an
+            exclusion such as "-fa3". Each may have a phase or a family as its scope, as in
             "prefill=sdpa,decode=cpu". Where it names nothing, ATTNMUX_BACKEND applies.
         layout: "NHD" or "HND". With None, ATTNMUX_KV_LAYOUT or else the backends decide. "auto" is like None,
             but also lets the timings of `attnmux tune` decide.
@@ -106,16 +108,18 @@ def resolve(
 def resolve_fallback(selection: Selection, device: "torch.device", feature: str) -> Resolved:
     """Chooses again, for batches that need a feature which a chosen backend lacks. The cache stays the same.
 
-    Raises SelectionError if no backend has the feature, if one that lacks it was named under `strict`, or as
-    `Options.needs_gpu_kernel` says.
+    Lists and exclusions still hold. Raises SelectionError if no backend has the feature, if one that lacks
+    it was named under `strict`, or as `Options.needs_gpu_kernel` says.
     """
-    for choice in (selection.prefill, selection.decode):
+    lists = {phase: named for phase, named in selection._wishes.named.items() if len(named.names) > 1}
+    for choice in (getattr(selection, phase) for phase in PHASES if phase not in lists):
         entry = registry.find(choice.backend, selection._spec.family)
         lacks_feature = entry is not None and feature not in entry.limits.features
         if lacks_feature and selection._strict and choice.source not in ("priority", "tuning"):
             raise SelectionError(f"backend {choice.backend} does not support {feature}")
-    request = Request({}, selection.layout, selection.page_size, selection._validate, feature=feature)
-    request = request._replace(needs_gpu_kernel=selection._needs_gpu_kernel)
+    wishes = Wishes(lists, selection._wishes.excluded)
+    request = Request(wishes, selection.layout, selection.page_size, selection._validate, selection._strict)
+    request = request._replace(feature=feature, needs_gpu_kernel=selection._needs_gpu_kernel)
     return _Resolver(selection._spec, local_platform(device), request).run(warn_fallback)
 
 
@@ -123,7 +127,8 @@ def resolve_without_cache(selection: Selection, device: "torch.device") -> Resol
     """Probes and loads the backends that outrank the chosen ones in calls without a cache."""
     choices: dict[str, Choice] = {phase: getattr(selection, phase) for phase in PHASES}
     named = {phase: Named(x._without_cache or x.backend, x.source) for phase, x in choices.items()}
-    request = Request(named, selection.layout, selection.page_size, selection._validate)
+    wishes = Wishes(named, selection._wishes.excluded)
+    request = Request(wishes, selection.layout, selection.page_size, selection._validate)
     return _Resolver(selection._spec, local_platform(device), request).run(warn_fallback)
 
 
@@ -131,7 +136,7 @@ def check_options(options: Options, warn: Callable[[str], None]) -> None:
     """Refuses invalid options and reports unknown names, as `resolve` will, before any spec is known."""
     any_spec = DenseSpec(heads=1, head_dim=1)
     resolver = _Resolver(any_spec, named_platform("cpu"), read_request(any_spec.family, options))
-    if not all(registry.named(named.name) for named in resolver.request.named.values()):
+    if not all(registry.named(one.text) for one in resolver.request.wishes.typed):
         resolver.run(warn)
 
 
@@ -147,7 +152,7 @@ class _Resolver:
         rejected: For each phase, the reasons against each backend that was tried for it, by name.
         cache_layout: What the request and the chosen backends have fixed about the cache.
         named: By phase, the named backends that can serve.
-        refused: The named backends that cannot, each with the phases that it was named for.
+        refused: The names and lists that cannot, and the unknown names, each with the phases concerned.
         setup: The result, after tuning. `layout_source` and `page_size_source` say what decided its cache.
     """
 
@@ -174,7 +179,8 @@ class _Resolver:
         sources = self.layout_source, self.page_size_source
         options = self.request.strict, self.request.validate
         selection = Selection(prefill, decode, *cache, self.spec, self.platform.name, *sources, *options)
-        return replace(selection, _needs_gpu_kernel=self.request.needs_gpu_kernel), self.prober.loaded
+        selection = replace(selection, _needs_gpu_kernel=self.request.needs_gpu_kernel)
+        return replace(selection, _wishes=self.request.wishes), self.prober.loaded
 
     def _attempt(self) -> bool:
         self._choose()
@@ -215,11 +221,14 @@ class _Resolver:
         self.refused: dict[Named, list[str]] = {}
         # Named backends come first, because a layout that they require wins over the variable's.
         for phase in _PHASE_ORDER:
-            if (named := request.named.get(phase)) and not self._try_named(phase, named):
+            if (named := request.wishes.named.get(phase)) and not self._try_named(phase, named):
                 self.refused.setdefault(named, []).append(phase)
+        for one in request.wishes.typed:  # A misspelt name counts even if another one serves.
+            if not registry.named(one.text) and not plugins.failure_of(one.text):
+                self.refused.setdefault(one, list(_PHASE_ORDER))
         if self.refused and request.strict:
             raise SelectionError("; ".join(map(self._refusal, self.refused)))
-        self.named = {phase: request.named[phase] for phase in self.chosen}
+        self.named = {phase: request.wishes.named[phase] for phase in self.chosen}
         if self.cache_layout.layout is None and (layout := request.variable_layout):
             self.cache_layout = replace(self.cache_layout, layout=layout, layout_source="ATTNMUX_KV_LAYOUT")
 
@@ -233,11 +242,19 @@ class _Resolver:
         self.setup = Setup({phase: self.chosen[phase] for phase in _PHASE_ORDER}, layout, page_size)
 
     def _try_named(self, phase: str, named: Named) -> bool:
-        entry = registry.find(named.name, self.spec.family)
-        if entry is None:
-            reason = plugins.failure_of(named.name) or "no backend has this name"
-            self.rejected[phase][named.name.lower()] = [reason]
-        return entry is not None and self._try(phase, entry)
+        """Chooses the first of the names that can serve."""
+        for name in named.names:
+            if not (entries := self._entries_named(name, phase)):
+                self.rejected[phase][name.lower()] = [plugins.failure_of(name) or "no backend has this name"]
+            if any(self._try(phase, entry) for entry in entries):
+                return True
+        return False
+
+    def _entries_named(self, name: str, phase: str) -> list[Entry]:
+        """The backends that a name stands for, highest priority first."""
+        meant = registry.meanings(name)
+        found = (registry.find(x.name, self.spec.family) for x in self.ranked[phase] if fold(x.name) in meant)
+        return [entry for entry in found if entry is not None]
 
     def _try(self, phase: str, entry: Entry) -> bool:
         """Chooses the backend for the phase if it can serve, and otherwise notes the reasons."""
@@ -250,6 +267,8 @@ class _Resolver:
     def _reasons_against(self, phase: str, entry: Entry, cache_layout: CacheLayout) -> list[str]:
         """Why the backend cannot serve this phase on this cache. The list is empty if it can."""
         platform, family, feature = self.platform, self.spec.family, self.request.feature
+        if source := self.request.wishes.excluded.get((phase, fold(entry.name))):
+            return [f"excluded by {source}"]
         if family not in entry.families:
             return [*wrong_device(entry.limits, platform.device_type), f"{OTHER_FAMILY}{family} family"]
         if failure := self.prober.failures.get((entry.name, phase)):
@@ -322,14 +341,15 @@ class _Resolver:
 
     def _fallback_warnings(self) -> list[str]:
         """A message for each refused name, for each better backend that is broken, and for a lost layout."""
-        messages = [f"{self._refusal(x)}. {self._instead(x.name, self.refused[x])}" for x in self.refused]
-        reported = {entry.name for named in self.refused for entry in registry.named(named.name)}
+        messages = [f"{self._refusal(x)}. {self._instead(x, self.refused[x])}" for x in self.refused]
+        reported = {meant for named in self.refused for meant in named.meanings}
         unnamed, failures = [x for x in _PHASE_ORDER if x not in self.named], self.prober.failures
         for entry in self.entries:
             phases = [phase for phase in unnamed if (entry.name, phase) in failures]
             causes = "; ".join(dict.fromkeys(failures[entry.name, phase] for phase in phases))
-            if phases and entry.name not in reported and not is_not_installed(entry, causes):
-                messages.append(f"backend {entry.name!r} {causes}. {self._instead(entry.name, phases)}")
+            if phases and fold(entry.name) not in reported and not is_not_installed(entry, causes):
+                instead = self._instead(Named(entry.name, "priority"), phases)
+                messages.append(f"backend {entry.name!r} {causes}. {instead}")
         wanted, layout = self.request.variable_layout, self.cache_layout.layout
         if wanted not in (None, layout):
             source = self.cache_layout.layout_source
@@ -337,30 +357,36 @@ class _Resolver:
         return messages
 
     def _refusal(self, named: Named) -> str:
-        """Why a named backend does not serve, with hints on what to do about it."""
-        entry, phases = registry.find(named.name, self.spec.family), self.refused[named]
-        subject = f"backend {named.name!r} (by {named.source})"
+        """Why a named backend, or each of a list, does not serve, with hints on what to do about it."""
+        phases, subject = self.refused[named], f"backend {named.text!r} (by {named.source})"
+        if not (entries := [x for name in named.names for x in self._entries_named(name, phases[0])]):
+            failure = plugins.failure_of(named.text)
+            hint = suggestion(named.text, registry.spellings())
+            return f"{subject} is {f'unusable: {failure}' if failure else f'unknown{hint}'}"
+        if len(entries) > 1:
+            causes = "; ".join(f"{entry.name}: {self._causes(entry, phases)}" for entry in entries)
+            return f"{subject} cannot serve {self.spec}: {causes}"
         valid = [
             other.name
             for other in self.entries
-            if entry is None or other.name != entry.name
+            if other.name != entries[0].name
             if not any(self._reasons_against(phase, other, self.cache_layout) for phase in phases)
         ]
-        hint = f"; the nearest valid name is {nearest(named.name, valid)!r}" if valid else ""
-        if entry is None:
-            failure = plugins.failure_of(named.name)
-            return f"{subject} is {f'unusable: {failure}' if failure else 'unknown'}{hint}"
-        reasons = dict.fromkeys(reason for phase in phases for reason in self.rejected[phase][entry.name])
-        if is_not_installed(entry, next(iter(reasons))):
-            hint = f" ({entry.install}){hint}"
-        if entry.interpreter and self.platform.device_type == "cpu" and wrong_device(entry.limits, "cpu"):
-            hint = f"; {entry.interpreter}=1 would interpret it{hint}"
-        return f"{subject} cannot serve {self.spec}: {'; '.join(reasons)}{hint}"
+        causes = self._causes(entries[0], phases)
+        return f"{subject} cannot serve {self.spec}: {causes}{suggestion(named.text, valid)}"
 
-    def _instead(self, name: str, phases: list[str]) -> str:
+    def _causes(self, entry: Entry, phases: list[str]) -> str:
+        reasons = dict.fromkeys(reason for phase in phases for reason in self.rejected[phase][entry.name])
+        text = "; ".join(reasons)
+        if entry.interpreter and self.platform.device_type == "cpu" and wrong_device(entry.limits, "cpu"):
+            text += f"; {entry.interpreter}=1 would interpret it"
+        return f"{text} ({entry.install})" if is_not_installed(entry, next(iter(reasons))) else text
+
+    def _instead(self, named: Named, phases: list[str]) -> str:
         """The end of a warning about a backend: what serves its phases in its place."""
         uses = (f"{self.setup.backends[phase].name} for {phase}" for phase in reversed(phases))
-        return f"Using {' and '.join(uses)} instead.{self._probe_hint(name)}"
+        hints = dict.fromkeys(map(self._probe_hint, named.names))
+        return f"Using {' and '.join(uses)} instead.{''.join(hints)}"
 
     def _probe_hint(self, name: str) -> str:
         """What the user can do about a backend's failure, where the backend may not be to blame."""

@@ -17,6 +17,7 @@ FAMILIES = {
 KV_DTYPES = {
     **{name: name for name in ("auto", "fp8", "int8", "int4")},
     **{"int8kv": "int8", "int4kv": "int4", "fp8kv_sph": "fp8", "fp8kv_spt": "fp8", "fp8kv_dsa": "fp8"},
+    "fp8_e4m3": "fp8",
 }
 # A score modifier is a tensor that a call takes, under the name on the left, exactly if the spec's field on
 # the right is true. It reaches the backend's call under the same name.
