@@ -75,7 +75,7 @@ def _read(path: Path, file: BinaryIO, size: int) -> tuple[list[schema.Record], T
         raise InputError(f"{path} is truncated or damaged: it has {size:,} bytes and should have {needed:,}")
     file.seek(0)
     try:
-        stored = dict(safetensors.deserialize(file.read(size)))
+        stored = dict(safetensors.deserialize(file.read(size)))  # type: ignore[no-untyped-call]
     except safetensors.SafetensorError as error:
         raise InputError(f"{path} is truncated or damaged ({describe(error)})") from error
     _check_types(path, stored, types)
