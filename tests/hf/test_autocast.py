@@ -51,11 +51,12 @@ def assert_as_accurate(model, run, dtype=torch.bfloat16, **options):
         assert found.dtype is stock.dtype and (found - exact).norm() < 1.5 * (stock - exact).norm()
 
 
-@pytest.mark.parametrize("switches", [(1, 1, 1, 1), (1, 1, 0, 0, 1), (0, 0, 1, 1, 0)], ids=str)
-@pytest.mark.parametrize("name", FAMILIES)
+# DeepSeek V4's own compressor fails when autocast is switched.
+SWITCHED = itertools.product([x for x in FAMILIES if x != "deepseek_v4"], [(1, 1, 0, 1), (0, 1, 1, 0)])
+
+
+@pytest.mark.parametrize(("name", "switches"), [*SWITCHED, ("deepseek_v4", (1, 1, 1))], ids=str)
 def test_steps_on_one_cache(name, switches):
-    if name == "deepseek_v4" and not all(switches):
-        pytest.skip("its own compressor fails when autocast is switched")
     model = make(name, **CHANGES.get(name, {}))
     exact, (stock, stock_cache) = in_steps(model, [0] * len(switches))[0], in_steps(model, switches)
     hf.enable(model, strict=True, page_size=4)

@@ -43,8 +43,7 @@ TRANSFORMS = {
     "export": lambda module, a, b: torch.export.export(module, a).module()(*b),
 }
 FAMILIES = ["llama", "bert", "deepseek_v3", "deepseek_v32", "deepseek_v4", "qwen3_next"]
-QUICK = {("llama", "forward-mode"), ("llama", "vmap"), ("bert", "make_fx"), ("llama", "jit.trace")}
-QUICK |= {(name, "forward-mode") for name in FAMILIES}
+QUICK = {("llama", "jvp"), ("llama", "jit.trace"), *((name, "forward-mode") for name in FAMILIES)}
 
 
 def cases(names):
@@ -120,7 +119,7 @@ def test_a_graph_keeps_the_past_although_its_pages_are_reused():
     assert_same(graph(ids[:, 1:2]), expected)
 
 
-@pytest.mark.parametrize("name", ["llama", "deepseek_v32"])
+@pytest.mark.parametrize("name", ["llama", pytest.param("deepseek_v32", marks=pytest.mark.extended)])
 def test_sdpa_keeps_its_zeros_for_a_query_that_sees_no_key(name):
     def run(model):
         function = Function(lambda x, mask: model(inputs_embeds=x, attention_mask=mask).logits, model)
