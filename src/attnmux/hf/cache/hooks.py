@@ -38,7 +38,9 @@ def install_model_hooks(model: ModelState, module: PreTrainedModel) -> None:
     if not layers or not (causal or module.can_generate()):
         return
     install_hook(model, module, _note_passed)
-    first = (causal or layers)[0]  # Nested models may have the same one.
+    # A decoder may deny that it is causal, as PaliGemma's does, but it needs an index to use the cache.
+    indexed = [x for x in causal or layers if isinstance(getattr(x, "layer_idx", None), int)]
+    first = (indexed or causal or layers)[0]  # Nested models may have the same one.
     if not any(getattr(x, "func", None) is _replace_passed for x in first._forward_pre_hooks.values()):
         install_hook(model, first, _replace_passed)
     model.hooks.append(module.register_forward_hook(functools.partial(replace_returned_layers, model)))

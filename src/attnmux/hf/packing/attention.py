@@ -26,7 +26,7 @@ def attend_packed(attend: Callable[..., Any], call: Call) -> tuple[torch.Tensor,
     operands = (call.q, expansion.latent, expansion.rope) if expansion else (call.q, call.k, call.v)
     expand = functools.partial(latent.expand_kv, call.module) if expansion else lambda k, v: (k, v)
     module, mask, positional, keywords = call.module, call.mask, call.positional, call.keywords
-    if isinstance(mask, LazyMask) and mask.untouched:  # The model may change its own before a replay.
+    if isinstance(mask, LazyMask) and mask.is_unchanged:  # The model may change its own before a replay.
         mask = LazyMask.of(mask.arguments, mask.is_whole)
 
     def attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> Any:
