@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 import attnmux as am
 
@@ -93,3 +94,8 @@ def test_skipped_tokens_and_nan_are_no_reason_to_warn():
     k[0], v[1] = 1e6, torch.nan
     cache.write(k, v, range(-1, 63))
     assert cache.v[0, 0].float().isnan().any()
+
+
+def test_a_scale_with_a_tangent_is_refused():
+    with forward_ad.dual_level(), pytest.raises(am.InputError, match="k_scale"):
+        dense("fp8").new_cache(1, k_scale=forward_ad.make_dual(torch.ones(2), torch.ones(2)))

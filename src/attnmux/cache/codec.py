@@ -9,6 +9,7 @@ import torch
 from attnmux.cache.formats import FP8, Format, Fp8
 from attnmux.errors import InputError
 from attnmux.specs.base import DTYPES, positive_float
+from attnmux.tensors import check_memory, check_no_tangent
 
 Scale: TypeAlias = float | torch.Tensor | None
 
@@ -68,6 +69,9 @@ def checked_scale(
     if not isinstance(stored_as, Fp8):
         kind = "is not quantised" if stored_as.stored_dtype is None else "finds its own scales"
         raise InputError(f"{what} is for quantised caches of plain fp8; this one {kind}")
+    if isinstance(scale, torch.Tensor):
+        check_memory(what, scale)
+        check_no_tangent(what, scale)
     values = scale.tolist() if hasattr(scale, "tolist") else scale
     values = list(values) if isinstance(values, list | tuple) else [values]
     if len(values) not in (1, heads):
