@@ -87,7 +87,13 @@ class TorchTensors {
   // Tells autograd, which may have saved these tensors, that they have been overwritten.
   template <class... Handles>
   static void mark_written(Handles... tensors) {
-    increment_version_(nb::make_tuple(tensors...));
+    try {
+      increment_version_(nb::make_tuple(tensors...));
+    } catch (const nb::python_error& error) {
+      // One that was made in inference mode and then got other data has no version to advance.
+      if (!error.matches(PyExc_RuntimeError)) throw;
+      if constexpr (sizeof...(tensors) > 1) (mark_written(tensors), ...);
+    }
   }
 
   static nb::object empty_like(nb::handle tensor) { return empty_like_(tensor); }

@@ -82,6 +82,12 @@ def is_prefix(part: torch.Tensor, whole: torch.Tensor) -> bool:
 
 def check_writable(what: str, tensor: torch.Tensor) -> None:
     """Refuse a view, such as an expanded one, in which two elements are one place in memory."""
+    try:
+        _ = tensor.is_inference() or tensor._version
+    except RuntimeError:  # torch itself cannot even take a view of such a tensor.
+        raise InputError(
+            f"{what} was made in inference mode and got other data outside it, as from Module.to()"
+        ) from None
     if tensor.is_contiguous():
         return
     reach = 0

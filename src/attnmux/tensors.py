@@ -13,7 +13,6 @@ from attnmux.errors import InputError
 
 R = TypeVar("R")
 _NO_DISPATCH = torch.Tensor.__torch_dispatch__
-_is_inference = torch.Tensor.is_inference
 
 
 def check_tensor(
@@ -117,22 +116,27 @@ def fingerprint(tensor: torch.Tensor) -> object:
     """All that can change in a tensor but its values. While it stays equal, earlier checks still hold."""
     try:
         room = tensor.untyped_storage().nbytes()
+        _ = tensor.is_inference() or tensor._version
         return tensor.data_ptr(), room, tensor.shape, tensor.stride(), tensor.dtype, tensor.is_neg()
-    except RuntimeError:  # It has no memory, and gets what equals nothing.
+    except RuntimeError:  # It has no memory or no version, and gets what equals nothing.
         return object()
+
+
+def needs_inference_mode(tensors: Iterable[torch.Tensor]) -> bool:
+    """Whether one of these was made in inference mode, outside which torch would not write to it."""
+    return not torch.is_inference_mode_enabled() and any(map(torch.Tensor.is_inference, tensors))
 
 
 def writing(tensors: Sequence[torch.Tensor], write: Callable[..., R], *arguments: object) -> R:
     """Call a function that writes to a caller's tensors, perhaps with a kernel that torch does not see.
 
-    Their versions then advance, so that autograd notices if it had saved one. An inference tensor has no
-    version, and torch writes to it only in inference mode, which is therefore entered.
+    Their versions then advance, so that autograd notices if it had saved one.
     """
-    try:
-        if torch.is_inference_mode_enabled() or not any(map(_is_inference, tensors)):
-            return write(*arguments)
+    if needs_inference_mode(tensors):
         with torch.inference_mode():
-            return write(*arguments)
+            return writing(tensors, write, *arguments)
+    try:
+        return write(*arguments)
     finally:
         _increment_version(tensors)
 

@@ -86,3 +86,24 @@ def test_sharing_an_element_is_judged_exactly():
             for _ in range(2)
         )
         assert share_elements(a, b) == bool(torch.isin(a.flatten(), b.flatten()).any())
+
+
+@pytest.mark.parametrize("layout", ["NHD", "HND"])
+def test_an_import_into_layers_that_share_memory_is_refused_only_where_they_collide(layout):
+    attn = am.build(am.DenseSpec(heads=2, head_dim=8), layout=layout, page_size=4)
+    calls = [Call("dense", "cpu", attn) for _ in range(2)]
+    for call in calls:
+        call()
+    exported = am.export([(attn, call.cache, call.batch) for call in calls])
+    k, v = torch.zeros(2, 5, *calls[0].cache.k.shape[1:])
+    caches = attn.wrap_cache(k[:4], v[:4]), attn.wrap_cache(k[1:], v[1:])
+
+    def layers(*pages):
+        return [(attn, cache, am.Batch([TOKENS], [TOKENS], [row])) for cache, row in zip(caches, pages)]
+
+    with pytest.raises(am.InputError, match="layer 1: .* written twice"):
+        exported.import_into(layers([0, 3], [2, 3]))
+    assert not k.any()
+    exported.import_into(layers([0, 1], [1, 2]))
+    for call, (_, cache, batch) in zip(calls, layers([0, 1], [1, 2])):
+        assert torch.equal(call(k=None, v=None, cache=cache, batch=batch), call.expected)

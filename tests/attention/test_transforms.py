@@ -163,6 +163,10 @@ def test_inference_tensors_can_be_written_outside_inference_mode(kind, backend):
         call.cache = copy.deepcopy(call.cache)
     assert all(x.is_inference() for x in call.stored)
     assert torch.equal(call(out=out), call.expected)
+    for x in call.stored:
+        x.data = torch.zeros_like(x)  # It then has no version, and torch itself cannot use it.
+    with pytest.raises(am.InputError, match="made in inference mode"):
+        call(batch=copy.copy(call.batch))
 
 
 @each_call
@@ -174,7 +178,7 @@ def test_modes_that_observe_change_nothing(kind, backend):
             assert torch.equal(call(), call.expected)
 
 
-@pytest.mark.parametrize("kind", ["dense", "fp8", "vision", "mla", "sparse", "indexer", "linear", "conv"])
+@pytest.mark.parametrize("kind", ["dense", "neo", "vision", "mla", "sparse", "indexer", "linear", "conv"])
 def test_a_mode_that_records_operations_can_replay_the_cpu_kernels(kind):
     call = Call(kind, "cpu")
     with Graph() as graph:

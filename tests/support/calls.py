@@ -1,6 +1,5 @@
 """One small call of each family on each backend, whose arguments a test may replace."""
 
-import copy
 import functools
 
 import pytest
@@ -42,7 +41,7 @@ class Call:
         self.batch, self.cache = am.Batch([TOKENS], [TOKENS], [[1, 0]], slots=[0]), None
         if kind != "vision":
             self.cache = self.attn.new_cache(16, **random_calibration(spec))
-        self.expected, self.filled = self(), copy.deepcopy(self.stored)
+        self.expected = self()
         for tensor in self.stored:
             tensor.zero_()
 

@@ -8,7 +8,7 @@ from attnmux.addresses import reaches_into, span_of
 from attnmux.backends.protocol import FusedCall
 from attnmux.cache import PagedCache
 from attnmux.errors import InputError
-from attnmux.tensors import check_ordinary
+from attnmux.tensors import check_ordinary, needs_inference_mode
 
 
 def guarded(fused: FusedCall, kind: tuple[object, ...]) -> FusedCall:
@@ -32,7 +32,7 @@ def guarded(fused: FusedCall, kind: tuple[object, ...]) -> FusedCall:
         ):
             return None
         written = [*(() if k is None else cache._stored()), *(() if out is None else (out,))]
-        if any(x.is_inference() for x in written) and not torch.is_inference_mode_enabled():
+        if needs_inference_mode(written):
             return None
         if (result := fused(q, k, v, cache, out)) is not None:
             torch.autograd.graph.increment_version(written)
