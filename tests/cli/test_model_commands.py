@@ -79,6 +79,11 @@ def test_configs_as_people_save_them(explained):
     assert refused["groups"] == expected["groups"] and "attention_bias is null" in refused["notes"][0]
 
 
+def test_a_config_that_asks_for_the_attention_weights(explained):
+    report = explained(TINY | {"output_attentions": True})
+    assert report["groups"] == explained(TINY)["groups"] and "output_attentions" in report["notes"][0]
+
+
 def test_null_is_not_the_default_where_it_has_a_meaning(explained):
     config = {"model_type": "mistral", "num_hidden_layers": 2}
     assert "window 4096" in explained(config)["groups"][0]["spec"]

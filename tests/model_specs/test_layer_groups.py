@@ -29,7 +29,7 @@ def summary(kind, kv_dtype="auto", **fields):
 @pytest.mark.parametrize(
     ("name", "dtype", "kv_dtype"),
     [
-        ("falcon", "float32", "auto"),
+        ("gpt2", "float32", "auto"),
         ("gpt_oss", "float16", "int8"),
         ("llama4_text", "float32", "auto"),
         ("gemma4_text", "bfloat16", "fp8"),
@@ -95,8 +95,9 @@ def test_a_layer_that_reads_anothers_keys_has_no_cache():
 
 
 def test_a_hybrid_counts_only_its_attention():
-    groups, _ = summary("nemotron_h", hybrid_override_pattern="M*EM*")
+    groups, (note,) = summary("nemotron_h", hybrid_override_pattern="M*EM*")
     assert groups == [("model", (1, 4), 2, "dense 32/8 heads of 128, bfloat16")]
+    assert note.startswith("model.layers.0.mixer and 1 more: left to") and note.endswith("a recurrence")
 
 
 def test_a_layer_that_cannot_be_quantised_is_noted():
@@ -107,6 +108,11 @@ def test_a_layer_that_cannot_be_quantised_is_noted():
 def test_a_null_that_the_model_cannot_run_with_gets_the_usual_value():
     groups, (note,) = summary("ministral", num_hidden_layers=1, head_dim=None)
     assert "heads of 128" in groups[0][3] and "head_dim is null" in note
+
+
+def test_a_padding_token_beyond_the_vocabulary():
+    groups, (note,) = summary("llama", **GROUPED | {"pad_token_id": 32000})
+    assert groups[0][2] == 2 and "pad_token_id is 32000" in note
 
 
 def test_a_tower_that_cannot_be_built_is_left_out():

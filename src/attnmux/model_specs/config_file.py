@@ -45,6 +45,8 @@ def read_config(model: str) -> ModelConfig:
     for section in _sections(fields):
         for field in _NAMES_CODE:
             section.pop(field, None)
+    if [section for section in _sections(fields) if section.pop("output_attentions", None)]:
+        notes.append("output_attentions is taken to be off, since a call that wants the weights falls back")
     while True:
         try:
             config = transformers.CONFIG_MAPPING[kind].from_dict(copy.deepcopy(fields))
@@ -124,16 +126,22 @@ def _drop_refused_null(fields: dict[str, Any], error: Exception) -> str | None:
     return None
 
 
-def fill_nulls(config: PreTrainedConfig) -> list[str]:
-    """Give the usual values to sizes that are null, which some models cannot run with. Returns notes."""
+def repair(config: PreTrainedConfig) -> list[str]:
+    """Mend the fields that a config class accepts and its model may be unable to run with. Returns notes."""
     text = config.get_text_config(decoder=True)
     heads, width = (getattr(text, name, None) for name in ("num_attention_heads", "hidden_size"))
-    # Attention does not depend on the numbers of experts.
-    usual = {name: 2 for name in vars(text) if re.fullmatch(r"(n|num)_\w*experts\w*", name)}
+    fields = vars(text)
+    # Attention does not depend on the numbers of experts, or on the padding token.
+    usual = {name: 2 for name in fields if re.fullmatch(r"(n|num)_\w*experts\w*", name)}
     if isinstance(heads, int) and isinstance(width, int) and heads > 0:
         usual |= {"head_dim": width // heads, "num_key_value_heads": heads}
-    nulls = {name: value for name, value in usual.items() if vars(text).get(name, value) is None}
-    text.update(nulls)
-    return [
-        f"the model cannot run while {name} is null, so {value} is assumed" for name, value in nulls.items()
+    changes = {name: value for name, value in usual.items() if fields.get(name, value) is None}
+    match fields:
+        case {"pad_token_id": int(pad), "vocab_size": int(size)} if pad >= size:
+            changes["pad_token_id"] = 0
+    notes = [
+        f"{name} is {json.dumps(fields[name])}, which cannot run, so {changes[name]} is assumed"
+        for name in changes
     ]
+    text.update(changes)
+    return notes

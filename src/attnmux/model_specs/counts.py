@@ -18,11 +18,11 @@ _LIMITS = {
     r"ids?|index$|theta|seed|total|train(ing)?|param(eter)?s|max_(length|new_tokens)": None,
     r"n?vocab(ulary)?": 100_000_000,
     r"positions?|embeddings|seq|len|length|ctx|context|window$|window_size|tokens": 1 << 31,
-    r"(hidden|intermediate|ffn|head|embedding|state|patch|image|chunk|block|group|codebook|merge)_sizes?"
+    r"(hidden|intermediate|ffn|head|embedding|state|patch|chunk|block|group|codebook|merge)_sizes?"
     r"|(head)?dims?|rank|^r$|width|channels|embd|inner$|d_\w+|dff|kernel|units|bins": 1 << 24,
     r"layers|layer_replication|blocks|levels|iter(ation)?s|cycles|loops?|passes|repeats|times|types"
     r"|codebooks|quantizers": 10_000,
-    r"heads?|experts?|n?groups?|beams|sequences|ngram|tiles|crops|mult|expand|tp": 1 << 16,
+    r"heads?|experts?|n?groups?|beams|sequences|ngram|tiles|crops|mult|expand|tp|image_size": 1 << 16,
     r"n|num|number|count|steps|topk": 10_000_000,
 }
 _LISTS_LAYERS = re.compile(r"(layer|block)s?_types?$|override_pattern$")

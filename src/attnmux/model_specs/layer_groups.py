@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from transformers import PreTrainedConfig as Config
-from transformers import PreTrainedModel
 
 from attnmux.errors import InputError, describe
 from attnmux.hf.discovery import AttentionModule
-from attnmux.model_specs.config_file import fill_nulls, read_config
+from attnmux.hf.mixers import other_mixers
+from attnmux.model_specs.config_file import read_config, repair
 from attnmux.model_specs.dry_run import DryRun, notes_in, specs_in, stays_unpaged
 from attnmux.model_specs.model_class import model_class
 from attnmux.model_specs.weights_dtype import weights_dtype
@@ -63,7 +63,7 @@ def specs_of(model: str, dtype: str = "auto", kv_dtype: str = "auto") -> ModelSp
 def specs_from(config: Config, dtype: str, kv_dtype: str = "auto") -> ModelSpecs:
     """As `specs_of`, from a config that is already loaded."""
     run, notes = _dry_run(config, dtype, kv_dtype)
-    parts = {item.name: _part_of(item, run.model, config) for item in run.modules}
+    parts = {item.name: _part_of(item, config) for item in run.modules}
     notes += _notes_on_layers(run)
     # A tower may be left out, but without some of the main layers the size of the cache would be wrong.
     main = "text" if "text" in parts.values() else "model"
@@ -96,21 +96,19 @@ def _dry_run(config: Config, dtype: str, kv_dtype: str) -> tuple[DryRun, list[st
 def _forms(config: Config, causes: list[str]) -> Iterator[tuple[Config, list[str]]]:
     """Copies of the config to try in turn, with notes. `causes` say why earlier ones could not be built."""
     yield copy.deepcopy(config), []
-    if notes := fill_nulls(filled := copy.deepcopy(config)):
-        yield filled, notes
+    if notes := repair(repaired := copy.deepcopy(config)):
+        yield repaired, notes
     # A tower may need a package that is not installed.
-    if len(causes) > bool(notes) and (text := _text_config(filled)) is not filled:
-        yield (
-            text,
-            [*notes, f"all but the text part is left out, since the whole cannot be built: {causes[0]}"],
-        )
+    if len(causes) > bool(notes) and (text := _text_config(repaired)) is not repaired:
+        note = f"all but the text part is left out, since the whole cannot be built: {causes[0]}"
+        yield text, [*notes, note]
 
 
 def _text_config(config: Config) -> Config:
     return config if config.is_encoder_decoder else config.get_text_config(decoder=True)
 
 
-def _part_of(item: AttentionModule, model: PreTrainedModel, config: Config) -> str:
+def _part_of(item: AttentionModule, config: Config) -> str:
     """The name of the sub-config that the module was built from, without "_config"."""
     names = [name.removesuffix("_config") for name in _paths_to(type(item.owner.config), config)]
     if len(names) == 1:
@@ -158,5 +156,7 @@ def _notes_on_layers(run: DryRun) -> Iterator[str]:
             causes = [f"not reached, as a trial call failed with {failure}" if failure else _NOT_REACHED]
         for cause in causes:
             names.setdefault(cause, []).append(item.name)
+    for name, kind in other_mixers(run.model, {item.module for item in run.modules}):
+        names.setdefault(f"{_LEFT_ALONE} {kind}", []).append(name)
     for cause, (first, *others) in names.items():
         yield f"{first}{f' and {len(others)} more' if others else ''}: {cause.rstrip('.')}"
