@@ -41,7 +41,7 @@ class DryRun:
     ) -> None:
         self.caches = collections.Counter[torch.nn.Module]()
         self.failures: dict[torch.nn.Module, str | None] = {}
-        with _quietly():
+        with _quietly(), _one_thread():
             with without_storage():
                 options = {"dtype": getattr(torch, dtype), "experts_implementation": "batched_mm"}
                 self.model: PreTrainedModel = kind._from_config(config, **options).eval()
@@ -114,8 +114,11 @@ def specs_in(item: AttentionModule) -> list[Spec]:
 
 
 def stays_unpaged(item: AttentionModule) -> bool:
-    """Whether attnmux serves the layer but could not keep its keys in pages."""
-    layer = layer_of(item.module)
+    """Whether attnmux serves the layer but could not keep its keys in pages.
+
+    Only a causal layer's call shows that, since any other has not been given a cache to page.
+    """
+    layer = layer_of(item.module) if getattr(item.module, "is_causal", False) else None
     paged = [x for attn, x in layer.served_by.items() if attn.spec._has_pages] if layer else []
     return bool(paged) and not any(paged)
 
@@ -139,3 +142,14 @@ def _quietly() -> Iterator[None]:
             yield
     finally:
         transformers.logging.set_verbosity(verbosity)
+
+
+@contextlib.contextmanager
+def _one_thread() -> Iterator[None]:
+    """The operations are tiny. On a busy machine, each would wait far longer for a second thread."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
