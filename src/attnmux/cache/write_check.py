@@ -1,7 +1,7 @@
 """Warning of writes that a quantised cache cannot hold well, which would otherwise pass in silence."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
@@ -15,8 +15,29 @@ _CLIPPED = FP8_MAX + 16  # Up to here, 448 is simply the nearest value.
 # These are errors as a fraction of the channels' spread. On normal numbers they are 0.005, 0.03 and 0.08.
 _HARMFUL = {"int8": 0.1, "fp8": 0.1, "int4": 0.25}
 
-_Bounds = tuple[Any, Any]  # Two numbers, or two tensors.
 _Names = tuple[str, str]  # What a tensor holds, and the argument that gives its fp8 scale.
+
+
+class _Bounds(NamedTuple):
+    """The range of plain fp8 in each channel, as [heads, dim], and the part of it that all channels share."""
+
+    lowest: torch.Tensor
+    highest: torch.Tensor
+    shared: tuple[float, float]
+
+    @classmethod
+    def of(cls, codec: Codec, device: torch.device) -> "_Bounds":
+        reach = _CLIPPED * (torch.ones(1, 1, device=device) if codec.scale is None else codec.scale[:, None])
+        centre = 0 if codec.offset is None else codec.offset
+        lowest, highest = centre - reach, centre + reach
+        return cls(lowest, highest, (float(lowest.max()), float(highest.min())))
+
+    def hold(self, x: torch.Tensor) -> bool:
+        """This runs at every write, so the quickest test comes first."""
+        least, most = x.aminmax()
+        if self.shared[0] <= least.item() and most.item() <= self.shared[1]:
+            return True
+        return not ((x < self.lowest) | (x > self.highest)).any()  # NaN is stored as it is.
 
 
 class WriteCheck:
@@ -30,26 +51,29 @@ class WriteCheck:
         self._codecs = codecs
         is_pair = len(codecs) == 2
         self._names = [("keys", "k_scale"), ("values", "v_scale")] if is_pair else [("rows", "k_scale")]
-        self._bounds = _bounds(codecs)
+        self._bounds: list[_Bounds] = []
         self._sample: list[list[torch.Tensor]] = []
         self._written, self._due, self._has_measured, self._has_warned = 0, 0, False, False
 
     def __call__(self, new: Sequence[torch.Tensor], locations: torch.Tensor) -> None:
         """Look at a write's tensors, each [tokens, heads, dim] or [tokens, dim]. It fetches their values."""
-        self._written += (count := new[0].shape[0])
+        if self._has_warned or not (count := new[0].shape[0]):
+            return
+        self._written += count
         is_due = self._written > self._due or (count >= _ENOUGH_TOKENS and not self._has_measured)
-        if self._has_warned or (not is_due and all(map(_is_within, new, self._bounds))):
+        if not is_due and all(map(_Bounds.hold, self._bounds, new)):
             return
         if not (is_stored := locations >= 0).all():  # A batch's padding may hold anything.
             new = [x[is_stored] for x in new]
-        if problem := self._clipping(new) or (is_due and len(new[0]) and self._rounding(new)):
+        if len(new[0]) and (problem := self._clipping(new) or (is_due and self._rounding(new))):
             self._has_warned = True
             warn_caller(f"this {self._codecs[0].format.kv_dtype} cache {problem}", UserWarning)
 
     def _clipping(self, new: Sequence[torch.Tensor]) -> str | None:
-        self._bounds = _bounds(self._codecs)  # The caller may have changed a scale in place.
-        for x, (lowest, highest), (what, scale) in zip(new, self._bounds, self._names):
-            if ((x < lowest) | (x > highest)).any():  # NaN is stored as it is.
+        """This finds the bounds anew, since the caller may have changed a scale in place."""
+        self._bounds = [_Bounds.of(x, new[0].device) for x in self._codecs if isinstance(x.format, Fp8)]
+        for x, bounds, (what, scale) in zip(new, self._bounds, self._names):
+            if not bounds.hold(x):
                 return f"clips {what} that lie beyond 448 times their scale; give it a larger {scale}"
         return None
 
@@ -68,21 +92,6 @@ class WriteCheck:
             if problem := _harm(codec, names, tokens):
                 return problem
         return None
-
-
-def _is_within(x: torch.Tensor, bounds: _Bounds) -> bool:
-    return torch.equal(x.clamp(*bounds), x)
-
-
-def _bounds(codecs: Sequence[Codec]) -> list[_Bounds]:
-    """The lowest and highest number that each codec holds. Only plain fp8 has any."""
-    found = []
-    for codec in codecs:
-        if isinstance(codec.format, Fp8):
-            reach = _CLIPPED if codec.scale is None else _CLIPPED * codec.scale[:, None]
-            centre = 0.0 if codec.offset is None else codec.offset
-            found.append((centre - reach, centre + reach))
-    return found
 
 
 def _harm(codec: Codec, names: _Names, tokens: torch.Tensor) -> str | None:

@@ -95,13 +95,14 @@ def test_narrow_key_channels_that_queries_magnify_keep_their_precision():
     assert_costs_no_more(model_of(), functools.partial(scale_keys, factor=1 / 64, channels=WIDE), "int4")
 
 
+@pytest.mark.parametrize("kv_dtype", ["fp8", "int8"])
 @pytest.mark.parametrize(("dtype", "autocast"), [(torch.float16, False), (torch.float32, True)])
-def test_wide_channels_in_16_bits(dtype, autocast):
+def test_wide_channels_in_16_bits(dtype, autocast, kv_dtype):
     def run(model):
         with torch.autocast("cpu", torch.bfloat16, autocast):
             return in_steps(model, STEPS)
 
-    assert_costs_no_more(model_of().to(dtype), widen, "int4", run)
+    assert_costs_no_more(model_of().to(dtype), widen, kv_dtype, run)
 
 
 @pytest.mark.parametrize(
@@ -124,6 +125,13 @@ def test_beams_and_forks_keep_the_scales():
         return in_steps(model, (20, 21, 22, 39, 40, 41), fork)
 
     assert_costs_no_more(model_of(), widen, "int4", run)
+
+
+def test_a_reader_with_other_heads_gets_the_factors_of_its_kv_heads():
+    attn = am.build(am.DenseSpec(heads=4, kv_heads=2, head_dim=1, kv_dtype="int8"))
+    keys = calibration.Scaling(offset=torch.zeros(2, 1), channels=torch.tensor([[2.0], [8.0]]))
+    found = calibration.Calibration.of(attn, [keys, calibration.Scaling()])
+    assert calibration.scaled_queries(torch.ones(1, 6, 1), found).flatten().tolist() == [2, 2, 2, 8, 8, 8]
 
 
 def test_other_code_reads_the_keys_and_values_as_the_model_made_them():

@@ -15,7 +15,7 @@ from attnmux.cache import LatentCache, PagedCache
 from attnmux.cache.scales import FP8_MOST, fp8_scale, power_of_two
 
 # Channels are scaled if that divides the error by this much, since it costs each step two operations.
-_WORTHWHILE_GAIN = {"int4": 1.5, "int8": 1.5, "fp8": 4.0}
+_WORTHWHILE_GAIN = {"int4": 1.2, "int8": 1.5, "fp8": 4.0}
 _GROWTH, _SHRINKAGE = 3, 16  # A token may be this much larger or smaller than all before it.
 _CHECK_INTERVAL = 16
 _TINY_ROW = 2.0**-8  # DeepSeek's rows scale themselves, but their scales have a lower limit.
@@ -28,16 +28,16 @@ def widths_of(sizes: torch.Tensor) -> torch.Tensor:
     return (sizes / sizes.median(-1, keepdim=True).values).nan_to_num(1, 1).clamp(2.0**-30, 2.0**30)
 
 
-def _channel_scales(widths: torch.Tensor, weights: torch.Tensor, kv_dtype: str) -> Factor:
+def _channel_scales(widths: torch.Tensor, weights: torch.Tensor, attn: DenseAttention) -> Factor:
     """The divisors that give the least error, where each channel's error counts by its weight.
 
     A group's step follows from its widest channels, so the best divisor is sqrt(width / weight). The weights
     come from a few queries, so a small one alone never costs a channel much of its precision.
     """
     lowest, highest = weights.reciprocal().clamp(max=1), (widths * widths.clamp(max=4)).clamp(min=1)
-    scales = power_of_two((widths / weights).sqrt().clamp(lowest, highest))
+    scales = _bounded(power_of_two((widths / weights).sqrt().clamp(lowest, highest)), attn._dtype)
     before, after = ((widths / s).norm(dim=-1) * (weights * s).norm(dim=-1) for s in (1, scales))
-    return scales if (before > _WORTHWHILE_GAIN[kv_dtype] * after).any() else None
+    return scales if (before > _WORTHWHILE_GAIN[attn.spec.kv_dtype] * after).any() else None
 
 
 class Scaling(NamedTuple):
@@ -51,18 +51,18 @@ class Scaling(NamedTuple):
     scale: Factor = None
 
     @classmethod
-    def of_keys(cls, keys: torch.Tensor, query_sizes: torch.Tensor, kv_dtype: str) -> "Scaling":
+    def of_keys(cls, keys: torch.Tensor, query_sizes: torch.Tensor, attn: DenseAttention) -> "Scaling":
         offset = keys.mean(0)
         widths = widths_of((keys - offset).abs_().amax(0))
-        scaling = cls(offset, _channel_scales(widths, widths_of(query_sizes), kv_dtype))
-        return scaling.with_scale(keys) if kv_dtype == "fp8" else scaling
+        scaling = cls(offset, _channel_scales(widths, widths_of(query_sizes), attn))
+        return scaling.with_scale(keys) if attn.spec.kv_dtype == "fp8" else scaling
 
     @classmethod
-    def of_values(cls, values: torch.Tensor, kv_dtype: str) -> "Scaling":
+    def of_values(cls, values: torch.Tensor, attn: DenseAttention) -> "Scaling":
         """What the model does with a channel is not known, so a wide one counts as much as the others."""
         widths = widths_of(values.norm(dim=0))
-        scaling = cls(None, _channel_scales(widths, 1 / widths.clamp(min=1), kv_dtype))
-        return scaling.with_scale(values) if kv_dtype == "fp8" else scaling
+        scaling = cls(None, _channel_scales(widths, 1 / widths.clamp(min=1), attn))
+        return scaling.with_scale(values) if attn.spec.kv_dtype == "fp8" else scaling
 
     def with_scale(self, tokens: torch.Tensor) -> "Scaling":
         return self._replace(scale=fp8_scale(self.peaks(tokens)))
@@ -110,8 +110,7 @@ class Limits(NamedTuple):
 def scalings_for(attn: object, tokens: Sequence[torch.Tensor], query_sizes: torch.Tensor) -> list[Scaling]:
     """The scalings of transformers' keys and values. For a latent cache, those are the parts of a row."""
     if isinstance(attn, DenseAttention):
-        kv_dtype = attn.spec.kv_dtype
-        return [Scaling.of_keys(tokens[0], query_sizes, kv_dtype), Scaling.of_values(tokens[1], kv_dtype)]
+        return [Scaling.of_keys(tokens[0], query_sizes, attn), Scaling.of_values(tokens[1], attn)]
     if isinstance(attn, MLAAttention):
         return [Scaling().with_scale(x) for x in tokens]
     if len(tokens) == 1:  # DeepSeek V4's queries also meet entries, which lie in another pool.
@@ -124,18 +123,23 @@ def _tiny_rows_divisor(rows: torch.Tensor) -> torch.Tensor:
     return power_of_two(rows.abs().amax().float() / _TINY_ROW).clamp(max=1).view(1, 1)
 
 
-def _in_dtype(factor: Factor, dtype: torch.dtype) -> Factor:
+def _bounded(factor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """float16 has too little range for a large factor, and for what that multiplies."""
-    if factor is None:
-        return None
-    return (factor.clamp(2.0**-8, 2.0**8) if dtype is torch.float16 else factor).to(dtype)
+    return factor.clamp(2.0**-8, 2.0**8) if dtype is torch.float16 else factor
+
+
+def _in_dtype(factor: Factor, dtype: torch.dtype) -> Factor:
+    return None if factor is None else _bounded(factor, dtype).to(dtype)
 
 
 def _times(x: torch.Tensor, factor: Factor) -> torch.Tensor:
-    """Multiply [tokens, heads, dim] by [kv_heads, dim]."""
+    """Multiply [tokens, heads, dim] by a factor of [heads, dim] or [1, dim]."""
     if factor is None:
         return x
-    return (x.unflatten(1, (len(factor), -1)) * factor[:, None]).flatten(1, 2)
+    heads = x.shape[1]
+    if factor.shape[0] not in (1, heads):  # Another layer reads these pages, with heads of its own.
+        factor = factor[torch.arange(heads, device=x.device) * len(factor) // heads]
+    return x * factor
 
 
 class Calibration(NamedTuple):
@@ -144,7 +148,7 @@ class Calibration(NamedTuple):
     Attributes:
         template: A cache of one page, from which pools take their format, offset and fp8 scales.
         divisors: What the keys and the values are divided by before the pool gets them, as [heads, 1, dim].
-        query_factor: What makes up for the divisors in the queries, as [kv_heads, dim].
+        query_factor: What makes up for the divisors in the queries, as [heads, dim] or [1, dim].
         result_factor: The same in the result.
         scalings: What all of the above was made from.
         limits: Those of the keys and of the values.
@@ -169,8 +173,12 @@ class Calibration(NamedTuple):
         first, second, dtype, pad = scalings[0], scalings[-1], attn._dtype, torch.nn.functional.pad
         template: PagedCache | LatentCache
         if isinstance(attn, DenseAttention):
-            divisors = query_factor, result_factor = [_in_dtype(x.channels, dtype) for x in scalings]
-            offset = cast("torch.Tensor", first.offset) / (1 if query_factor is None else query_factor)
+            divisors = [_in_dtype(x.channels, dtype) for x in scalings]
+            group = attn.spec.heads // attn.spec.kv_heads
+            query_factor, result_factor = (
+                None if x is None else x.repeat_interleave(group, 0) for x in divisors
+            )
+            offset = cast("torch.Tensor", first.offset) / (1 if divisors[0] is None else divisors[0])
             template = attn.new_cache(1, k_scale=first.scale, v_scale=second.scale, k_sample=offset[None])
         elif isinstance(attn, MLAAttention):  # A row has one scale, so the RoPE part is divided to suit it.
             ratio = cast("torch.Tensor", second.scale) / cast("torch.Tensor", first.scale)
