@@ -91,6 +91,15 @@ def test_what_killed_writers_left_goes_with_the_next_file(tmp_path):
     assert names_in(tmp_path) == ["d"]
 
 
+def test_a_folder_that_is_not_locked_yet_stays_until_it_is_old(tmp_path):
+    (folder := tmp_path / ".attnmux-x.part").mkdir()
+    write(tmp_path / "a")
+    assert folder.exists()
+    os.utime(folder, (0, 0))
+    write(tmp_path / "a")
+    assert names_in(tmp_path) == ["a"]
+
+
 def test_writers_at_once_leave_each_other_alone(tmp_path):
     with replacing(tmp_path / "slow") as new, ThreadPoolExecutor(4) as pool:
         new.write_text("slow")

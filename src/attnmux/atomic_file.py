@@ -11,10 +11,12 @@ import os
 import shutil
 import stat
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
-_PREFIX, _SUFFIX = ".attnmux-", ".part"
+_PREFIX, _SUFFIX, _NEW_FILE = ".attnmux-", ".part", "new"
+_SECONDS_TO_LOCK = 60
 # A file system without locks raises the second. Nothing counts as abandoned there.
 _NO_LOCK = (OSError, NotImplementedError)
 
@@ -26,7 +28,7 @@ def replacing(path: Path) -> Iterator[Path]:
     A link is followed, and a file that exists keeps its permissions. Any OSError names `path`.
     """
     with _naming(path), _staging_folder(target := _target_of(path)) as folder:
-        new = folder / "new"
+        new = folder / _NEW_FILE
         new.touch()
         default_mode = new.stat().st_mode  # It follows the umask, which some libraries ignore.
         yield new
@@ -49,9 +51,15 @@ def remove_abandoned(parent: Path) -> None:
     import filelock
 
     for folder in parent.glob(f"{_PREFIX}*{_SUFFIX}"):
-        if not folder.is_symlink():
-            with contextlib.suppress(*_NO_LOCK), filelock.FileLock(folder / "lock", timeout=0):
-                shutil.rmtree(folder)
+        with contextlib.suppress(*_NO_LOCK):
+            if not folder.is_symlink() and _was_locked(folder):
+                with filelock.FileLock(folder / "lock", timeout=0):
+                    shutil.rmtree(folder)
+
+
+def _was_locked(folder: Path) -> bool:
+    """A writer makes its folder, its lock and its file in that order, so a free lock alone proves nothing."""
+    return (folder / _NEW_FILE).exists() or time.time() - folder.stat().st_mtime > _SECONDS_TO_LOCK
 
 
 @contextlib.contextmanager
@@ -66,7 +74,9 @@ def _target_of(path: Path) -> Path:
     """Follows links. A rename would destroy a device, a pipe or a socket, so those are refused."""
     with contextlib.suppress(FileNotFoundError):
         if not stat.S_ISREG(mode := path.stat().st_mode):
-            raise OSError(errno.EISDIR if stat.S_ISDIR(mode) else errno.EINVAL, "Not a regular file")
+            if stat.S_ISDIR(mode):
+                raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
+            raise OSError(errno.EINVAL, "Not a regular file")
     return Path(os.path.realpath(path))
 
 
@@ -75,19 +85,12 @@ def _staging_folder(target: Path) -> Iterator[Path]:
     import filelock
 
     remove_abandoned(target.parent)
-    while True:
-        with contextlib.ExitStack() as stack:
-            folder = Path(tempfile.mkdtemp(_SUFFIX, _PREFIX, target.parent))
-            stack.callback(shutil.rmtree, folder, ignore_errors=True)
-            try:
-                stack.enter_context(filelock.FileLock(folder / "lock", timeout=0))
-                folder.chmod(0o700)  # filelock makes a folder that has gone again, and not as a private one.
-            except (filelock.Timeout, FileNotFoundError):
-                continue  # Another writer took the folder for abandoned, just before it was locked.
-            except _NO_LOCK:
-                pass
-            yield folder
-            return
+    with contextlib.ExitStack() as stack:
+        folder = Path(tempfile.mkdtemp(_SUFFIX, _PREFIX, target.parent))
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        with contextlib.suppress(*_NO_LOCK):
+            stack.enter_context(filelock.FileLock(folder / "lock", timeout=0))
+        yield folder
 
 
 def _copy_permissions(old: Path, new: Path) -> None:
