@@ -4,11 +4,12 @@ import multiprocessing
 import os
 import signal
 import stat
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from attnmux.atomic_file import check_replaceable, replacing
+from attnmux.atomic_file import check_replaceable, remove_abandoned, replacing
 
 
 def write(path, text="new"):
@@ -91,11 +92,15 @@ def test_what_killed_writers_left_goes_with_the_next_file(tmp_path):
     assert names_in(tmp_path) == ["d"]
 
 
-def test_a_folder_that_is_not_locked_yet_stays_until_it_is_old(tmp_path):
-    (folder := tmp_path / ".attnmux-x.part").mkdir()
-    write(tmp_path / "a")
-    assert folder.exists()
-    os.utime(folder, (0, 0))
+def test_a_writer_whose_folder_is_removed_before_it_is_locked_makes_another(tmp_path, monkeypatch):
+    def swept_once(*arguments):
+        monkeypatch.undo()
+        folder = tempfile.mkdtemp(*arguments)
+        remove_abandoned(tmp_path)
+        assert not names_in(tmp_path)
+        return folder
+
+    monkeypatch.setattr(tempfile, "mkdtemp", swept_once)
     write(tmp_path / "a")
     assert names_in(tmp_path) == ["a"]
 

@@ -1,7 +1,7 @@
 """Replacing a file so that a reader finds the old one or the new one, and never a part of either.
 
 The new file is written in a private folder beside the old one, because a library that writes it may make
-temporary files of its own. Its writer holds a lock in that folder. The system frees the lock of a process
+temporary files of its own. Its writer holds a lock on that folder. The system frees the lock of a process
 that is killed, which tells the next writer that the folder can go.
 """
 
@@ -11,14 +11,12 @@ import os
 import shutil
 import stat
 import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
-_PREFIX, _SUFFIX, _NEW_FILE = ".attnmux-", ".part", "new"
-_SECONDS_TO_LOCK = 60
-# A file system without locks raises the second. Nothing counts as abandoned there.
-_NO_LOCK = (OSError, NotImplementedError)
+_PREFIX, _SUFFIX = ".attnmux-", ".part"
+# Windows and some file systems cannot lock a folder. Nothing counts as abandoned there.
+_NO_LOCK = (OSError, ImportError)
 
 
 @contextlib.contextmanager
@@ -28,7 +26,7 @@ def replacing(path: Path) -> Iterator[Path]:
     A link is followed, and a file that exists keeps its permissions. Any OSError names `path`.
     """
     with _naming(path), _staging_folder(target := _target_of(path)) as folder:
-        new = folder / _NEW_FILE
+        new = folder / "new"
         new.touch()
         default_mode = new.stat().st_mode  # It follows the umask, which some libraries ignore.
         yield new
@@ -48,18 +46,23 @@ def check_replaceable(path: Path) -> None:
 
 def remove_abandoned(parent: Path) -> None:
     """Removes what killed writers have left in this folder."""
-    import filelock
-
     for folder in parent.glob(f"{_PREFIX}*{_SUFFIX}"):
-        with contextlib.suppress(*_NO_LOCK):
-            if not folder.is_symlink() and _was_locked(folder):
-                with filelock.FileLock(folder / "lock", timeout=0):
-                    shutil.rmtree(folder)
+        with contextlib.suppress(*_NO_LOCK), _locked(folder):
+            shutil.rmtree(folder)
 
 
-def _was_locked(folder: Path) -> bool:
-    """A writer makes its folder, its lock and its file in that order, so a free lock alone proves nothing."""
-    return (folder / _NEW_FILE).exists() or time.time() - folder.stat().st_mtime > _SECONDS_TO_LOCK
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """A lock file would not do: it is removed with the folder, and two processes could then each lock one."""
+    import fcntl
+
+    descriptor = os.open(folder, os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        folder.stat()  # The last holder of the lock may have removed the folder.
+        yield
+    finally:
+        os.close(descriptor)
 
 
 @contextlib.contextmanager
@@ -82,15 +85,19 @@ def _target_of(path: Path) -> Path:
 
 @contextlib.contextmanager
 def _staging_folder(target: Path) -> Iterator[Path]:
-    import filelock
-
     remove_abandoned(target.parent)
-    with contextlib.ExitStack() as stack:
-        folder = Path(tempfile.mkdtemp(_SUFFIX, _PREFIX, target.parent))
-        stack.callback(shutil.rmtree, folder, ignore_errors=True)
-        with contextlib.suppress(*_NO_LOCK):
-            stack.enter_context(filelock.FileLock(folder / "lock", timeout=0))
-        yield folder
+    while True:
+        with contextlib.ExitStack() as stack:
+            folder = Path(tempfile.mkdtemp(_SUFFIX, _PREFIX, target.parent))
+            try:
+                stack.enter_context(_locked(folder))
+            except (BlockingIOError, FileNotFoundError):
+                continue  # Another writer took the folder for abandoned, just before it was locked.
+            except _NO_LOCK:
+                pass
+            stack.callback(shutil.rmtree, folder, ignore_errors=True)
+            yield folder
+            return
 
 
 def _copy_permissions(old: Path, new: Path) -> None:
