@@ -1,6 +1,7 @@
 """Selection for GPUs: on a named platform that is not here, and on a CPU that pretends to be one."""
 
 import dataclasses
+import functools
 import json
 import re
 import subprocess
@@ -20,6 +21,7 @@ from attnmux.batch import with_key_ranges
 from attnmux.diagnostics import health
 from attnmux.diagnostics.explain import explain
 from attnmux.hardware import Platform
+from attnmux.model_specs.layer_groups import specs_of
 from attnmux.selection import Options, plugins, resolve
 
 CPU = torch.device("cpu")
@@ -44,7 +46,8 @@ def chosen(platform, spec=SPEC, **fields):
 
 
 @pytest.mark.parametrize("model", MODELS)
-def test_explain_gives_the_choices_that_the_docs_list(model, tmp_path):
+def test_explain_gives_the_choices_that_the_docs_list(model, tmp_path, monkeypatch):
+    monkeypatch.setattr("attnmux.diagnostics.explain.specs_of", functools.cache(specs_of))  # For speed.
     (tmp_path / "config.json").write_text(json.dumps({"model_type": MODELS[model], "dtype": "bfloat16"}))
     found = {}
     for platform in PLATFORMS:
