@@ -107,6 +107,20 @@ def test_two_steps_on_a_paged_cache(name, transform):
     assert_same(run(model), expected)
 
 
+@pytest.mark.parametrize("transform", ["jvp", "jit.trace", "make_fx"])
+def test_the_mask_of_a_quantised_layer_stays_an_input(transform):
+    def run(model):
+        def function(x, mask):
+            return model(inputs_embeds=x, attention_mask=mask, use_cache=False).logits
+
+        return TRANSFORMS[transform](Function(function, model), *embeddings_and_masks(21))
+
+    model = frozen("llama")
+    expected = run(model)
+    hf.enable(model, kv_dtype="int8")
+    assert_same(run(model), expected)
+
+
 def test_a_graph_keeps_the_past_although_its_pages_are_reused():
     model, ids = make("mistral").requires_grad_(False), prompts()["input_ids"]
     hf.enable(model, page_size=4)

@@ -282,6 +282,7 @@ def test_a_fallback_stays_in_the_graph_and_is_reported(graphs, name, run, reason
 
 
 @extended
+@pytest.mark.skipif(transformers.__version__.startswith("5.19"), reason="its Falcon has its own attention")
 def test_weights_that_no_keyword_asks_for(graphs):
     model = make("falcon")
     expected = weights(model)

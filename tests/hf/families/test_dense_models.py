@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 from small_models import check, errors_in, logits, make, prompts
 
 from attnmux import hf
@@ -27,6 +28,8 @@ def test_ways_to_generate(name, options):
 
 @pytest.mark.parametrize("options", [{"cache_implementation": "static"}, {"prefill_chunk_size": 8}], ids=str)
 def test_chunked_attention_has_its_chunk_in_the_spec(options):
+    if "cache_implementation" in options and transformers.__version__.startswith("5.19"):
+        pytest.skip("this release cannot make a chunked mask for a static cache")
     explained = check(make("llama4_text"), lambda model: logits(model, prompts(), **options))
     assert "chunk 6" in explained and "non_causal" not in explained
 

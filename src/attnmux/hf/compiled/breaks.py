@@ -19,6 +19,7 @@ from attnmux.hf.compiled.handles import HANDLE_ATTRIBUTE, reporting
 from attnmux.hf.compiled.masks import read
 from attnmux.hf.patching import Function
 from attnmux.hf.state import layer_of
+from attnmux.transforms import active_transform
 
 NO_OPERATOR = "a kind of layer that needs a graph break, which fullgraph=True forbids"
 
@@ -50,8 +51,13 @@ def breaks_graph(forward: Function, reports: bool = False) -> Function:
 
 def forward_as_break(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """The patch of a sparse or quantised layer's `forward`, so that the whole layer is one break."""
-    # The compiler may also give up on this function, which then gets a graph's real mask in an eager call.
-    if _may_break() if is_dynamo_compiling() else type(kwargs.get("attention_mask")) is torch.Tensor:
+    if is_dynamo_compiling():
+        is_break = _may_break()
+    else:
+        # The compiler may give up on this function, which then gets a graph's real mask in an eager call.
+        # A transform's mask is real too, but reading it would fix its values in the recording.
+        is_break = type(kwargs.get("attention_mask")) is torch.Tensor and not active_transform()
+    if is_break:
         return _outside_graph(module, *args, **kwargs)
     return type(module).forward(module, *args, **kwargs)
 
