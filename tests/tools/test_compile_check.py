@@ -8,10 +8,9 @@ from compile_check import KernelStats, faults_of
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("calls", ["dense 128", pytest.param("", marks=pytest.mark.extended, id="all")])
-def test_the_kernels_compile_for_every_gpu(calls, monkeypatch):
+def test_every_kernel_compiles_for_every_gpu(monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET")
-    done = subprocess.run([sys.executable, compile_check.__file__, calls], capture_output=True, text=True)
+    done = subprocess.run([sys.executable, compile_check.__file__], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert all(f"\n{generation} " in done.stdout for generation in MAIN_GPUS)
 
