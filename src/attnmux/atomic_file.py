@@ -53,7 +53,10 @@ def remove_abandoned(parent: Path) -> None:
 
 @contextlib.contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    """A lock file would not do: it is removed with the folder, and two processes could then each lock one."""
+    """Locks the folder itself, or raises BlockingIOError if another writer has.
+
+    A lock file would not do: it is removed with the folder, and two processes could then each lock one.
+    """
     import fcntl
 
     descriptor = os.open(folder, os.O_DIRECTORY | os.O_NOFOLLOW)

@@ -95,7 +95,7 @@ def test_narrow_key_channels_that_queries_magnify_keep_their_precision():
     assert_costs_no_more(model_of(), functools.partial(scale_keys, factor=1 / 64, channels=WIDE), "int4")
 
 
-@pytest.mark.parametrize("kv_dtype", ["fp8", "int8"])
+@each_kind
 @pytest.mark.parametrize(("dtype", "autocast"), [(torch.float16, False), (torch.float32, True)])
 def test_wide_channels_in_16_bits(dtype, autocast, kv_dtype):
     def run(model):
