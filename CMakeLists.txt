@@ -32,7 +32,8 @@ else()
 endif()
 target_sources(${product} PRIVATE
   csrc/attend.cpp csrc/cache_write.cpp csrc/indexer.cpp csrc/instruction_sets.cpp csrc/linear.cpp
-  csrc/project.cpp csrc/schedule.cpp csrc/sparse.cpp csrc/threads.cpp csrc/validate.cpp)
+  csrc/merge.cpp csrc/project.cpp csrc/schedule.cpp csrc/sparse.cpp csrc/threads.cpp
+  csrc/validate.cpp)
 target_compile_options(${product} PRIVATE ${warnings})
 if(OpenMP_CXX_FOUND)
   target_link_libraries(${product} PRIVATE OpenMP::OpenMP_CXX)

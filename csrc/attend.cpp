@@ -13,6 +13,7 @@ void attend(const Problem& p, const Kernels& kernels, int max_threads) {
   validate_shapes(p);
   require(!has_scaled_rows(p.k.format), "rows with scales of their own are for the sparse family");
   validate_plan(p, p.q.tokens, p.k);
+  validate_features(p);
   attend_checked(p, kernels, max_threads);
 }
 
@@ -26,7 +27,7 @@ void attend_checked(const Problem& p, const Kernels& kernels, int max_threads) {
                               {schedule.tasks, turns});
       },
       Index(schedule.merges.size()),
-      [&](Index i) { kernels.merge(p, schedule.merges[i], partials.get()); });
+      [&](Index i) { kernels.merge_splits(p, schedule.merges[i], partials.get()); });
 }
 
 }  // namespace attnmux

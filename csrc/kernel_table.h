@@ -4,6 +4,7 @@
 
 #include "indexer.h"
 #include "linear.h"
+#include "merge.h"
 #include "project.h"
 #include "task.h"
 #include "threads.h"
@@ -15,7 +16,8 @@ struct Kernels {
   Index tile_rows;  // The wide kernel's tasks start at multiples of this.
   Index (*wide_task_rows)(const Problem&);
   Index (*attend)(const Problem&, const Task&, char* scratch, float* partials, Following<Task>);
-  void (*merge)(const Problem&, const Merge&, const float* partials);
+  void (*merge_splits)(const Problem&, const Merge&, const float* partials);
+  void (*merge_results)(const MergeProblem&, Range tokens);
   void (*encode)(Dtype, Row from, const Pages&, Index page, Index place, Index head);
   Index (*project)(const Projection&, Range heads, char* scratch);
   Index (*rank_keys)(const IndexerProblem&, const IndexerTask&, char* scratch);

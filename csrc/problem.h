@@ -7,9 +7,14 @@ namespace attnmux {
 
 struct Sequence {
   Index query_start, query_len;
-  // Without a page table, this is the sequence's first key in k and v, or in the list of keys.
+  // Where the sequence's row begins in the page table, which need not hold the entries that no
+  // query sees. Without a table, this is its first key in k and v, or in the list of keys.
   Index key_start;
   Index kv_len;
+  Index batch_index = 0;  // Its place in a bias.
+
+  Range tokens() const { return {query_start, query_start + query_len}; }
+  Index old_keys() const { return kv_len - query_len; }
 };
 
 // Query token t sees the keys [key_lo[t], key_hi[t]) of its sequence.
@@ -18,8 +23,31 @@ struct Plan {
   Index sequence_count;
   const std::int32_t* key_lo;
   const std::int32_t* key_hi;
-  const std::int32_t* page_table;  // [sequence_count, table_width], or null.
-  Index table_width;
+  const std::int32_t* page_table;  // The rows of all sequences, or null.
+  Index table_size;
+};
+
+// Each token's numbers, as Plan.tree in src/attnmux/plan/plans.py defines them. All may be null.
+struct Trees {
+  const std::int32_t *depth, *enter, *leave;
+
+  bool branches(const Sequence& s) const { return leave && leave[s.query_start] != kMaxLength; }
+};
+
+// [sequences, heads, queries, keys] of terms to add to the scores, or of flags for visible keys.
+struct Bias {
+  const char* data;  // Null for none.
+  bool is_mask;
+  Dtype dtype;
+  Index sequences, heads, queries, keys;
+  Index sequence_stride, head_stride, query_stride, key_stride;
+};
+
+// The sequences of a group hold these keys in the same pages. Its entries are adjacent in a list.
+struct SharedKeys {
+  Index sequence;
+  Range keys;
+  Index group;
 };
 
 // Sparse attention gives its keys by address. Only DeepSeek V4's rows have `exponents`.
@@ -38,6 +66,10 @@ struct Problem : Plan {
   const float* sinks;         // [heads], or null.
   const float* alibi_slopes;  // [heads], or null.
   float* lse;                 // [tokens, heads], or null.
+  Trees trees;
+  Bias bias;
+  const SharedKeys* shared;
+  Index shared_count;
 
   Index group() const { return q.heads / k.heads; }
   // Whether each value is the beginning of its key, as in MLA and sparse attention.
@@ -51,11 +83,7 @@ struct Problem : Plan {
 // The smallest range that holds every key that these query tokens see.
 inline Range keys_seen(const Plan& p, Range tokens) {
   Range seen{kMaxLength, 0};
-  for (Index t = tokens.begin; t < tokens.end; ++t) {
-    if (p.key_lo[t] >= p.key_hi[t]) continue;
-    if (p.key_lo[t] < seen.begin) seen.begin = p.key_lo[t];
-    if (p.key_hi[t] > seen.end) seen.end = p.key_hi[t];
-  }
+  for (Index t = tokens.begin; t < tokens.end; ++t) seen = hull(seen, {p.key_lo[t], p.key_hi[t]});
   return seen.empty() ? Range{0, 0} : seen;
 }
 

@@ -2,10 +2,13 @@
 // and any other to the wide one. Long contexts are split along their keys, as in Flash-Decoding.
 //
 // Only the choice of kernel and the splits change a result's bits, and both depend on the sequence
-// alone. How heads and rows are grouped into tasks may depend on the batch and the threads.
+// alone. How heads and rows are grouped into tasks may depend on the batch and the threads. Keys
+// that sequences share are the exception: they are split off, and get tasks with the rows of them
+// all.
 #include "schedule.h"
 
 #include "threads.h"
+#include "validate.h"
 
 namespace attnmux {
 namespace {
@@ -34,6 +37,29 @@ Index cost_of(const Problem& p, Index rows, Index keys) {
   return Index(std::min(cost, kCap));
 }
 
+// How some keys are cut. Splits end at multiples of their length, and so tend to end where pages
+// do.
+struct Splits {
+  Range keys;
+  Index length;
+
+  Splits(const Problem& p, Index rows, Range all) : keys(all), length(kMaxLength) {
+    const bool few = rows <= kFewRows;
+    const Index shortest = few ? kMinSplitKeys : kMinSplitKeysOfManyRows;
+    const Index most = few ? kMaxSplits : std::min(kMaxSplits, kEnoughRows / rows / p.k.heads);
+    if (most < 2 || keys.size() <= 2 * shortest) return;
+    length = std::max(shortest, round_up(ceil_div(keys.size(), most), kSplitMultiple));
+  }
+
+  Index count() const {
+    return keys.empty() ? 0 : ceil_div(keys.end, length) - keys.begin / length;
+  }
+  Range at(Index i) const {
+    const Index begin = (keys.begin / length + i) * length;
+    return overlap(keys, {begin, begin + length});
+  }
+};
+
 class Builder {
  public:
   Builder(const Problem& p, const Kernels& kernels) : p_(p), kernels_(kernels), group_(p.group()) {}
@@ -41,13 +67,24 @@ class Builder {
   Schedule build(int max_threads) {
     double total = 0;
     for (Index i = 0; i < p_.sequence_count; ++i) {
-      const Range rows = all_rows(i);
-      total += double(cost_of(p_, rows.size(), keys_of(i, rows).size())) * double(p_.k.heads);
+      const Sequence& s = p_.sequences[i];
+      total += double(cost_of(p_, s.query_len * group_, keys_seen(p_, s.tokens()).size()));
     }
+    for (Index i = 1; i < p_.shared_count; ++i) {  // A group fetches its keys only once.
+      if (p_.shared[i].group == p_.shared[i - 1].group)
+        total -= double(cost_of(p_, 0, p_.shared[i].keys.size()));
+    }
+    total *= double(p_.k.heads);
     const int threads = threads_for(total, max_threads);
     const double share = threads == 1 ? total : total / threads / kTasksPerThread;
     task_cost_ = Index(std::clamp(share, double(kMinTaskCost), 1e18));
-    for (Index i = 0; i < p_.sequence_count; ++i) add_sequence(i);
+    if (p_.shared_count > 0) add_shared_keys();
+    const Run* run = runs_.data();
+    for (Index i = 0; i < p_.sequence_count; ++i) {
+      const Run* const first = run;
+      while (run != runs_.data() + runs_.size() && run->sequence == i) ++run;
+      add_sequence(i, first, run);
+    }
 
     auto& tasks = schedule_.tasks;
     std::sort(tasks.begin(), tasks.end(),
@@ -57,48 +94,87 @@ class Builder {
   }
 
  private:
-  Range all_rows(Index sequence) const { return {0, p_.sequences[sequence].query_len * group_}; }
+  // One sequence's part in some shared keys, and where its tokens are among the sharers.
+  struct Run {
+    Index sequence;
+    Range keys;
+    Index splits, first_sharer;
+  };
 
-  Range keys_of(Index sequence, Range rows) const {
-    const Index start = p_.sequences[sequence].query_start;
-    return keys_seen(p_, {start + rows.begin / group_, start + ceil_div(rows.end, group_)});
+  Range keys_of(const Task& task) const {
+    if (task.sharers) return task.keys;
+    const Index start = p_.sequences[task.sequence].query_start;
+    const Range tokens{start + task.rows.begin / group_, start + ceil_div(task.rows.end, group_)};
+    return overlap(keys_seen(p_, tokens), task.keys);
   }
 
-  void add_sequence(Index sequence) {
-    const Range rows = all_rows(sequence), keys = keys_of(sequence, rows);
-    const bool few = rows.size() <= kFewRows;
-    const Index shortest = few ? kMinSplitKeys : kMinSplitKeysOfManyRows;
-    const Index most =
-        few ? kMaxSplits : std::min(kMaxSplits, kEnoughRows / rows.size() / p_.k.heads);
-    if (most < 2 || keys.size() <= 2 * shortest) {
-      add_split(sequence, keys, -1);
-      return;
-    }
-    // Splits end at multiples of their length, so that they tend to end where pages do.
-    const Index length = std::max(shortest, round_up(ceil_div(keys.size(), most), kSplitMultiple));
-    const Index first = keys.begin / length, end = ceil_div(keys.end, length);
-    for (Index head = 0; head < p_.k.heads; ++head) {
-      for (Index row = 0; row < rows.end; row += kMergeRows) {
-        schedule_.merges.push_back({sequence, head, overlap(rows, {row, row + kMergeRows}),
-                                    end - first, schedule_.partial_floats});
+  void add_shared_keys() {
+    std::vector<Sharer>& sharers = schedule_.sharers;
+    Index tokens = 0;
+    for (Index i = 0; i < p_.shared_count; ++i)
+      tokens += p_.sequences[p_.shared[i].sequence].query_len;
+    sharers.reserve(tokens + 1);  // Tasks point into it, so it must not move.
+    for (Index first = 0, end; first < p_.shared_count; first = end) {
+      const SharedKeys& leader = p_.shared[first];
+      const Index first_sharer = Index(sharers.size());
+      Range seen{kMaxLength, 0};
+      for (end = first; end < p_.shared_count && p_.shared[end].group == leader.group; ++end) {
+        const Index sequence = p_.shared[end].sequence;
+        const Sequence& s = p_.sequences[sequence];
+        runs_.push_back({sequence, leader.keys, 0, Index(sharers.size())});
+        for (Index t = 0; t < s.query_len; ++t) sharers.push_back({sequence, t, 0});
+        seen = hull(seen, overlap(keys_seen(p_, s.tokens()), leader.keys));
+      }
+      const Index rows = (Index(sharers.size()) - first_sharer) * group_;
+      const Splits splits(p_, rows, seen);
+      for (Index i = first; i < end; ++i) runs_[i].splits = splits.count();
+      for (Index i = 0; i < splits.count(); ++i) {
+        add_split(leader.sequence, &sharers[first_sharer], rows, splits.at(i), i);
       }
     }
-    for (Index i = first; i < end; ++i) {
-      add_split(sequence, overlap(keys, {i * length, (i + 1) * length}), schedule_.partial_floats);
-      schedule_.partial_floats += p_.k.heads * rows.size() * record_floats(p_.v.dim);
+    sharers.push_back(sharers.back());
+    std::sort(runs_.begin(), runs_.end(), [](const Run& a, const Run& b) {
+      return std::pair(a.sequence, a.keys.begin) < std::pair(b.sequence, b.keys.begin);
+    });
+  }
+
+  // Adds the keys that the sequence has to itself, which lie around its runs.
+  void add_sequence(Index sequence, const Run* run, const Run* const last) {
+    const Sequence& s = p_.sequences[sequence];
+    const Range keys = keys_seen(p_, s.tokens());
+    const Index rows = s.query_len * group_, first_partial = schedule_.partial_floats;
+    if (run == last && Splits(p_, rows, keys).count() < 2) {
+      return add_split(sequence, nullptr, rows, keys, -1);
+    }
+    Index count = 0;
+    const auto next_partial = [&] { return first_partial + count * split_floats(p_, s); };
+    for (Index begin = 0;; begin = run++->keys.end) {
+      const Range gap{begin, run == last ? kMaxLength : run->keys.begin};
+      require(gap.begin <= gap.end, "a sequence's shared keys overlap");
+      const Splits splits(p_, rows, overlap(keys, gap));
+      for (Index i = 0; i < splits.count(); ++i, ++count) {
+        add_split(sequence, nullptr, rows, splits.at(i), next_partial());
+      }
+      if (run == last) break;
+      for (Index t = 0; t < s.query_len; ++t)
+        schedule_.sharers[run->first_sharer + t].partial = next_partial();
+      count += run->splits;
+    }
+    schedule_.partial_floats = next_partial();
+    for (Index head = 0; head < p_.k.heads; ++head) {
+      for (Index row = 0; row < rows; row += kMergeRows) {
+        schedule_.merges.push_back(
+            {sequence, head, {row, std::min(rows, row + kMergeRows)}, count, first_partial});
+      }
     }
   }
 
-  void add_split(Index sequence, Range keys, Index partial) {
-    const Range rows = all_rows(sequence);
-    const Task whole{sequence,
-                     {0, p_.k.heads},
-                     rows,
-                     keys,
-                     rows.size() <= kernels_.max_narrow_rows && !has_scaled_rows(p_.k.format),
-                     partial,
-                     cost_of(p_, rows.size(), keys.size())};
-    whole.narrow ? add_by_heads(whole) : add_by_rows(whole);
+  void add_split(Index sequence, const Sharer* sharers, Index rows, Range keys, Index partial) {
+    const bool narrow = rows <= kernels_.max_narrow_rows && !has_scaled_rows(p_.k.format);
+    const Task whole{sequence,        sharers,   rows,
+                     {0, p_.k.heads}, {0, rows}, keys,
+                     narrow,          partial,   cost_of(p_, rows, keys.size())};
+    narrow ? add_by_heads(whole) : add_by_rows(whole);
   }
 
   void add_by_heads(const Task& whole) {
@@ -124,7 +200,7 @@ class Builder {
       Task task = whole;
       task.rows = {i * tiles / parts * tile,
                    std::min((i + 1) * tiles / parts * tile, whole.rows.end)};
-      task.keys = overlap(keys_of(whole.sequence, task.rows), whole.keys);
+      task.keys = keys_of(task);
       task.cost = cost_of(p_, task.rows.size(), task.keys.size());
       for (Index head = 0; head < p_.k.heads; ++head) {
         task.heads = {head, head + 1};
@@ -137,6 +213,7 @@ class Builder {
   const Kernels& kernels_;
   const Index group_;
   Index task_cost_ = 0;
+  std::vector<Run> runs_;
   Schedule schedule_;
 };
 

@@ -10,6 +10,7 @@ namespace attnmux {
 struct Schedule {
   std::vector<Task> tasks;  // The costliest comes first.
   std::vector<Merge> merges;
+  std::vector<Sharer> sharers;  // Tasks point into this.
   Index partial_floats = 0;
   int threads = 1;
 };

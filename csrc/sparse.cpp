@@ -35,7 +35,7 @@ void list_keys(const KeySource& source, Index sequence, Index token, std::vector
   const auto add = [&](Index key) {
     Index page = 0, place = plan.sequences[sequence].key_start + key;
     if (plan.page_table) {
-      page = plan.page_table[sequence * plan.table_width + key / source.rows.page_size];
+      page = plan.page_table[plan.sequences[sequence].key_start + key / source.rows.page_size];
       place = key % source.rows.page_size;
     }
     keys.push_back({source.rows.at(page, place), source.rows.exponents_at(page, place)});

@@ -29,6 +29,12 @@ inline Range overlap(Range a, Range b) {
   return {a.begin > b.begin ? a.begin : b.begin, a.end < b.end ? a.end : b.end};
 }
 
+// The smallest range that holds both. Start from {kMaxLength, 0}, which holds nothing.
+inline Range hull(Range a, Range b) {
+  if (b.empty()) return a;
+  return {a.begin < b.begin ? a.begin : b.begin, a.end > b.end ? a.end : b.end};
+}
+
 // One of `parts` nearly equal pieces of a range.
 inline Range piece(Range whole, Index i, Index parts) {
   return {whole.begin + i * whole.size() / parts, whole.begin + (i + 1) * whole.size() / parts};
@@ -45,6 +51,9 @@ struct Rows {
   char* data;
   Index tokens, heads, dim;
   Index token_stride, head_stride, dim_stride;
+  // Softmax attention finds each sequence's rows this much further on than those of the one before,
+  // which lets it read a tensor that has an axis for the batch.
+  Index sequence_gap = 0;
 
   char* at(Index token, Index head) const {
     return data + token * token_stride + head * head_stride;

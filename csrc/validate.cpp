@@ -6,17 +6,45 @@ namespace {
 
 void validate_storage(const Plan& plan, Index sequence, Range seen, const Pages& keys) {
   if (seen.empty()) return;
+  const Index start = plan.sequences[sequence].key_start;
   if (!plan.page_table) {
-    const Index start = plan.sequences[sequence].key_start;
     require(start >= 0 && start <= keys.page_size - seen.end, "keys lie outside k and v");
     return;
   }
   const Index end = ceil_div(seen.end, keys.page_size);
-  require(end <= plan.table_width, "the page table is too short");
-  const std::int32_t* pages = plan.page_table + sequence * plan.table_width;
-  for (Index i = seen.begin / keys.page_size; i < end; ++i) {
-    require(pages[i] >= 0 && pages[i] < keys.pages, "a page lies outside the cache");
+  const Index first = seen.begin / keys.page_size;
+  require(start >= -first && start <= plan.table_size - end, "the page table is too short");
+  for (Index i = start + first; i < start + end; ++i) {
+    require(plan.page_table[i] >= 0 && plan.page_table[i] < keys.pages,
+            "a page lies outside the cache");
   }
+}
+
+void validate_bias(const Problem& p, const Sequence& s) {
+  const Bias& bias = p.bias;
+  require(s.batch_index >= 0 && s.batch_index < bias.sequences && bias.heads == p.q.heads &&
+              s.query_len <= bias.queries && s.kv_len <= bias.keys,
+          "the bias does not cover a sequence");
+}
+
+void validate_tree(const Trees& trees, const Sequence& s) {
+  require(s.old_keys() >= 0 || !trees.branches(s), "a tree has more tokens than its sequence");
+  for (Index t = s.query_start; t < s.tokens().end; ++t) {
+    require(trees.depth[t] >= 0 && trees.depth[t] < s.query_len, "a depth lies outside its tree");
+  }
+}
+
+// The scheduler checks that a sequence's runs do not overlap, once it has sorted them.
+void validate_shared(const Problem& p, Index entry) {
+  const SharedKeys& run = p.shared[entry];
+  require(run.sequence >= 0 && run.sequence < p.sequence_count && run.keys.begin >= 0 &&
+              !run.keys.empty() && run.keys.end <= p.sequences[run.sequence].old_keys(),
+          "shared keys lie outside their sequence's old ones");
+  if (entry == 0 || p.shared[entry - 1].group != run.group) {
+    return validate_storage(p, run.sequence, run.keys, p.k);
+  }
+  const Range before = p.shared[entry - 1].keys;
+  require(before.begin == run.keys.begin && before.end == run.keys.end, "a group's keys differ");
 }
 
 }  // namespace
@@ -50,6 +78,14 @@ void validate_plan(const Plan& plan, Index tokens, const Pages& keys) {
     }
     validate_storage(plan, i, keys_seen(plan, {s.query_start, taken}), keys);
   }
+}
+
+void validate_features(const Problem& p) {
+  for (Index i = 0; i < p.sequence_count; ++i) {
+    if (p.bias.data) validate_bias(p, p.sequences[i]);
+    if (p.trees.depth) validate_tree(p.trees, p.sequences[i]);
+  }
+  for (Index i = 0; i < p.shared_count; ++i) validate_shared(p, i);
 }
 
 }  // namespace attnmux

@@ -18,5 +18,7 @@ inline void require_head_dim(Index dim) {
 void validate_shapes(const Problem& p);
 // Checks that every key in a query's range lies inside `keys`.
 void validate_plan(const Plan& plan, Index tokens, const Pages& keys);
+// Checks the bias, the trees and the shared keys of a problem whose plan has been checked.
+void validate_features(const Problem& p);
 
 }  // namespace attnmux

@@ -23,9 +23,10 @@ using Array = nb::ndarray<const T, nb::ndim<kDims>, nb::c_contig, nb::device::cp
 using CodecArgument = std::tuple<Format, Index, std::optional<Tensor<1>>, std::optional<Tensor<2>>>;
 // The tensor, whether it is HND, and the codec if it is quantised.
 using PagesArgument = std::tuple<Tensor<4>, bool, std::optional<CodecArgument>>;
-// Sequences, key ranges and the page table.
+// Sequences, key ranges, the page table, trees and shared keys.
 using PlanArgument =
-    std::tuple<Array<Index, 2>, Array<std::int32_t, 2>, std::optional<Array<std::int32_t, 2>>>;
+    std::tuple<Array<Index, 2>, Array<std::int32_t, 2>, std::optional<Array<std::int32_t, 1>>,
+               std::optional<Array<std::int32_t, 2>>, std::optional<Array<Index, 2>>>;
 // Sequences and targets.
 using StatePlanArgument = std::tuple<Array<Index, 2>, Array<Index, 1>>;
 
@@ -114,18 +115,52 @@ inline Pages as_pages(const PagesArgument& argument, Dtype dtype) {
 }
 
 inline Plan as_plan(const PlanArgument& argument, Index tokens) {
-  const auto& [sequences, key_ranges, page_table] = argument;
-  require(sequences.shape(1) == 4, "sequences must be [count, 4]");
+  const auto& [sequences, key_ranges, page_table, trees, shared] = argument;
+  require(sequences.shape(1) == 5, "sequences must be [count, 5]");
   require(key_ranges.shape(0) == 2 && Index(key_ranges.shape(1)) == tokens,
           "key ranges must be [2, tokens]");
-  require(!page_table || (page_table->shape(0) == sequences.shape(0) && page_table->shape(1) > 0),
-          "the page table needs a row for each sequence");
+  require(!page_table || page_table->shape(0) > 0, "the page table is empty");
   return {reinterpret_cast<const Sequence*>(sequences.data()),
           Index(sequences.shape(0)),
           key_ranges.data(),
           key_ranges.data() + tokens,
           page_table ? page_table->data() : nullptr,
-          page_table ? Index(page_table->shape(1)) : 0};
+          page_table ? Index(page_table->shape(0)) : 0};
+}
+
+// Only softmax over ranges reads a plan's trees and shared keys.
+inline void set_plan(Problem& p, const PlanArgument& argument, Index tokens) {
+  static_cast<Plan&>(p) = as_plan(argument, tokens);
+  if (const auto& trees = std::get<3>(argument)) {
+    require(trees->shape(0) == 3 && Index(trees->shape(1)) == tokens, "trees must be [3, tokens]");
+    p.trees = {trees->data(), trees->data() + tokens, trees->data() + 2 * tokens};
+  }
+  if (const auto& shared = std::get<4>(argument)) {
+    require(shared->shape(1) == 4, "shared keys must be [count, 4]");
+    p.shared = reinterpret_cast<const SharedKeys*>(shared->data());
+    p.shared_count = Index(shared->shape(0));
+  }
+}
+
+inline bool is_bias(Element element, Dtype dtype) {
+  return element == Element::flag || element == Element::float32 || element == element_of(dtype);
+}
+
+inline Bias as_bias(const Tensor<4>& tensor, Dtype dtype) {
+  const auto &n = tensor.shape, &stride = tensor.strides;
+  const Element element = is_bias(tensor.element, dtype) ? tensor.element : element_of(dtype);
+  const Index bytes = element_bytes(element);
+  return {tensor.data(element),
+          element == Element::flag,
+          element == Element::float32 ? Dtype::float32 : dtype,
+          n[0],
+          n[1],
+          n[2],
+          n[3],
+          stride[0] * bytes,
+          stride[1] * bytes,
+          stride[2] * bytes,
+          stride[3] * bytes};
 }
 
 inline StatePlan as_state_plan(const StatePlanArgument& argument, Index tokens) {

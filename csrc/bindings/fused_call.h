@@ -4,7 +4,7 @@
 
 #include "../attend.h"
 #include "../cache_write.h"
-#include "arguments.h"
+#include "direct_calls.h"
 
 namespace attnmux {
 
@@ -23,7 +23,11 @@ class FusedCall {
         sizes_(sizes),
         head_major_(head_major) {
     const Index tokens = sizes[0];
-    static_cast<Plan&>(problem_) = as_plan(plan_, tokens);
+    set_plan(problem_, plan_, tokens);
+    for (Index i = 0; i < problem_.sequence_count; ++i) {
+      most_queries_ = std::max(most_queries_, problem_.sequences[i].query_len);
+      most_keys_ = std::max(most_keys_, problem_.sequences[i].kv_len);
+    }
     problem_.dtype = dtype, problem_.scale = scale, problem_.softcap = softcap;
     if (!writes_) return;
     const Index* const first = dense<Index, 1>(*locations, {tokens}, "expected dense locations");
@@ -31,8 +35,8 @@ class FusedCall {
   }
 
   // Returns None and does nothing if anything is unusual. Python then serves or refuses the call.
-  nb::object run(nb::handle q, nb::handle k, nb::handle v, nb::handle cache,
-                 nb::handle given_out) const {
+  nb::object run(nb::handle q, nb::handle k, nb::handle v, nb::handle cache, nb::handle given_out,
+                 nb::handle bias) const {
     const auto [k_cache, v_cache] = pages_of(cache);
     const int threads = TorchTensors::num_threads();
     const auto [tokens, heads, kv_heads, head_dim, value_dim, page_size] = sizes_;
@@ -65,6 +69,13 @@ class FusedCall {
     }
 
     Problem p = problem_;
+    // A call with a bias writes to nothing of the caller's, so the bias needs no test for overlap.
+    if (!bias.is_none() &&
+        (writes_ || !given_out.is_none() ||
+         !read_bias(bias, p.dtype, {p.sequence_count, heads, most_queries_}, p.bias) ||
+         p.bias.keys < most_keys_)) {
+      return nb::none();
+    }
     p.q = as_rows(queries, p.dtype);
     p.out = as_rows(results, p.dtype);
     p.k = as_pages({k_pages, head_major_, std::nullopt}, p.dtype);
@@ -123,6 +134,7 @@ class FusedCall {
   const Kernels& kernels_;
   const PlanArgument plan_;  // This keeps alive what the problem points to.
   Problem problem_{};
+  Index most_queries_ = 0, most_keys_ = 0;
   const bool writes_;
   std::vector<Index> locations_;
   const Index last_page_;

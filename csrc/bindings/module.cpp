@@ -21,9 +21,11 @@ class Runner {
   void attend(int threads, const PlanArgument& plan, const Tensor<3>& q, const PagesArgument& k,
               const PagesArgument& v, const Tensor<3>& out, float scale, float softcap,
               const std::optional<Tensor<2>>& lse, const std::optional<Tensor<1>>& sinks,
-              const std::optional<Tensor<1>>& alibi_slopes) const {
+              const std::optional<Tensor<1>>& alibi_slopes,
+              const std::optional<Tensor<4>>& bias) const {
     Problem p = softmax(q, out, scale, lse, sinks);
-    static_cast<Plan&>(p) = as_plan(plan, p.q.tokens);
+    set_plan(p, plan, p.q.tokens);
+    if (bias) p.bias = as_bias(*bias, dtype_);
     p.k = as_pages(k, dtype_);
     p.v = as_pages(v, dtype_);
     p.softcap = softcap;
@@ -35,6 +37,15 @@ class Runner {
                        Index last_page, FusedCall::Sizes sizes, bool head_major, float scale,
                        float softcap) const {
     return {kernels_, dtype_, plan, locations, last_page, sizes, head_major, scale, softcap};
+  }
+
+  nb::object attend_batched(nb::handle q, nb::handle k, nb::handle v, nb::handle mask,
+                            bool is_causal, float scale, bool is_grouped) const {
+    return attend_directly(kernels_, dtype_, q, k, v, mask, is_causal, scale, is_grouped);
+  }
+
+  nb::object merge(nb::handle out_a, nb::handle lse_a, nb::handle out_b, nb::handle lse_b) const {
+    return merge_directly(kernels_, dtype_, out_a, lse_a, out_b, lse_b);
   }
 
   using Source = std::tuple<PlanArgument, PagesArgument, std::optional<Tensor<2>>>;
@@ -213,11 +224,16 @@ NB_MODULE(_native, m) {
   });
   nb::class_<FusedCall>(m, "FusedCall")
       .def("run", &FusedCall::run, "q"_a.none(), "k"_a.none(), "v"_a.none(), "cache"_a,
-           "out"_a.none());
+           "out"_a.none(), "bias"_a.none() = nb::none());
   nb::class_<Runner>(m, "Runner")
       .def(nb::init<std::size_t, Dtype>())
       .def("attend", &Runner::attend, "threads"_a, "plan"_a, "q"_a, "k"_a, "v"_a, "out"_a,
-           "scale"_a, "softcap"_a, "lse"_a.none(), "sinks"_a.none(), "alibi_slopes"_a.none())
+           "scale"_a, "softcap"_a, "lse"_a.none(), "sinks"_a.none(), "alibi_slopes"_a.none(),
+           "bias"_a.none())
+      .def("attend_batched", &Runner::attend_batched, "q"_a.none(), "k"_a.none(), "v"_a.none(),
+           "mask"_a.none(), "is_causal"_a, "scale"_a, "is_grouped"_a)
+      .def("merge", &Runner::merge, "out_a"_a.none(), "lse_a"_a.none(), "out_b"_a.none(),
+           "lse_b"_a.none())
       .def("attend_sparse", &Runner::attend_sparse, "threads"_a, "sources"_a, "q"_a, "out"_a,
            "scale"_a, "lse"_a.none(), "sinks"_a.none())
       .def("fused_call", &Runner::fused_call, "plan"_a, "locations"_a.none(), "last_page"_a,

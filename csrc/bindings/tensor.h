@@ -15,13 +15,14 @@ struct BadTensor : std::invalid_argument {
   using std::invalid_argument::invalid_argument;
 };
 
-// What a tensor holds. The first three are those of Dtype, and a byte is any type of that size.
-enum class Element { float32, bfloat16, float16, int32, int64, byte, other };
+// What a tensor holds. The first three are those of Dtype, and a flag is a bool, and a byte is any
+// other type of that size.
+enum class Element { float32, bfloat16, float16, int32, int64, byte, flag, other };
 
 constexpr Element element_of(Dtype dtype) { return Element(dtype); }
 
 constexpr Index element_bytes(Element element) {
-  constexpr Index kBytes[] = {4, 2, 2, 4, 8, 1, 0};
+  constexpr Index kBytes[] = {4, 2, 2, 4, 8, 1, 1, 0};
   return kBytes[int(element)];
 }
 

@@ -44,6 +44,7 @@ class TorchTensors {
     storage_offset_ = torch_getter("aoti_torch_get_storage_offset");
     cdata_ = nb::object(type_.attr("_cdata")).release();
     requires_grad_ = nb::object(type_.attr("requires_grad")).release();
+    bool_ = nb::object(torch.attr("bool")).release();
     dual_level_ = PyUnicode_InternFromString("_current_level");
     const char* const names[] = {"float32", "bfloat16", "float16", "int32", "int64"};
     for (std::size_t i = 0; i < dtypes_.size(); ++i) {
@@ -65,10 +66,15 @@ class TorchTensors {
     return true;
   }
 
-  // Accepts only a plain CPU tensor of this dtype that has an address. This runs no Python.
+  // Accepts only a plain CPU tensor that has an address. This runs no Python.
+  template <std::size_t kDims>
+  static bool read_plain(nb::handle object, Tensor<kDims>& to) {
+    return describe(object, to) && to.address && !to.empty();
+  }
+
   template <std::size_t kDims>
   static bool read_typed(nb::handle object, Dtype wanted, Tensor<kDims>& to) {
-    return describe(object, to) && to.address && !to.empty() && to.element == element_of(wanted);
+    return read_plain(object, to) && to.element == element_of(wanted);
   }
 
   // Whether a tensor is no more than the values at its addresses. A lazily negated one is not.
@@ -134,6 +140,7 @@ class TorchTensors {
     if (is(Code::Float, 16)) return Element::float16;
     if (is(Code::Int, 32)) return Element::int32;
     if (is(Code::Int, 64)) return Element::int64;
+    if (is(Code::Bool, 8)) return Element::flag;
     return dtype.bits == 8 ? Element::byte : Element::other;
   }
 
@@ -148,6 +155,7 @@ class TorchTensors {
       for (std::size_t i = 0; i < dtypes_.size(); ++i) {
         if (dtype.is(dtypes_[i])) to.element = Element(i);
       }
+      if (dtype.is(bool_)) to.element = Element::flag;
       if (nb::cast<bool>(object.attr("is_cpu")) &&
           nb::try_cast(object.attr("stride")(), to.strides)) {
         to.address = reinterpret_cast<char*>(nb::cast<std::uintptr_t>(object.attr("data_ptr")()));
@@ -180,7 +188,7 @@ class TorchTensors {
   }
 
   static inline nb::handle type_, empty_like_, num_threads_, dispatch_modes_, increment_version_;
-  static inline nb::handle forward_ad_, dual_level_, is_neg_, requires_grad_, cdata_;
+  static inline nb::handle forward_ad_, dual_level_, is_neg_, requires_grad_, cdata_, bool_;
   static inline TorchGetter storage_bytes_ = nullptr, storage_offset_ = nullptr;
   static inline std::array<nb::handle, 5> dtypes_;  // In the order of Element.
   static inline const DLPackExchange* exchange_ = nullptr;

@@ -108,7 +108,8 @@ ALWAYS_INLINE V read_stored(const Row& row, Index first) {
 
 template <class T>
 ALWAYS_INLINE Vec read_floats(const Row& row, Index first) {
-  const auto stored = read_stored<T, std::conditional_t<kBytes<T> == 4, Vec, Halves>>(row, first);
+  using Narrow = std::conditional_t<kBytes<T> == 2, Halves, Bytes>;
+  const auto stored = read_stored<T, std::conditional_t<kBytes<T> == 4, Vec, Narrow>>(row, first);
   return T::read(&stored);
 }
 

@@ -7,6 +7,7 @@
 #include "encode.h"
 #include "indexer.h"
 #include "limits.h"
+#include "merge.h"
 #include "narrow.h"
 #include "projection.h"
 #include "wide.h"
@@ -50,6 +51,10 @@ Index attend(const Problem& p, const Task& task, char* memory, float* partials,
   });
 }
 
+void merge(const MergeProblem& p, Range tokens) {
+  with_element(p.dtype, [&](auto t) { merge_results<decltype(t)>(p, tokens); });
+}
+
 Index project(const Projection& p, Range heads, char* memory) {
   return with_element(p.dtype,
                       [&](auto t) { return run<ProjectionKernel<decltype(t)>>(p, heads, memory); });
@@ -80,8 +85,8 @@ float multiply_adds(Dtype dtype, Index operations) {
 
 }  // namespace
 
-extern const Kernels kernels{kMaxNarrowRows, kTileRows, wide_task_rows, attend,
-                             merge_splits,   encode,    project,        rank_keys,
-                             delta_rule,     convolve,  multiply_adds,  only_read};
+extern const Kernels kernels{kMaxNarrowRows, kTileRows,     wide_task_rows, attend,    merge_splits,
+                             merge,          encode,        project,        rank_keys, delta_rule,
+                             convolve,       multiply_adds, only_read};
 
 }  // namespace attnmux::ATTNMUX_ISA

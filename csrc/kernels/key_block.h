@@ -51,7 +51,7 @@ struct KeyBlock {
     Index offset = plan.sequences[sequence].key_start + keys.begin;
     first_run = run = count;
     if (plan.page_table) {
-      page = plan.page_table + sequence * plan.table_width + keys.begin / page_size;
+      page = plan.page_table + (plan.sequences[sequence].key_start + keys.begin / page_size);
       offset = keys.begin % page_size;
       first_run = page_size - offset;
       run = page_size;

@@ -5,6 +5,7 @@
 // the sum of its weights: FlashAttention's row_max and row_sum.
 #pragma once
 
+#include "bias.h"
 #include "coded_rows.h"
 #include "key_block.h"
 #include "results.h"
@@ -19,6 +20,7 @@ class NarrowKernel {
   NarrowKernel(const Problem& p, const Task& task, Scratch& scratch)
       : p_(p),
         task_(task),
+        tree_(p, task),
         k_(p.k.dim, p.k.dim_stride, kBlockKeys, scratch),
         v_(p.v.dim, p.v.dim_stride, kBlockKeys, scratch),
         tiles_per_head_(ceil_div(task.rows.size(), kMaxFactors)),
@@ -98,6 +100,7 @@ class NarrowKernel {
     Index head;
     Range rows;
     Visibility visibility;
+    const char* bias_rows[kMaxFactors];
   };
 
   // One head's rows for each key of a block.
@@ -118,13 +121,14 @@ class NarrowKernel {
     std::fill_n(tile.values, v_.sum_vectors(), Vec{});
     const int slots = slots_for(tile.rows.size());
     for (int lane = 0; lane < kLanes; ++lane) tile.key_of_lane[lane] = lane >> slots / 2;
-    RowCursor row(p_, task_.sequence, tile.head, first);
+    RowCursor row(p_, task_, tile.head, first);
     for (int r = 0; r < tile.rows.size(); ++r, row.next()) {
       const Query query = row.query();
       for (int lane = r; lane < kLanes; lane += slots) tile.lanes.set(lane, query);
       tile.visibility.add(query.keys);
+      if (p_.bias.data) tile.bias_rows[r] = row.in(p_.bias);
       with_factors(tile.rows.size(), [&](auto count) {
-        k_.template set_factor<count>(tile.queries, r, p_.dtype, p_.q.row(row.token(), row.head()));
+        k_.template set_factor<count>(tile.queries, r, p_.dtype, row.in(p_.q));
       });
     }
   }
@@ -145,21 +149,56 @@ class NarrowKernel {
   template <int kRows>
   void update_tile(Tile& tile, const HeadRows& rows, Lookahead& ahead) {
     constexpr int kKeys = kLanes / slots_for(kRows);
+    const BiasRows bias(p_.bias, tile.bias_rows, rows.keys.end);
+    const Effect effect = p_.bias.data ? bias.effect_on(kRows, rows.keys) : Effect::none;
+    if (effect == Effect::hides) return;
     const Index padded = round_up(rows.keys.size(), Keys::row_multiple(kRows));
     const Index vectors = padded / kKeys;
     Vec scores[kBlockKeys / kKeys];
     k_.template dot<kRows>(tile.queries, rows.k, vectors, scores, ahead);
     const Scoring scoring(p_, tile.head);
-    if (scoring.shaped() || tile.visibility.needs_mask(rows.keys) || padded > rows.keys.size()) {
+    if (tree_.reach(rows.keys)) {
+      adjust_in_tree(tile, rows.keys, kKeys, vectors, scores);
+    } else if (scoring.shaped() || tile.visibility.needs_mask(rows.keys) ||
+               padded > rows.keys.size()) {
       const QueryLanes lanes = tile.lanes.within(rows.keys);
       for (Index i = 0; i < vectors; ++i) {
         const Ints key = tile.key_of_lane + std::int32_t(rows.keys.begin + i * kKeys);
         scores[i] = scoring.adjust(scores[i], key, lanes);
       }
     }
+    if (effect == Effect::changes) add_bias<kRows>(bias, rows.keys, scoring, scores);
     const Vec decay = weigh<slots_for(kRows)>(tile, vectors, scores, splat(scoring.to_log2()));
     v_.template add<kRows>(tile.values, reinterpret_cast<const float*>(&decay), rows.v,
                            rows.keys.size(), reinterpret_cast<const float*>(scores), ahead);
+  }
+
+  [[gnu::noinline]] void adjust_in_tree(const Tile& tile, Range keys, Index keys_per_vector,
+                                        Index vectors, Vec* scores) const {
+    const Scoring scoring(p_, tile.head);
+    const QueryLanes lanes = tile.lanes.within(keys);
+    for (Index i = 0; i < vectors; ++i) {
+      const KeyLanes key =
+          tree_.of(keys.begin + i * keys_per_vector, keys_per_vector, tile.key_of_lane);
+      scores[i] = scoring.adjust(scores[i], key, lanes);
+    }
+  }
+
+  template <int kRows>
+  [[gnu::noinline]] static void add_bias(const BiasRows& bias, Range keys, const Scoring& scoring,
+                                         Vec* scores) {
+    constexpr int kSlots = slots_for(kRows);
+    float rows[kRows][kBlockKeys];
+    for (int r = 0; r < kRows; ++r) bias.copy(r, keys, rows[r]);
+    const Vec* const end = scores + ceil_div(keys.size() * kSlots, kLanes);
+    for (Index j = 0; j < keys.size(); j += kLanes) {
+      Vec terms[kSlots] = {};
+      UNROLL for (int r = 0; r < kRows; ++r) terms[r] = load(rows[r] + j);
+      if constexpr (kSlots == 4) interleave(terms[0], terms[2]), interleave(terms[1], terms[3]);
+      UNROLL for (int i = 0; i + 1 < kSlots; i += 2) interleave(terms[i], terms[i + 1]);
+      for (int i = 0; i < kSlots && scores != end; ++i, ++scores)
+        *scores = scoring.add(*scores, terms[i]);
+    }
   }
 
   // Turns scores into weights in place, and returns the factor that rescales the earlier weights.
@@ -184,7 +223,7 @@ class NarrowKernel {
 
   void finish_tile(const Tile& tile, float* partials) const {
     const int slots = slots_for(tile.rows.size());
-    RowCursor row(p_, task_.sequence, tile.head, tile.rows.begin);
+    RowCursor row(p_, task_, tile.head, tile.rows.begin);
     for (int r = 0; r < tile.rows.size(); ++r, row.next()) {
       float values[kRowFloats], total = 0;
       v_.get_sum(tile.values, r, values);
@@ -195,6 +234,7 @@ class NarrowKernel {
 
   const Problem& p_;
   const Task& task_;
+  const TreeKeys tree_;
   const Keys k_;
   const Values v_;
   const Index tiles_per_head_, tile_count_;

@@ -21,8 +21,8 @@ inline void write_output(const Problem& p, const RowCursor& row, const RowResult
   const bool saw_nothing = r.total == 0;
   float factor = saw_nothing ? 0 : 1 / r.total;
   if (p.lse || p.sinks) {
-    const double bias = p.softcap != 0 ? 0 : row.bias();  // A softcap has added it already.
-    const double top = double(r.top) * Scoring(p, kv_head).to_log2() * kLn2 + bias;
+    const double offset = p.softcap != 0 ? 0 : row.offset();  // A softcap has added it already.
+    const double top = double(r.top) * Scoring(p, kv_head).to_natural() + offset;
     double lse = saw_nothing ? -kInfinity : top + std::log(r.total);
     if (p.sinks && p.sinks[head] != -kInfinity) {
       const double sink = p.sinks[head];
@@ -32,30 +32,30 @@ inline void write_output(const Problem& p, const RowCursor& row, const RowResult
     if (p.lse) p.lse[row.token() * p.q.heads + head] = float(lse);
   }
   write_row(p.dtype, saw_nothing ? reinterpret_cast<const float*>(kZeroRow) : r.values,
-            p.out.row(row.token(), head), factor * p.v.scale_of(kv_head));
+            row.in(p.out), factor * p.v.scale_of(kv_head));
 }
 
 inline void deliver(const Problem& p, const Task& task, float* partials, const RowCursor& row,
                     const RowResult& r) {
   if (task.partial < 0) return write_output(p, row, r);
-  float* const record = partials + task.partial + row.number() * record_floats(p.v.dim);
+  float* const record = partials + row.record(task.partial);
   std::memcpy(record, r.values, p.v.dim * sizeof(float));
   record[p.v.dim] = r.top;
   record[p.v.dim + 1] = r.total;
 }
 
 inline void merge_splits(const Problem& p, const Merge& merge, const float* partials) {
-  const Index dim = p.v.dim, rows = p.sequences[merge.sequence].query_len * p.group();
-  const Index split_floats = p.k.heads * rows * record_floats(dim);
+  const Index dim = p.v.dim, stride = split_floats(p, p.sequences[merge.sequence]);
   const float to_log2 = Scoring(p, merge.head).to_log2();
-  RowCursor row(p, merge.sequence, merge.head, merge.rows.begin);
+  RowCursor row(p, merge.sequence, nullptr, merge.head, merge.rows.begin);
   for (Index left = merge.rows.size(); left > 0; --left, row.next()) {
-    const float* const first = partials + merge.partial + row.number() * record_floats(dim);
+    const Index first = row.record(merge.partial);
     float values[round_up(kMaxHeadDim, kLanes)], top = kNoScore, total = 0;
     std::fill_n(values, round_up(dim, kLanes), 0.f);
-    for (Index i = 0; i < merge.splits; ++i) top = std::max(top, first[i * split_floats + dim]);
+    for (Index i = 0; i < merge.splits; ++i)
+      top = std::max(top, partials[first + i * stride + dim]);
     for (Index i = 0; i < merge.splits; ++i) {
-      const float* const record = first + i * split_floats;
+      const float* const record = partials + first + i * stride;
       const float weight = std::exp2((record[dim] - top) * to_log2);
       total += weight * record[dim + 1];
       for (Index d = 0; d < dim; ++d) values[d] += weight * record[d];

@@ -6,6 +6,7 @@
 // is K, unless it is stored as operands already. `top` and `total` are as in narrow.h.
 #pragma once
 
+#include "bias.h"
 #include "formats.h"
 #include "key_block.h"
 #include "results.h"
@@ -26,7 +27,8 @@ class WideKernel {
       : p_(p),
         task_(task),
         scoring_(p, task.heads.begin),
-        block_keys_(block_keys(p, task)),
+        tree_(p, task),
+        block_keys_(block_keys(task)),
         depth_(ceil_div(p.k.dim, kPerOperand<T>)),
         q_depth_(round_up(depth_, kLanes)),
         value_dim_(round_up(p.v.dim, kLanes)),
@@ -43,7 +45,8 @@ class WideKernel {
         scores_(scratch.take<Vec>(block_keys_ * kTileVectors)),
         k_(scratch.take<float>(block_keys_ * k_stride_)),
         v_(staged_once_ ? k_ : scratch.take<float>(block_keys_ / kPerOperand<T> * v_stride_)),
-        finished_(scratch.take<float>(kLanes * value_dim_)) {}
+        finished_(scratch.take<float>(kLanes * value_dim_)),
+        bias_rows_(scratch.take<const char*>(p.bias.data ? tile_count_ * kTileRows : 0)) {}
 
   void run(float* partials, Following<Task> following) {
     KeyBlock block;
@@ -52,18 +55,17 @@ class WideKernel {
     for (Index t = 0; t < tile_count_; ++t) describe_tile(t);
     for (Range keys{0, task_.keys.begin}; keys.end < task_.keys.end;) {
       keys = block.keys;
-      p_.k.format == Format::plain ? stage<T, false>(block) : stage<Decoded<T>, true>(block);
+      const Index work = choose_tiles(keys);
+      if (work > 0)
+        p_.k.format == Format::plain ? stage<T, false>(block) : stage<Decoded<T>, true>(block);
       const Task& coming = block.locate_after(p_, task_, keys, following, block_keys_);
-      Index work = 0;
-      for (Index t = 0; t < tile_count_; ++t)
-        work += work_of(overlap(tiles_[t].visibility.any, keys));
       BlockMemory next(p_, block, {coming.heads.begin, coming.heads.begin + 1});
       Lookahead ahead = next.over(work);
-      for (Index t = 0; t < tile_count_; ++t) visit(t, keys, coming, ahead, partials);
+      for (Index t = 0; t < tile_count_; ++t) visit(t, coming, ahead, partials);
     }
     for (Index t = 0; t < tile_count_; ++t) {
-      if (!tiles_[t].visibility.any.empty()) continue;
-      std::fill_n(tiles_[t].values, value_dim_ * kTileVectors, Vec{});
+      if (tiles_[t].is_finished) continue;
+      if (!tiles_[t].is_started) std::fill_n(tiles_[t].values, value_dim_ * kTileVectors, Vec{});
       finish_tile(tiles_[t], partials);
     }
   }
@@ -76,6 +78,9 @@ class WideKernel {
     Vec* values;   // [channel of V][kTileVectors]
     Range rows;
     Visibility visibility;
+    Range keys;     // Those of the current block that it works on.
+    Effect effect;  // What the bias does to them.
+    bool is_started, is_finished;
   };
 
   // Prefetches the next block's keys, and the rows of q and out that are needed soon.
@@ -88,9 +93,8 @@ class WideKernel {
   // With bfloat16 pairs a block's products are half as long, so a longer block spreads their fixed
   // cost. That does not help few rows, which wait for memory. The length affects a result's bits,
   // so it depends on the sequence and not on the task.
-  static Index block_keys(const Problem& p, const Task& task) {
-    const bool many_rows = p.sequences[task.sequence].query_len * p.group() > 2 * kTileRows;
-    return kPaired<T> && many_rows ? kLongBlockKeys : kBlockKeys;
+  static Index block_keys(const Task& task) {
+    return kPaired<T> && task.all_rows > 2 * kTileRows ? kLongBlockKeys : kBlockKeys;
   }
 
   Index work_of(Range keys) const { return keys.size() * (p_.k.dim + p_.v.dim); }
@@ -102,48 +106,84 @@ class WideKernel {
     tile.queries = queries_ + t * q_depth_ * kTileVectors;
     tile.values = values_ + t * value_dim_ * kTileVectors;
     std::fill_n(tile.top, kTileVectors, splat(kNoScore));
-    RowCursor row(p_, task_.sequence, task_.heads.begin, first);
+    RowCursor row(p_, task_, task_.heads.begin, first);
     for (Index i = 0; i < tile.rows.size(); ++i, row.next()) {
       const Query query = row.query();
       tile.lanes[i / kLanes].set(i % kLanes, query);
       tile.visibility.add(overlap(query.keys, task_.keys));
+      // Spare lanes repeat the last row.
+      if (p_.bias.data)
+        std::fill_n(bias_rows_ + t * kTileRows + i, i + 1 < tile.rows.size() ? 1 : kTileRows - i,
+                    row.in(p_.bias));
     }
+  }
+
+  BiasRows bias_of(Index first_row) const {
+    return {p_.bias, bias_rows_ + first_row, task_.keys.end};
+  }
+
+  // Finds each tile's keys in a block, and returns their work. A tile skips a block that is hidden.
+  Index choose_tiles(Range block) {
+    Index work = 0;
+    for (Index t = 0; t < tile_count_; ++t) {
+      Tile& tile = tiles_[t];
+      tile.keys = overlap(tile.visibility.any, block);
+      if (p_.bias.data && !tile.keys.empty()) {
+        tile.effect = bias_of(t * kTileRows).effect_on(tile.rows.size(), tile.keys);
+        if (tile.effect == Effect::hides) tile.keys = {0, 0};
+      }
+      work += work_of(tile.keys);
+    }
+    return work;
   }
 
   // Runs one tile over one block. A short prompt's time goes largely to fetching its queries and
   // its output's cache lines. So a tile reads its queries at its first block and writes its output
   // at its last, which lets those fetches overlap the arithmetic of other tiles.
-  void visit(Index t, Range block, const Task& coming, Lookahead& ahead, float* partials) {
+  void visit(Index t, const Task& coming, Lookahead& ahead, float* partials) {
     Tile& tile = tiles_[t];
-    const Range keys = overlap(tile.visibility.any, block);
+    const Range keys = tile.keys;
     if (keys.empty()) return;
-    const bool first = keys.begin == tile.visibility.any.begin,
-               last = keys.end == tile.visibility.any.end;
-    Stretch stretches[3 * kTileRows], *end = stretches;
+    const bool first = !std::exchange(tile.is_started, true),
+               last = tile.is_finished = keys.end == tile.visibility.any.end;
+    Stretch stretches[4 * kTileRows], *end = stretches;
     if (first) read_queries(tile);
     if (first && t + 1 < tile_count_) end = list_rows(task_, tile.rows.end, p_.q, end);
     if (t + 1 == tile_count_ && &coming != &task_)
       end = list_rows(coming, coming.rows.begin, p_.q, end);
     if (last && task_.partial < 0) end = list_rows(task_, tile.rows.begin, p_.out, end);
+    if (p_.bias.data && !last)
+      end = list_bias(t, block_from(keys.end, task_.keys, block_keys_), end);
     Fetches fetches{ahead, {stretches, end - stretches, work_of(keys)}};
     update_tile(tile, keys, first, fetches);
     if (last) finish_tile(tile, partials);
   }
 
   Stretch* list_rows(const Task& task, Index first, const Rows& tensor, Stretch* to) const {
-    RowCursor row(p_, task.sequence, task.heads.begin, first);
+    RowCursor row(p_, task, task.heads.begin, first);
     for (Index i = first; i < std::min(first + kTileRows, task.rows.end); ++i, row.next()) {
-      *to++ = {tensor.at(row.token(), row.head()), tensor.dim * kBytes<T>};
+      *to++ = {row.in(tensor).data, tensor.dim * kBytes<T>};
+    }
+    return to;
+  }
+
+  Stretch* list_bias(Index t, Range keys, Stretch* to) const {
+    const char* const* const rows = bias_rows_ + t * kTileRows;
+    const Index stride = p_.bias.key_stride;
+    if (stride > Index(sizeof(float))) return to;
+    for (Index i = 0; i < tiles_[t].rows.size(); ++i) {
+      if (i == 0 || rows[i] != rows[i - 1])
+        *to++ = {rows[i] + keys.begin * stride, keys.size() * stride};
     }
     return to;
   }
 
   void read_queries(const Tile& tile) const {
-    RowCursor row(p_, task_.sequence, task_.heads.begin, tile.rows.begin);
+    RowCursor row(p_, task_, task_.heads.begin, tile.rows.begin);
     for (Index v = 0; v * kLanes < tile.rows.size(); ++v) {
       Row rows[kLanes];
       for (int lane = 0; lane < kLanes; ++lane) {
-        rows[lane] = p_.q.row(row.token(), row.head());
+        rows[lane] = row.in(p_.q);
         // Spare lanes repeat the last row.
         if (v * kLanes + lane + 1 < tile.rows.size()) row.next();
       }
@@ -211,7 +251,15 @@ class WideKernel {
     keys = {keys.begin / kColumns * kColumns, round_up(keys.end, kColumns)};
     Vec top[kVectors], decay[kVectors];
     score<kColumns>(tile, keys, top, ahead);
-    if (scoring_.shaped() || tile.visibility.needs_mask(keys)) adjust(tile, keys, top);
+    if (tree_.reach(keys)) {
+      adjust(tile, keys, top, [tree = tree_](Index key, Ints) { return tree.of(key); });
+    } else if (scoring_.shaped() || tile.visibility.needs_mask(keys)) {
+      adjust(tile, keys, top, [](Index, Ints key) { return key; });
+    }
+    for (int v = 0; tile.effect == Effect::changes && v < kVectors; ++v) {
+      const Index first_row = tile.rows.begin - task_.rows.begin + v * kLanes;
+      top[v] = bias_of(first_row).add_to(scores_ + v, keys, scoring_, tile.top[v]);
+    }
     weigh(tile, keys.size(), top, decay);
     add_values<kColumns, kVectors>(tile, keys, first ? nullptr : decay, ahead);
   }
@@ -238,15 +286,18 @@ class WideKernel {
     UNROLL for (int v = 0; v < kVectors; ++v) top[v] = largest[v];
   }
 
-  template <int kVectors>
-  [[gnu::noinline]] void adjust(const Tile& tile, Range keys, Vec (&top)[kVectors]) {
+  // `describe` takes a key, as a number and in every lane, and gives what `Scoring` is to know of
+  // it.
+  template <int kVectors, class Describe>
+  [[gnu::noinline]] void adjust(const Tile& tile, Range keys, Vec (&top)[kVectors],
+                                Describe describe) {
     const Scoring scoring = scoring_;
     for (int v = 0; v < kVectors; ++v) {
       const QueryLanes lanes = tile.lanes[v].within(task_.keys);
       Vec *score = scores_ + v, largest = tile.top[v];
       Ints key = Ints{} + std::int32_t(keys.begin);
-      for (Index left = keys.size(); left > 0; --left, key += 1, score += kTileVectors) {
-        largest = larger(*score = scoring.adjust(*score, key, lanes), largest);
+      for (Index j = keys.begin; j < keys.end; ++j, key += 1, score += kTileVectors) {
+        largest = larger(*score = scoring.adjust(*score, describe(j, key), lanes), largest);
       }
       top[v] = largest;
     }
@@ -300,7 +351,7 @@ class WideKernel {
   }
 
   void finish_tile(const Tile& tile, float* partials) {
-    RowCursor row(p_, task_.sequence, task_.heads.begin, tile.rows.begin);
+    RowCursor row(p_, task_, task_.heads.begin, tile.rows.begin);
     for (Index v = 0; v * kLanes < tile.rows.size(); ++v) {
       for (Index d = 0; d < value_dim_; d += kLanes) {
         Vec square[kLanes];
@@ -322,6 +373,7 @@ class WideKernel {
   const Problem& p_;
   const Task& task_;
   const Scoring scoring_;
+  const TreeKeys tree_;
   const Index block_keys_, depth_, q_depth_, value_dim_;
   const bool staged_once_;  // The staged keys are the values too.
   const bool k_in_place_;
@@ -333,6 +385,7 @@ class WideKernel {
   float* const k_;     // [key][operand]
   float* const v_;     // [key, or pair of keys][channel]
   float* const finished_;
+  const char** const bias_rows_;  // [tile][row]
   const char* k_rows_[kLongBlockKeys];
 };
 

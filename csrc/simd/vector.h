@@ -30,6 +30,19 @@ ALWAYS_INLINE void store(void* to, V v) {
 
 ALWAYS_INLINE Vec absolute(Vec x) { return Vec(Bits(x) & 0x7fffffff); }
 
+ALWAYS_INLINE Ints lane_numbers() {
+  Ints numbers{};
+  UNROLL for (int i = 0; i < kLanes; ++i) numbers[i] = i;
+  return numbers;
+}
+
+ALWAYS_INLINE bool any_of(Ints flags) {
+  std::uint64_t words[kLanes / 2], any = 0;
+  store(words, flags);
+  UNROLL for (const std::uint64_t word : words) any |= word;
+  return any != 0;
+}
+
 // Picks lanes by their numbers. Numbers from kLanes up are those of b's lanes.
 template <int... kIndices>
 ALWAYS_INLINE Vec shuffle(Vec a, Vec b) {

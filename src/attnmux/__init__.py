@@ -34,8 +34,9 @@ if TYPE_CHECKING:
     from attnmux.backends.protocol import Backend, DenseCall
     from attnmux.batch import Batch
     from attnmux.cache import LatentCache, PagedCache, StateCache
+    from attnmux.functions.merging import merge
+    from attnmux.functions.sdpa import scaled_dot_product_attention
     from attnmux.handoff import Export, export
-    from attnmux.lse import merge
     from attnmux.plan import Plan
 
 __version__ = "0.1.0"
@@ -67,6 +68,7 @@ __all__ = [
     "export",
     "merge",
     "register",
+    "scaled_dot_product_attention",
     "select",
 ]
 
@@ -83,7 +85,8 @@ _MODULE_OF = {
     "StateCache": "cache",
     "build": "attention",
     "export": "handoff",
-    "merge": "lse",
+    "merge": "functions.merging",
+    "scaled_dot_product_attention": "functions.sdpa",
 }
 
 if not TYPE_CHECKING:

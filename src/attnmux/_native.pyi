@@ -23,15 +23,24 @@ class Format(enum.Enum):
 Codec: TypeAlias = tuple[Format, int, Tensor | None, Tensor | None]
 # The tensor, whether it is HND, and the codec if it is quantised.
 Pages: TypeAlias = tuple[Tensor, bool, Codec | None]
-# [sequences, 4] of query_start, query_len, key_start and kv_len; [2, tokens] of key ranges; the page table.
-Plan: TypeAlias = tuple[NDArray[np.int64], NDArray[np.int32], NDArray[np.int32] | None]
+# [sequences, 5] of query_start, query_len, key_start, kv_len and batch index; [2, tokens] of key ranges; the
+# entries of the page table, in which a sequence's row begins at its key_start; the tree; the shared keys.
+Plan: TypeAlias = tuple[
+    NDArray[np.int64],
+    NDArray[np.int32],
+    NDArray[np.int32] | None,
+    NDArray[np.int32] | None,
+    NDArray[np.int64] | None,
+]
 # [sequences, 3] of query_start, query_len and source; each token's target.
 StatePlan: TypeAlias = tuple[NDArray[np.int64], NDArray[np.int64]]
 
 def instruction_sets() -> list[str]: ...
 
 class FusedCall:
-    def run(self, q: object, k: object, v: object, cache: object, out: object, /) -> Tensor | None: ...
+    def run(
+        self, q: object, k: object, v: object, cache: object, out: object, bias: object = None, /
+    ) -> Tensor | None: ...
 
 class Runner:
     def __init__(self, instruction_set: int, dtype: Dtype, /) -> None: ...
@@ -48,8 +57,23 @@ class Runner:
         lse: Tensor | None,
         sinks: Tensor | None,
         alibi_slopes: Tensor | None,
+        bias: Tensor | None,
         /,
     ) -> None: ...
+    def attend_batched(
+        self,
+        q: object,
+        k: object,
+        v: object,
+        mask: object,
+        is_causal: bool,
+        scale: float,
+        is_grouped: bool,
+        /,
+    ) -> Tensor | None: ...
+    def merge(
+        self, out_a: object, lse_a: object, out_b: object, lse_b: object, /
+    ) -> tuple[Tensor, Tensor] | None: ...
     def fused_call(
         self,
         plan: Plan,

@@ -83,7 +83,9 @@ def test_it_gives_what_a_host_batch_of_its_real_sequences_gives(backend, spec, r
             setattr(real, name, getattr(real, name)[is_real])
     query_lens = [m if n else 0 for m, n in lens]
     wanted = (problem if spec.family == "linear" else real).cache(reference)
-    batch = am.Batch(query_lens, host.kv_lens, host._page_table, slots=host._slots)
+    batch = am.Batch(
+        query_lens, host.kv_lens, host._page_table and host._page_table.rows(), slots=host._slots
+    )
     torch.testing.assert_close(out[is_real], real.call(reference, batch, wanted), atol=1e-4, rtol=1e-4)
     assert (out[~is_real] == (0 if out.is_floating_point() else -1)).all()
     if cached:

@@ -75,6 +75,7 @@ void Batch::shuffle_pages(Random& random) {
   table_.assign(seen_.size() * table_width_, -1);
   std::vector<Index> entries;
   for (std::size_t i = 0; i < seen_.size(); ++i) {
+    sequences[i].key_start = i * table_width_;
     if (seen_[i].empty()) continue;
     for (Index page = seen_[i].begin / page_size; page * page_size < seen_[i].end; ++page) {
       entries.push_back(i * table_width_ + page);
@@ -91,7 +92,7 @@ Plan Batch::plan() const {
           guarded_[1]->as<std::int32_t>(),
           guarded_[2]->as<std::int32_t>(),
           table_.empty() ? nullptr : guarded_[3]->as<std::int32_t>(),
-          table_width_};
+          Index(table_.size())};
 }
 
 Index Batch::location(Index sequence, Index key) const {

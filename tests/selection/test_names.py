@@ -89,7 +89,7 @@ def test_lists_and_exclusions_hold_for_a_batch_that_needs_another_backend(backen
     am.register("plain", "attnmux.backends.sdpa:load", families=["dense"])
     selection = am.select(SMALL, backend=backend, validate=False, strict=">" in backend)
     with warnings.catch_warnings(action="error"):
-        assert chosen(resolver.resolve_fallback(selection, "cpu", "key_ranges")[0]) == (fallback, fallback)
+        assert chosen(resolver.resolve_fallback(selection, "cpu", ("key_ranges",))[0]) == (fallback, fallback)
 
 
 def test_other_engines_spellings():

@@ -1,5 +1,6 @@
 """`build`, and the attentions that it returns."""
 
+from dataclasses import replace
 from typing import Any, TypedDict, Unpack, overload
 
 import torch
@@ -10,7 +11,9 @@ from attnmux.attention.latent import MLAAttention
 from attnmux.attention.linear import Convolution, LinearAttention
 from attnmux.attention.sparse import Indexer, SparseAttention
 from attnmux.backends.protocol import Backend
+from attnmux.errors import InputError
 from attnmux.hardware import local_platform
+from attnmux.options import flag, positive_int
 from attnmux.selection import Options, Selection, resolve
 from attnmux.specs import (
     ConvSpec,
@@ -54,6 +57,8 @@ class _Options(TypedDict, total=False):
     page_size: int | str | None
     strict: bool | None
     validate: bool | None
+    max_decode_len: int
+    share_prefixes: bool
 
 
 _Device = str | torch.device
@@ -82,6 +87,8 @@ def build(
     page_size: int | str | None = None,
     strict: bool | None = None,
     validate: bool | None = None,
+    max_decode_len: int = 1,
+    share_prefixes: bool = False,
 ) -> Attention[Any]:
     """Choose the backends for a spec, load them, and return the attention to call.
 
@@ -103,6 +110,10 @@ def build(
             choice. The default is `ATTNMUX_STRICT`, or else False.
         validate: True probes every backend afresh, and False probes none. The default is
             `ATTNMUX_VALIDATE`, or else the rule above.
+        max_decode_len: Sequences of up to so many queries go to the decode backend, as far as it takes that
+            many. It is for engines that verify drafts.
+        share_prefixes: For the dense, neo and MLA families, whether the pages that several sequences of a
+            batch hold are read once for all. A sequence's last bits then depend on its batch-mates.
 
     Returns:
         A callable attention for the spec's family, such as a `DenseAttention`. `help(attn)` gives its shapes.
@@ -116,8 +127,11 @@ def build(
         >>> attn.new_cache(4).page_size
         16
     """
-    platform = local_platform(device)
+    platform, max_decode_len = local_platform(device), positive_int("max_decode_len", max_decode_len)
+    if flag("share_prefixes", share_prefixes) and not isinstance(spec, DenseSpec | MLASpec):
+        raise InputError(f"share_prefixes is for the dense, neo and mla families; got {type(spec).__name__}")
     selection, loaded = resolve(spec, platform, Options(backend, layout, page_size, strict, validate))
+    selection = replace(selection, _max_decode_len=max_decode_len, _share_prefixes=share_prefixes)
     assert platform.device is not None
     return assemble(spec, platform.device, selection, loaded)
 

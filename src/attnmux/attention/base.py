@@ -1,7 +1,7 @@
 """What the calls of all families do alike: plan once for each batch, write, attend, and zero the padding."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, Generic, TypedDict, TypeVar
 
 import torch
@@ -18,7 +18,7 @@ from attnmux.errors import InputError
 from attnmux.plan import Mode
 from attnmux.plan.builders import PlanBuilder
 from attnmux.selection import Selection
-from attnmux.specs import SCORE_MODIFIERS, Spec
+from attnmux.specs import Spec
 from attnmux.tensors import check_tensor, writing
 from attnmux.transforms import refuse_recording
 
@@ -26,7 +26,6 @@ SpecT = TypeVar("SpecT", bound=Spec)
 PoolT = TypeVar("PoolT", bound=Pool)
 Pair = tuple[torch.Tensor, torch.Tensor]
 Result = torch.Tensor | Pair
-Modifiers = Mapping[str, torch.Tensor | None]  # A call's score modifiers, by the names of their arguments.
 
 
 class OutOption(TypedDict, total=False):
@@ -38,21 +37,6 @@ class OutOption(TypedDict, total=False):
 def check_pages(last_page: int, pages: torch.Tensor, what: str = "the cache") -> None:
     if last_page >= pages.shape[0]:
         raise InputError(f"the page table names page {last_page}; {what} has {len(pages)} pages")
-
-
-def checked_modifiers(spec: Spec, given: Modifiers, device: torch.device) -> dict[str, torch.Tensor]:
-    """The score modifiers that the spec asks for, as contiguous float32 [heads]. No other may be given."""
-    checked = {}
-    for name, field in SCORE_MODIFIERS.items():
-        tensor, wanted = given.get(name), getattr(spec, field, False)
-        if (tensor is not None) != wanted:
-            raise InputError(
-                f"the spec has {field}={wanted}, so {name} must {'' if wanted else 'not '}be passed"
-            )
-        if tensor is not None:
-            check_tensor(name, tensor, (vars(spec)["heads"],), "heads", None, device)
-            checked[name] = tensor.detach().float().contiguous()
-    return checked
 
 
 def _length(x: object) -> int:

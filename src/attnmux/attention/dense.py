@@ -6,14 +6,13 @@ import torch
 
 from attnmux.attention.base import (
     Attention,
-    Modifiers,
     OutOption,
     Pair,
     Result,
     check_pages,
-    checked_modifiers,
 )
 from attnmux.attention.fused import guarded
+from attnmux.attention.modifiers import Modifiers, checked_modifiers
 from attnmux.backends.protocol import DenseCall, FusedCall
 from attnmux.batch import Batch, PerBatch
 from attnmux.cache import PagedCache
@@ -32,7 +31,11 @@ from attnmux.transforms import is_eager
 SpecT = TypeVar("SpecT", bound=GroupedSpec)
 
 
-class DenseOptions(OutOption, total=False):
+class BiasOption(OutOption, total=False):
+    bias: torch.Tensor | None
+
+
+class DenseOptions(BiasOption, total=False):
     sinks: torch.Tensor | None
     alibi_slopes: torch.Tensor | None
 
@@ -73,7 +76,7 @@ class _GroupedAttention(Attention[SpecT]):
         rows = self._rows(batch, q, k if cache is None else None)
         mode = self._check_inputs(q, k, v, cache, rows)
         checked = (
-            checked_modifiers(self._spec, modifiers or {}, self._device)
+            checked_modifiers(self._spec, modifiers or {}, batch, self._device)
             if modifiers or self._has_modifiers
             else {}
         )
@@ -248,6 +251,7 @@ class DenseAttention(_GroupedAttention[DenseSpec]):
         *,
         sinks: torch.Tensor | None = None,
         alibi_slopes: torch.Tensor | None = None,
+        bias: torch.Tensor | None = None,
         out: torch.Tensor | None = None,
         return_lse: bool = False,
     ) -> Result:
@@ -266,6 +270,9 @@ class DenseAttention(_GroupedAttention[DenseSpec]):
             sinks: [heads], exactly if the spec has `sinks`. Each is a score that joins the softmax's
                 denominator and has no value.
             alibi_slopes: [heads], exactly if the spec has `alibi`. A score loses slope * distance.
+            bias: [sequences, heads, queries, keys], exactly if the spec has `bias`. It is added to the scores
+                after the softcap, and -inf hides a key. It is float32, the spec's dtype, or bool with True
+                for visible. The first three sizes may be 1, and the last two may exceed any sequence's.
             out: [tokens, heads, value_dim], to receive the result.
             return_lse: Whether to return the log-sum-exp of each query's scores too, for `merge`.
 
@@ -278,11 +285,10 @@ class DenseAttention(_GroupedAttention[DenseSpec]):
                 been written then.
         """
         # Even the decorator's forwarding of arguments shows in the time of a small call.
-        if sinks is None and alibi_slopes is None and is_eager():
+        if sinks is None and alibi_slopes is None and bias is None and is_eager():
             return self._attend(q, k, v, batch, cache, out, return_lse)
-        return self._call(
-            q, k, v, batch, cache, out=out, return_lse=return_lse, sinks=sinks, alibi_slopes=alibi_slopes
-        )
+        modifiers = {"sinks": sinks, "alibi_slopes": alibi_slopes, "bias": bias}
+        return self._call(q, k, v, batch, cache, out=out, return_lse=return_lse, **modifiers)
 
     @as_operator
     def _call(
@@ -312,8 +318,8 @@ class VisionAttention(_GroupedAttention[VisionSpec]):
         v: torch.Tensor,
         batch: Batch,
         *,
-        out: torch.Tensor | None = None,
         return_lse: Literal[False] = False,
+        **options: Unpack[BiasOption],
     ) -> torch.Tensor: ...
 
     @overload
@@ -324,8 +330,8 @@ class VisionAttention(_GroupedAttention[VisionSpec]):
         v: torch.Tensor,
         batch: Batch,
         *,
-        out: torch.Tensor | None = None,
         return_lse: Literal[True],
+        **options: Unpack[BiasOption],
     ) -> Pair: ...
 
     @as_operator
@@ -336,6 +342,7 @@ class VisionAttention(_GroupedAttention[VisionSpec]):
         v: torch.Tensor,
         batch: Batch,
         *,
+        bias: torch.Tensor | None = None,
         out: torch.Tensor | None = None,
         return_lse: bool = False,
     ) -> Result:
@@ -346,6 +353,7 @@ class VisionAttention(_GroupedAttention[VisionSpec]):
             k: [sum of kv_lens, kv_heads, head_dim].
             v: The values, in the shape of `k`.
             batch: The lengths, usually `Batch(patches_of_each_image)`.
+            bias: [sequences, heads, queries, keys], exactly if the spec has `bias`, as for `DenseAttention`.
             out: A tensor in the shape of `q`, to receive the result.
             return_lse: Whether to return the log-sum-exp of each query's scores too, for `merge`.
 
@@ -355,4 +363,4 @@ class VisionAttention(_GroupedAttention[VisionSpec]):
         Raises:
             InputError: If an argument does not fit the spec or the batch, or needs gradients.
         """
-        return self._attend(q, k, v, batch, None, out, return_lse)
+        return self._attend(q, k, v, batch, None, out, return_lse, None if bias is None else {"bias": bias})

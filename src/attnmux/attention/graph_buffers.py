@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from attnmux.attention.dispatch import Dispatch, PreparedBatch
+from attnmux.backends.limits import PHASES
 from attnmux.backends.protocol import Backend
 from attnmux.batch import Batch, DeviceTensors, fetched
 from attnmux.errors import InputError, SelectionError
@@ -64,9 +65,10 @@ class GraphBuffers:
     def __init__(self, given: DeviceTensors, dispatch: Dispatch, debug: bool) -> None:
         self._given, self._dispatch, self._device, self._debug = given, dispatch, dispatch.device, debug
         self._check_given()
-        self._phase = "decode" if given.max_query_len == 1 else "prefill"
-        self._backend = dispatch.for_device_batch(self._phase)
+        self._phase, self._backend = dispatch.for_device_batch(given.max_query_len, given.parents is not None)
         self._must_fetch = self._backend not in dispatch.on_device
+        if not self._must_fetch:
+            dispatch.warn_unshared(self._backend, "plans a Batch.on_device without reading its pages")
         self._fetched: Batch | None = None
         self._builders: dict[PlanBuilder, None] = {}  # Every builder that a call has used, in order.
         self._prepared: dict[_Key, PreparedBatch] = {}
@@ -85,6 +87,7 @@ class GraphBuffers:
         if (prepared := self._prepared.get((builder, rows))) is None:
             if rows[0] > MAX_LENGTH:
                 raise InputError(f"a batch holds at most {MAX_LENGTH} query tokens; got {rows[0]}")
+            self._given.check_rows(rows[0])
             prepare = self._prepare_on_host if self._must_fetch else self._prepare_on_device
             prepared = self._prepared[builder, rows] = prepare(builder, rows)
             self._builders[builder] = None
@@ -93,7 +96,7 @@ class GraphBuffers:
     def _prepare_on_host(self, builder: PlanBuilder, rows: tuple[int, int]) -> PreparedBatch:
         self._fetched = self._fetched or fetched(self._given)
         metadata = builder.on_host(Queries(self._fetched, rows))
-        return self._dispatch.prepare(metadata, self._backend, self._backend)
+        return self._dispatch.prepare(metadata, dict.fromkeys(PHASES, self._backend))
 
     def _prepare_on_device(self, builder: PlanBuilder, rows: tuple[int, int]) -> PreparedBatch:
         is_checked = may_fetch(self._device, self._debug)

@@ -30,9 +30,11 @@ class Planner:
 
     def _plan(self, batch: Batch, builder: PlanBuilder) -> PreparedBatch:
         dispatch, metadata = self._dispatch, builder.on_host(Queries(batch))
-        backends = dispatch.chosen if batch._key_ranges is None else dispatch.for_key_ranges()
-        if batch._key_ranges is None and isinstance(metadata.plan, Plan) and metadata.plan.page_table is None:
+        needs = {"key_ranges": batch._key_ranges is not None, "trees": metadata.has_trees}
+        features = tuple(name for name, is_needed in needs.items() if is_needed)
+        backends = dispatch.serving(features)
+        if not features and isinstance(metadata.plan, Plan) and metadata.plan.pages is None:
             backends = dispatch.without_cache
-        prepared = dispatch.prepare(metadata, backends["prefill"], backends["decode"])
+        prepared = dispatch.prepare(metadata, backends)
         prepared.may_fuse = [backend for backend, _ in prepared.parts] == [dispatch.chosen["decode"]]
         return prepared

@@ -5,9 +5,10 @@ from typing import Literal, Unpack, overload
 import numpy as np
 import torch
 
-from attnmux.attention.base import OutOption, Pair, Result, check_pages, checked_modifiers
+from attnmux.attention.base import OutOption, Pair, Result, check_pages
 from attnmux.attention.dispatch import PreparedBatch
 from attnmux.attention.latent import LatentAttention
+from attnmux.attention.modifiers import checked_modifiers
 from attnmux.backends.protocol import IndexerCall, Rows, SparseCall
 from attnmux.batch import Batch, DeviceBatch, Integers
 from attnmux.cache import LatentCache
@@ -36,7 +37,7 @@ class Indexer(LatentAttention[IndexerSpec]):
         return (Format if self._spec.kv_dtype == "auto" else IndexerRows)(self._spec.head_dim)
 
     def _builder(self, mode: Mode) -> RangeBuilder:
-        return RangeBuilder(mode, self.page_size, ratio=self._spec.ratio)
+        return RangeBuilder(mode, self.page_size, ratio=self._spec.ratio, takes_trees=False)
 
     @as_operator
     def __call__(
@@ -183,7 +184,7 @@ class SparseAttention(LatentAttention[SparseSpec]):
         q_shape = (tokens, spec.heads, spec.head_dim)
         check_tensor("q", q, q_shape, "sum of query_lens, heads, head_dim", self._dtype, self._device)
         mode = self._check_keys("kv", kv, cache, *rows)
-        modifiers = checked_modifiers(spec, {"sinks": sinks}, self._device)
+        modifiers = checked_modifiers(spec, {"sinks": sinks}, batch, self._device)
         entries, entry_batch = self._check_compressed(compressed, batch)
         if entries is not None and cache is None and spec.kv_dtype != "auto":
             raise InputError("with quantised compressed entries, the window's tokens need a cache too")

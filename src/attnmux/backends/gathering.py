@@ -9,6 +9,7 @@ import torch
 from attnmux.batch import Integers
 from attnmux.options import MAX_LENGTH
 from attnmux.plan import Plan
+from attnmux.ragged import ranges
 from attnmux.upload import to_device
 
 
@@ -39,12 +40,6 @@ class Gathered(NamedTuple):
     rows: slice
     plan: Plan
     locations: torch.Tensor
-
-
-def ranges(starts: Integers, lens: Integers) -> Integers:
-    """The numbers from `starts[i]` up to `starts[i] + lens[i]`, for each i in turn."""
-    shifts: Integers = (starts - (lens.cumsum() - lens)).repeat(lens)
-    return shifts + np.arange(len(shifts))
 
 
 def visible_spans(plan: Plan) -> Spans:

@@ -19,7 +19,7 @@ Facts = Mapping[str, Any]
 
 PHASES = ("prefill", "decode")
 FEATURES = (
-    *("non_causal", *OPTIONAL_FIELDS, "value_dim", "key_ranges"),
+    *("non_causal", *OPTIONAL_FIELDS, "value_dim", "key_ranges", "trees", "shared_keys"),
     *("ratio", "indexer", "convolution", "on_device"),
 )
 REFERENCE = "reference"
@@ -50,12 +50,15 @@ class Limits:
     Args:
         devices: torch's device types, such as "cuda", or None for any.
         phases: "prefill", "decode" or both. A sequence with one query is in the decode phase.
+        max_decode_len: The most queries of a sequence that its decode takes, where `build` asks for more
+            than one.
         dtypes: The specs' dtypes that it takes.
         kv_dtypes: The caches that it can read: "auto" for unquantised ones, "fp8", "int8" and "int4".
         features: What it serves beyond the plainest form. Anything that is not listed is refused. They are
-            "non_causal", "window", "chunk", "softcap", "alibi", "sinks", "value_dim" and "ratio" for those
-            fields of a spec; "indexer" and "convolution" for those kinds of spec; "key_ranges" for plans
-            whose ranges differ from the spec's mask; and "on_device" for plans that stay on the device.
+            "non_causal", "window", "chunk", "softcap", "alibi", "sinks", "bias", "value_dim" and "ratio" for
+            those fields of a spec; "indexer" and "convolution" for those kinds of spec; "key_ranges" for
+            plans whose ranges differ from the spec's mask; "trees" for plans of trees, with any ranges;
+            "shared_keys" for plans with that field; and "on_device" for plans that stay on the device.
         max_head_dim: The most channels in a head, or None for any number.
         layouts: The layouts of a PagedCache that it can read, of "NHD" and "HND".
         page_sizes: The page sizes that it can read, as a list or a range.
@@ -72,6 +75,7 @@ class Limits:
 
     devices: Sequence[str] | None = None
     phases: Sequence[str] = PHASES
+    max_decode_len: int = 1
     dtypes: Sequence[str] = DTYPES
     kv_dtypes: Sequence[str] = ("auto",)
     features: Sequence[str] = ()
@@ -93,6 +97,7 @@ class Limits:
         fields = vars(self)
         fields.update(
             phases=names("phases", PHASES),
+            max_decode_len=positive_int("max_decode_len", self.max_decode_len),
             features=names("features", FEATURES),
             layouts=names("layouts", LAYOUTS),
             dtypes=tuple(map(parse_dtype, listed("dtypes", self.dtypes))),

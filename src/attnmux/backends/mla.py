@@ -16,10 +16,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from attnmux.backends.gathering import Spans, gathered, packs, ranges, visible_spans
+from attnmux.backends.gathering import Spans, gathered, packs, visible_spans
 from attnmux.backends.protocol import Backend, DenseCall, MLACall
 from attnmux.batch import Integers
+from attnmux.options import MAX_LENGTH
 from attnmux.plan import Plan
+from attnmux.plan.sharing import with_shared_keys
+from attnmux.ragged import ranges
 from attnmux.specs import DenseSpec, MLASpec
 from attnmux.tensors import without_autocast
 from attnmux.upload import to_device
@@ -119,7 +122,10 @@ class ComposedMLA(Backend[MLASpec]):
         projection = spec.latent_dim * (spec.nope_dim + spec.value_dim)
         absorbed = queries * projection + pairs * 2 * spec.latent_dim
         expanded = spans.lens * projection + pairs * (spec.nope_dim + spec.value_dim)
-        return np.asarray((queries > 1) & (pairs > 0) & (expanded < absorbed))
+        is_cheaper = (queries > 1) & (pairs > 0) & (expanded < absorbed)
+        if plan.tree is not None:  # A tree is stated in its sequence's own keys, and not in those of a piece.
+            is_cheaper &= plan.tree.numpy()[2, starts] == MAX_LENGTH
+        return np.asarray(is_cheaper)
 
     def _prepare_absorbed(self, plan: Plan, sequences: Integers) -> _Absorbed:
         lens = plan.query_lens[sequences]
@@ -133,9 +139,12 @@ class ComposedMLA(Backend[MLASpec]):
             key_starts=plan.key_starts[sequences],
             key_lo=plan.key_lo[rows],
             key_hi=plan.key_hi[rows],
-            page_table=None if plan.page_table is None else plan.page_table[sequences],
+            page_table=plan.pages and plan.pages.of(sequences),
             page_size=plan.page_size,
+            tree=None if plan.tree is None else plan.tree[:, rows].contiguous(),
         )
+        if plan.shared_keys is not None:
+            packed = with_shared_keys(packed)
         return _Absorbed(to_device(rows, self.device), self._absorbed.prepare(packed))
 
     def _max_keys(self, heads: int) -> int:

@@ -22,6 +22,7 @@ from attnmux.specs import Spec
 
 SpecT = TypeVar("SpecT", bound=Spec)
 FusedCall: TypeAlias = Callable[[Any, Any, Any, PagedCache, Any], torch.Tensor | None]
+FusedRead: TypeAlias = Callable[..., torch.Tensor | None]
 
 
 @dataclass(slots=True)
@@ -38,6 +39,9 @@ class DenseCall:
             the softmax's denominator, sinks included.
         sinks: Contiguous float32 [heads] if the spec has sinks, and otherwise None.
         alibi_slopes: Contiguous float32 [heads] if the spec has ALiBi, and otherwise None.
+        bias: [sequences, heads, queries, keys] if the spec has a bias, and otherwise None. It is float32, the
+            spec's dtype or bool, and an axis that the caller broadcast has a stride of 0. The plan's
+            `batch_indices` number its sequences. Its last two sizes cover every sequence of the plan.
     """
 
     q: torch.Tensor
@@ -48,6 +52,7 @@ class DenseCall:
     lse: torch.Tensor | None
     sinks: torch.Tensor | None = None
     alibi_slopes: torch.Tensor | None = None
+    bias: torch.Tensor | None = None
 
     def gather(self, locations: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Copy some keys and values, whatever their layout and format.
@@ -294,7 +299,7 @@ class Backend(abc.ABC, Generic[SpecT]):
 
         This is optional, and saves the Python that takes most of a small call's time. It is asked after a
         batch's first dense or neo call with a cache, if this backend served and wrote all of it, the batch is
-        on the host, and the call had no sinks, slopes or LSE.
+        on the host, and the call had no sinks, slopes, bias or LSE.
 
         Args:
             prepared: What `prepare` returned for the batch.
@@ -313,11 +318,19 @@ class Backend(abc.ABC, Generic[SpecT]):
         return None
 
     def _prepare_fused_read(
-        self, lo: Any, hi: Any, kv_len: int, page_table: Any, page_size: int, layout: str
-    ) -> FusedCall | None:
+        self,
+        lo: Any,
+        hi: Any,
+        kv_len: int,
+        page_table: Any,
+        page_size: int,
+        layout: str,
+        share_prefixes: bool = False,
+    ) -> FusedRead | None:
         """A fused call that only reads, planned straight from numpy arrays. It is not for plugins.
 
         The sequences all have `kv_len` keys and the same number of queries, and query t sees the keys
-        [lo.flat[t], hi.flat[t]). The call takes as its cache any object with pages in `k` and `v`.
+        [lo.flat[t], hi.flat[t]). The call takes as its cache any object with pages in `k` and `v`. If the
+        spec has a bias, the call must get that as a sixth argument, in any shape that a caller may pass.
         """
         return None

@@ -9,7 +9,7 @@ from attnmux.backends.limits import REFERENCE as REFERENCE
 from attnmux.backends.limits import TRUSTED, Limits, listed
 from attnmux.backends.limits import Entry as Entry
 from attnmux.errors import InputError
-from attnmux.options import fold, one_of, variable
+from attnmux.options import MAX_LENGTH, fold, one_of, variable
 from attnmux.specs import FAMILIES
 
 # These are other engines' spellings. A backend that is registered under one of them takes it over.
@@ -133,10 +133,11 @@ register(
     priority=500,
     limits=Limits(
         devices=["cpu"],
+        max_decode_len=MAX_LENGTH,
         kv_dtypes=["auto", "fp8", "int8", "int4"],
         features=[
             *("non_causal", "window", "chunk", "softcap", "alibi", "sinks", "value_dim", "key_ranges"),
-            *("ratio", "indexer", "convolution"),
+            *("bias", "trees", "shared_keys", "ratio", "indexer", "convolution"),
         ],
         max_head_dim=576,
         preferred_layout="HND",
@@ -149,6 +150,7 @@ register(
     families=["dense", "neo", "vision", "mla"],
     priority=100,
     limits=Limits(
+        max_decode_len=MAX_LENGTH,
         kv_dtypes=["auto", "fp8", "int8", "int4"],
         features=["non_causal", "window", "chunk", "softcap", "alibi", "sinks", "value_dim", "key_ranges"],
     ),
@@ -159,10 +161,11 @@ register(
     families=["dense", "neo", "vision", "mla", "sparse", "linear"],
     priority=10,
     limits=Limits(
+        max_decode_len=MAX_LENGTH,
         kv_dtypes=["auto", "fp8", "int8", "int4"],
         features=[
             *("non_causal", "window", "chunk", "softcap", "alibi", "sinks", "value_dim", "key_ranges"),
-            *("ratio", "indexer", "convolution"),
+            *("bias", "trees", "ratio", "indexer", "convolution"),
         ],
     ),
 )

@@ -12,8 +12,9 @@ import torch
 
 from attnmux.addresses import apart_from
 from attnmux.attention import DenseAttention, MLAAttention
-from attnmux.attention.base import Modifiers, Pair, Result, check_pages, checked_modifiers, in_out
+from attnmux.attention.base import Pair, Result, check_pages, in_out
 from attnmux.attention.dense import DenseOptions
+from attnmux.attention.modifiers import Modifiers, checked_modifiers
 from attnmux.batch import Batch, DeviceBatch, PerBatch, check_batch
 from attnmux.cache import LatentCache, PagedCache
 from attnmux.cache.codec import Scale
@@ -112,12 +113,14 @@ class SpreadAttention(Generic[SpecT, LocalT]):
         refuse_recording()  # The ranks' own messages could not be sent under it either.
         with self._checks.check(batch, self._local._device) as settings:
             check_batch(batch)
-            if isinstance(batch, DeviceBatch) or batch._key_ranges is not None:
+            if isinstance(batch, DeviceBatch):
                 raise InputError("context parallel takes only a Batch(...), not one from Batch.on_device")
+            if batch._key_ranges is not None or batch._parents is not None:
+                raise InputError("context parallel serves neither key_ranges nor parents")
             if cache is None:
                 raise InputError("context parallel needs a cache, from this attention's new_cache")
             mode = check_inputs(batch._tokens)
-            weights |= checked_modifiers(self._spec, modifiers, self._local._device)
+            weights |= checked_modifiers(self._spec, modifiers, batch, self._local._device)
             if out is not None:
                 self._local._result(out, batch._tokens, q)  # This checks `out`.
             plan, of_call = self._plan(batch, mode)

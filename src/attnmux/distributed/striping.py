@@ -86,7 +86,7 @@ class Striping:
             groups, query_lens = np.unique(groups, return_counts=True)
             seq_ids, kv_lens = seq_ids[groups // ranks], queries.positions[order][query_lens.cumsum() - 1] + 1
         assert batch._page_table is not None
-        local = Batch(query_lens, self._held_before(kv_lens), batch._page_table[seq_ids])
+        local = Batch(query_lens, self._held_before(kv_lens), batch._page_table.rows(), table_rows=seq_ids)
         if self._uses_key_ranges:
             rows, bounds = slice(None) if order is None else order, (whole.plan.key_lo, whole.plan.key_hi)
             local = with_key_ranges(local, *(self._held_before(x.long().numpy()[rows]) for x in bounds))

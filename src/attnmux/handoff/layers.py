@@ -107,7 +107,7 @@ def _locations(cache: Pool, batch: Batch | None, sequence: int, keys: range, wha
         return np.empty(0, np.int64)
     if batch is None or batch._page_table is None:
         raise InputError(f"{what} batch needs a page_table")
-    size, row, pages = cache.page_size, batch._page_table[sequence], cache._page_count()
+    size, row, pages = cache.page_size, batch._page_table.row(sequence), cache._page_count()
     first, end = keys.start // size, -(-keys.stop // size)
     bad = np.flatnonzero((row[first:end] < 0) | (row[first:end] >= pages)) + first
     if len(bad) or end > len(row):

@@ -28,6 +28,8 @@ _KINDS: dict[str, tuple[type[Spec], str]] = {
     "linear": (LinearSpec, "key_heads value_heads key_dim value_dim scale l2norm dtype"),
     "convolution": (ConvSpec, "channels width dtype"),
 }
+# These fields are stored only where they differ from these values.
+_OPTIONAL: dict[str, dict[str, Any]] = {"dense": {"bias": False}, "neo": {"bias": False}}
 
 
 class TensorType(NamedTuple):
@@ -49,15 +51,20 @@ class Record:
     page_size: int | None
 
     def fields(self) -> dict[str, Any]:
-        """The fields of the spec that the format stores."""
-        return {name: getattr(self.spec, name) for name in _KINDS[self.kind][1].split()}
+        """The fields of the spec that the format knows."""
+        names = [*_KINDS[self.kind][1].split(), *_OPTIONAL.get(self.kind, ())]
+        return {name: getattr(self.spec, name) for name in names}
+
+    def stored_fields(self) -> dict[str, Any]:
+        defaults = _OPTIONAL.get(self.kind, {})
+        return {name: x for name, x in self.fields().items() if name not in defaults or x != defaults[name]}
 
 
 def kind_of(spec: Spec) -> str:
     """The format's name for a spec. A spec that its stored fields would not restore is refused."""
-    for kind, (spec_type, names) in _KINDS.items():
+    for kind, (spec_type, _) in _KINDS.items():
         if isinstance(spec, spec_type):
-            restored = vars(spec_type(**{name: getattr(spec, name) for name in names.split()}))
+            restored = vars(spec_type(**Record(kind, spec, 0, None, None).fields()))
             if lost := [name for name, value in vars(spec).items() if restored.get(name) != value]:
                 raise InputError(f"format {VERSION} of an export has no place for the spec's {lost[0]}")
             return kind
@@ -127,7 +134,7 @@ def _row_width(spec: MLASpec | SparseSpec | IndexerSpec) -> int:
 
 
 def to_metadata(records: list[Record]) -> dict[str, str]:
-    layers = [vars(record) | {"spec": record.fields()} for record in records]
+    layers = [vars(record) | {"spec": record.stored_fields()} for record in records]
     return {"format": FORMAT, "version": str(VERSION), "layers": json.dumps(layers, separators=(",", ":"))}
 
 
@@ -155,7 +162,7 @@ def _record(
     kind: str, spec: dict[str, Any], kv_len: int, layout: str | None, page_size: int | None
 ) -> Record:
     spec_type, names = _KINDS[kind]
-    if odd := set(spec) ^ set(names.split()):
+    if odd := (set(spec) - set(_OPTIONAL.get(kind, ()))) ^ set(names.split()):
         raise InputError(f"a {kind} spec has a missing or unknown field, {min(odd)}")
     if type(kv_len) is not int or not 0 <= kv_len <= MAX_LENGTH:
         raise InputError(f"kv_len must be from 0 to {MAX_LENGTH}; got {kv_len!r}")

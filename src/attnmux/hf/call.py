@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 
 import torch
 
+from attnmux.autocast import autocast_dtype
 from attnmux.batch import Batch
 from attnmux.errors import SelectionError
-from attnmux.hf.autocast import autocast_dtype
+from attnmux.functions.merging import merge
 from attnmux.hf.cache.layers import CacheUpdate
 from attnmux.hf.compat import code_of, weights_are_wanted
 from attnmux.hf.compiled.masks import read
 from attnmux.hf.lazy import LazyKV, LazyTensor
 from attnmux.hf.masks import ARBITRARY_MASK, KeyRanges, LazyMask, without_mask
 from attnmux.hf.state import LayerState, NoBackend, Unsupported
-from attnmux.lse import merge
 from attnmux.specs import Spec
 from attnmux.transforms import active_transform
 

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 
 from attnmux.attention import DenseAttention, VisionAttention
+from attnmux.autocast import autocast_dtype
 from attnmux.backends.protocol import Backend, FusedCall
-from attnmux.hf.autocast import autocast_dtype
 from attnmux.hf.cache.calibration import scaled_queries, scaled_result
 from attnmux.hf.cache.cross import RepeatedRows
 from attnmux.hf.cache.layers import CacheUpdate, update_behind

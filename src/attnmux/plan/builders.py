@@ -27,6 +27,11 @@ class PlanBuilder(Protocol):
         """Follow that recipe, without fetching a value."""
 
 
+def _refuse_trees(has_trees: bool) -> None:
+    if has_trees:
+        raise InputError("the sparse family takes no trees, and the batch's parents describe one")
+
+
 class RangeBuilder(NamedTuple):
     """Plans the calls in which each query sees one range of keys: dense, neo, vision, MLA and the indexer."""
 
@@ -37,12 +42,20 @@ class RangeBuilder(NamedTuple):
     chunk: int | None = None
     spans: bool = False
     ratio: int = 1
+    takes_trees: bool = True
 
     def on_host(self, queries: Queries) -> Metadata[Plan]:
+        batch, tree = queries.batch, None
+        _refuse_trees(not self.takes_trees and batch._branches is not None)
         visible = queries.visible_keys(self.causal, self.window, self.chunk, self.spans, self.ratio)
-        return host.paged_metadata(queries, visible, self.page_size, self.mode, self.ratio)
+        # Parents that only form chains say no more than a causal mask does.
+        says_more = batch._branches is not None or not self.causal or batch._key_ranges is not None
+        if batch._parents is not None and says_more and self.takes_trees:
+            visible, tree = queries.in_trees(visible, self.window, self.chunk)
+        return host.paged_metadata(queries, visible, self.page_size, self.mode, self.ratio, tree=tree)
 
     def recipe(self, given: DeviceTensors, rows: tuple[int, int]) -> Recipe:
+        _refuse_trees(not self.takes_trees and given.parents is not None)
         table = device.own_table(given, self.mode)
         rule = KeyRule(table, self.page_size, self.ratio, self.causal, self.window, self.chunk)
         return Recipe(given, rows, self.mode, (rule,))
@@ -63,6 +76,7 @@ class SparseBuilder(NamedTuple):
     entry_page_size: int = 1
 
     def on_host(self, queries: Queries) -> AnyMetadata:
+        _refuse_trees(queries.batch._branches is not None)
         indexable = lo, hi = queries.visible_keys(window=self.window)
         visible = (lo * 0, hi * 0) if self._sees_only_entries else indexable
         metadata, of_entries = host.paged_metadata(queries, visible, self.page_size, self.mode), None
@@ -89,6 +103,7 @@ class SparseBuilder(NamedTuple):
         return host.paged_metadata(queries, visible, self.entry_page_size, Mode.READ, source=entries)
 
     def recipe(self, given: DeviceTensors, rows: tuple[int, int]) -> Recipe:
+        _refuse_trees(given.parents is not None)
         table = device.own_table(given, self.mode)
         own = KeyRule(table, self.page_size, window=self.window, is_hidden=self._sees_only_entries)
         if self.ratio is None or not isinstance(self.entries, DeviceBatch):

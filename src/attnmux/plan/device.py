@@ -14,6 +14,7 @@ from attnmux.errors import InputError
 from attnmux.plan.masks import visible_range
 from attnmux.plan.metadata import Metadata, Mode
 from attnmux.plan.plans import Plan, StatePlan
+from attnmux.plan.trees import Trees
 
 
 def table_capacity(given: DeviceTensors, page_size: int) -> int:
@@ -58,7 +59,7 @@ class Recipe(NamedTuple):
 
     def tensors(self) -> list[torch.Tensor]:
         """The engine's tensors that it reads."""
-        found = (*self.given[:4], *(rule.table for rule in self.rules[1:]), self.entry_lens)
+        found = (*self.given.tensors(), *(rule.table for rule in self.rules[1:]), self.entry_lens)
         return [x for x in found if x is not None]
 
     @property
@@ -112,6 +113,8 @@ class DeviceQueries:
         seq_of_row: For each row of `q`, the index of its sequence.
         positions: Each row's position in its sequence.
         is_real: For each row, whether it is a token and not padding.
+        indices: Each token's index among its sequence's new tokens, or None if the batch has no parents.
+        parents: Each token's parent among those, or None. Padding has an index of 0 and a parent of -1.
     """
 
     def __init__(self, recipe: Recipe) -> None:
@@ -128,6 +131,17 @@ class DeviceQueries:
             is_valid &= accepted
         if mode is Mode.WRITE:
             is_valid &= kv_lens >= lens
+        each_row = torch.arange(tokens, device=bounds.device)
+        self.seq_of_row = torch.searchsorted(bounds[1:-1], each_row, right=True)
+        in_sequence = (each_row >= bounds[0]) & (each_row < bounds[-1])
+        self.indices = self.parents = None
+        if given.parents is not None:
+            self.indices, self.parents = (
+                each_row - self.starts[self.seq_of_row],
+                given.parents[:tokens].long(),
+            )
+            is_bad = in_sequence & ((self.parents < -1) | (self.parents >= self.indices))
+            is_valid &= (self.count(is_bad) == 0) & (kv_lens >= lens)
         self._key_starts = torch.zeros_like(lens)
         if recipe.counts_keys:
             counts = kv_lens.clamp(max=recipe.most_counted) // ratio
@@ -138,13 +152,18 @@ class DeviceQueries:
             self._key_starts = (ends - counts) * is_valid
         self.kv_lens = kv_lens * is_valid
 
-        each_row = torch.arange(tokens, device=bounds.device)
-        self.seq_of_row = torch.searchsorted(bounds[1:-1], each_row, right=True)
-        self.kv_len_of_row = self.kv_lens[self.seq_of_row] * (
-            (each_row >= bounds[0]) & (each_row < bounds[-1])
-        )
+        self.kv_len_of_row = self.kv_lens[self.seq_of_row] * in_sequence
         self.is_real = self.kv_len_of_row > 0
         self.positions = each_row + (self.kv_lens - bounds[1:])[self.seq_of_row]
+        if self.indices is not None and self.parents is not None:
+            self.indices, self.parents = (
+                self.indices * self.is_real,
+                torch.where(self.is_real, self.parents, -1),
+            )
+
+    def count(self, flags: torch.Tensor) -> torch.Tensor:
+        """For each sequence, how many of its rows are flagged. Rows of no sequence must not be."""
+        return torch.zeros_like(self.lens).index_add_(0, self.seq_of_row, flags.long())
 
     def metadata(self, rule: KeyRule) -> Metadata[Plan]:
         """Plan the reads and writes of the batch's own keys."""
@@ -155,6 +174,12 @@ class DeviceQueries:
         table, page_size, ratio, causal, window, chunk, is_hidden = rule
         kv_lens = self.kv_len_of_row * 0 if is_hidden else self.kv_len_of_row
         lo, hi = visible_range(self.positions, kv_lens, causal, window, chunk, ratio)
+        tree = None
+        if self.indices is not None and self.parents is not None:
+            trees = Trees(self.parents, self.indices, self._given.max_query_len)
+            lo = trees.first_keys(self.positions, window, chunk) * self.is_real
+            hi = (self.positions + 1) * self.is_real
+            tree = trees.numbers((self.count(self.parents != self.indices - 1) == 0)[self.seq_of_row])
         most_keys, key_starts = self.max_kv_len // ratio, self._key_starts
         if table is not None:
             table = table[:, : -(-most_keys // page_size) or 1]
@@ -164,7 +189,18 @@ class DeviceQueries:
             most_keys, key_starts = min(most_keys, table.shape[1] * page_size), torch.zeros_like(self.lens)
         maxima = self._given.max_query_len, most_keys
         kv_lens = self.kv_lens if ratio == 1 else self.kv_lens // ratio
-        return Plan(self.starts, self.lens, kv_lens, key_starts, lo.int(), hi.int(), table, page_size, maxima)
+        return Plan(
+            self.starts,
+            self.lens,
+            kv_lens,
+            key_starts,
+            lo.int(),
+            hi.int(),
+            table,
+            page_size,
+            maxima,
+            tree=tree,
+        )
 
     def _locations(self, plan: Plan) -> torch.Tensor | None:
         """Where each row of `k` is stored. A row that is not to be stored gets a negative location."""

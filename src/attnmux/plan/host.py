@@ -7,12 +7,19 @@ from attnmux.batch import NEEDS_SLOTS, NEEDS_TABLE, Batch, Integers, refuse_repe
 from attnmux.errors import InputError
 from attnmux.options import MAX_LENGTH
 from attnmux.plan.metadata import Metadata, Mode
+from attnmux.plan.pages import pages_in_use
 from attnmux.plan.plans import Plan, StatePlan
 from attnmux.plan.queries import Queries, Ranges
 
 
 def paged_metadata(
-    queries: Queries, visible: Ranges, page_size: int, mode: Mode, ratio: int = 1, source: Batch | None = None
+    queries: Queries,
+    visible: Ranges,
+    page_size: int,
+    mode: Mode,
+    ratio: int = 1,
+    source: Batch | None = None,
+    tree: torch.Tensor | None = None,
 ) -> Metadata[Plan]:
     """Plan the reads and writes of one cache, whose keys the queries see in the ranges `visible`.
 
@@ -28,11 +35,14 @@ def paged_metadata(
         if mode is Mode.WRITE:
             queries.refuse_short_sequences()
             first, end = np.minimum(first, (queries.kv_lens - queries.lens) // ratio), kv_lens
-        table = _pages_in_use(source._page_table, queries.seq_ids, kv_lens, page_size, first, end)
+        if source._page_table is None:
+            raise InputError(NEEDS_TABLE)
+        table = pages_in_use(source._page_table, queries.seq_ids, kv_lens, page_size, first, end)
         if mode is Mode.WRITE:
             completes_key = slice(None) if ratio == 1 else (queries.positions + 1) % ratio == 0
-            pages, offsets = np.divmod(queries.positions[completes_key] // ratio, page_size)
-            locations = table[queries.seq_of_token[completes_key], pages] * page_size + offsets
+            columns, offsets = np.divmod(queries.positions[completes_key] // ratio, page_size)
+            pages = table.entries.numpy()[table.starts.numpy()[queries.seq_of_token[completes_key]] + columns]
+            locations = pages.astype(np.int64) * page_size + offsets
             refuse_repeats(locations, page_size)
 
     plan = Plan(
@@ -42,10 +52,12 @@ def paged_metadata(
         key_starts=torch.from_numpy(counts.cumsum()[queries.seq_ids] - kv_lens),
         key_lo=_int32(queries.by_row(lo)),
         key_hi=_int32(queries.by_row(hi)),
-        page_table=None if table is None else _int32(table),
+        page_table=table,
         page_size=page_size,
+        batch_indices=None if len(kv_lens) == len(counts) else torch.from_numpy(queries.seq_ids),
+        tree=None if tree is None else _int32(np.stack([queries.by_row(x) for x in tree.numpy()])),
     )
-    metadata = Metadata(plan, last=-1 if table is None else int(table.max(initial=-1)))
+    metadata = Metadata(plan, last=-1 if table is None else int(table.entries.numpy().max()))
     metadata.locations = None if locations is None else torch.from_numpy(locations)
     if queries.token_rows is not None:
         metadata.stored_rows = torch.from_numpy(queries.token_rows)
@@ -61,36 +73,6 @@ def paged_metadata(
 
 def _int32(array: Integers) -> torch.Tensor:
     return torch.from_numpy(array.astype(np.int32))
-
-
-def _pages_in_use(
-    table: Integers | None, seq_ids: Integers, kv_lens: Integers, size: int, first: Integers, end: Integers
-) -> Integers:
-    """The checked pages that hold each sequence's keys [first, end), with -1 in place of all others."""
-    if table is None:
-        raise InputError(NEEDS_TABLE)
-    end = -(-end // size)
-    width = int(end.max(initial=0))
-    if width > table.shape[1]:
-        i = end.argmax()
-        raise InputError(
-            f"sequence {seq_ids[i]} needs {width} pages of {size} for its "
-            f"{kv_lens[i]} tokens, but its row of the page table has at most {table.shape[1]}"
-        )
-    columns = np.arange(width)
-    in_use = (columns >= first[:, None] // size) & (columns < end[:, None])
-    table = table[seq_ids, :width]
-    bad = in_use & ((table < 0) | (table >= 1 << 31))
-    if bad.any():
-        i, column = np.argwhere(bad)[0]
-        entry = "missing" if table[i, column] == -1 else table[i, column]
-        raise InputError(
-            f"sequence {seq_ids[i]} needs page_table[{seq_ids[i]}][{column}] (pages hold "
-            f"{size} tokens), which is {entry}"
-        )
-    pages = np.full((len(table), max(width, 1)), -1, np.int64)
-    np.copyto(pages[:, :width], table, where=in_use)
-    return pages
 
 
 def state_metadata(queries: Queries) -> Metadata[StatePlan]:

@@ -1,11 +1,12 @@
 """The result of planning, which is the same for a batch on the host and for one on the device."""
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Generic, TypeVar
 
 import torch
 
+from attnmux.plan.pages import Pages
 from attnmux.plan.plans import Plan, SparsePlan, StatePlan
 
 PlanT = TypeVar("PlanT", bound=Plan | SparsePlan | StatePlan, covariant=True)
@@ -47,10 +48,15 @@ class Metadata(Generic[PlanT]):
         plan: Plan | SparsePlan | StatePlan = self.plan
         return [x for x in (plan.ranged, plan.listed) if x] if isinstance(plan, SparsePlan) else [plan]
 
+    @property
+    def has_trees(self) -> bool:
+        return isinstance(self.plan, Plan) and self.plan.tree is not None
+
     def tensors(self) -> list[torch.Tensor]:
         """The tensors that a captured graph may read, always in the same order."""
-        fields = [x for plan in self.plans() for x in vars(plan).values()]
-        return [x for x in (*fields, self.locations, self.is_padding) if isinstance(x, torch.Tensor)]
+        held = [vars(plan)[field.name] for plan in self.plans() for field in fields(plan)]
+        held = [x.entries if isinstance(x, Pages) else x for x in held]
+        return [x for x in (*held, self.locations, self.is_padding) if isinstance(x, torch.Tensor)]
 
 
 AnyMetadata = Metadata[Plan | SparsePlan | StatePlan]

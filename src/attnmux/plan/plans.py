@@ -1,12 +1,14 @@
 """The plans that backends receive: which rows of a call are which sequence's, and what each one reads."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, fields
 from functools import cached_property
-from typing import Self, TypeAlias, TypeVar
+from typing import Any, Self, TypeAlias, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+
+from attnmux.plan.pages import Pages
 
 PlanT = TypeVar("PlanT", "Plan", "StatePlan")
 Chosen: TypeAlias = NDArray[np.bool_]  # A flag for each sequence of a plan.
@@ -16,10 +18,26 @@ def _longest(lens: torch.Tensor) -> int:
     return int(lens.numpy().max(initial=0))
 
 
-def _subset(plan: PlanT, chosen: Chosen, *per_sequence: str) -> PlanT:
-    """The host plan of the chosen sequences alone. Fields with an entry for each row stay whole."""
-    fields = {name: x for name in per_sequence if (x := getattr(plan, name)) is not None}
-    return replace(plan, **{name: torch.from_numpy(x.numpy()[chosen]) for name, x in fields.items()})  # type: ignore[arg-type]
+def changed(plan: PlanT, **changes: Any) -> PlanT:
+    """Like `dataclasses.replace`, which would read `page_table` and so make it dense."""
+    return type(plan)(**{x.name: vars(plan)[x.name] for x in fields(plan)} | changes)
+
+
+def _rows_of(plan: "Plan | StatePlan", chosen: Chosen, *per_sequence: str) -> dict[str, torch.Tensor]:
+    return {name: torch.from_numpy(getattr(plan, name).numpy()[chosen]) for name in per_sequence}
+
+
+class _PageTable:
+    """The field `Plan.page_table`. It may be given as `Pages`, and is then made dense only if it is read."""
+
+    def __set__(self, plan: "Plan", table: torch.Tensor | Pages | None) -> None:
+        vars(plan)["page_table"] = table
+
+    def __get__(self, plan: "Plan | None", owner: object = None) -> torch.Tensor | None:
+        if plan is None:
+            raise AttributeError("page_table")  # This tells dataclasses that the field has no default.
+        table: torch.Tensor | Pages | None = vars(plan)["page_table"]
+        return plan._dense_table if isinstance(table, Pages) else table
 
 
 @dataclass(frozen=True)
@@ -41,8 +59,18 @@ class Plan:
         key_lo: int32 [tokens]. The query in row t sees the keys from `key_lo[t]` up to `key_hi[t]`.
         key_hi: int32 [tokens], the exclusive end of that range. A query that sees nothing has 0 in both.
         page_table: int32 [sequences, pages], with -1 for the pages that no query sees, or None in a call
-            without a cache.
+            without a cache. It is as wide as the longest row, and is made when first read. See `pages`.
         page_size: The number of tokens in a page.
+        batch_indices: int64 [sequences], each one's index in the caller's batch, and so in a call's `bias`.
+            None stands for 0, 1, 2 and so on.
+        tree: None, or for a backend that declares "trees" int32 [3, tokens]: the `depth`, `enter` and `leave`
+            of each row. Key `kv_len - query_len + i` belongs to the sequence's row i. Within its range, the
+            query in row t sees such a key of row a only if enter[a] <= enter[t] < leave[a]. For ALiBi, both
+            stand at `kv_len - query_len + depth`. In a sequence that does not branch, every `leave` is 2**30
+            and every row passes the test.
+        shared_keys: None, or for a backend that declares "shared_keys" int64 [runs, 4] of sequence, begin,
+            end and group. The rows of one group are adjacent, and their sequences hold the keys [begin, end)
+            in the same pages. No such key is new, and a sequence's runs do not overlap.
     """
 
     query_starts: torch.Tensor
@@ -51,9 +79,26 @@ class Plan:
     key_starts: torch.Tensor
     key_lo: torch.Tensor
     key_hi: torch.Tensor
-    page_table: torch.Tensor | None
-    page_size: int
+    page_table: _PageTable = _PageTable()
+    page_size: int  # type: ignore[misc]
     _maxima: tuple[int, int] | None = None  # On the device, these bound the query and key lengths.
+    batch_indices: torch.Tensor | None = field(default=None, kw_only=True)
+    tree: torch.Tensor | None = field(default=None, kw_only=True)
+    shared_keys: torch.Tensor | None = field(default=None, kw_only=True)
+
+    @cached_property
+    def pages(self) -> Pages | None:
+        """The page table without the entries that are not in use, or None in a call without a cache.
+
+        On the host its size follows the pages in use, however much the sequences differ in length.
+        """
+        table: torch.Tensor | Pages | None = vars(self)["page_table"]
+        return Pages.of_table(table) if isinstance(table, torch.Tensor) else table
+
+    @cached_property
+    def _dense_table(self) -> torch.Tensor:
+        assert self.pages is not None
+        return self.pages.dense()
 
     @property
     def on_device(self) -> bool:
@@ -80,14 +125,20 @@ class Plan:
         Returns:
             int64 locations of that shape: `page * page_size + offset`, or without a cache the rows of `k`.
         """
-        if self.page_table is None:
+        if self.pages is None:
             return self.key_starts[sequence] + keys
-        return (
-            self.page_table[sequence, keys // self.page_size].long() * self.page_size + keys % self.page_size
-        )
+        return self.pages.at(sequence, keys // self.page_size).long() * self.page_size + keys % self.page_size
 
     def _only(self, chosen: Chosen) -> "Plan":
-        return _subset(self, chosen, "query_starts", "query_lens", "kv_lens", "key_starts", "page_table")
+        """The host plan of the chosen sequences alone. Fields with an entry for each row stay whole."""
+        indices = np.arange(len(chosen)) if self.batch_indices is None else self.batch_indices.numpy()
+        return changed(
+            self,
+            **_rows_of(self, chosen, "query_starts", "query_lens", "kv_lens", "key_starts"),
+            page_table=self.pages and self.pages.of(chosen),
+            batch_indices=torch.from_numpy(indices[chosen]),
+            shared_keys=None,
+        )
 
 
 @dataclass(frozen=True)
@@ -159,4 +210,4 @@ class StatePlan:
         return self._most_queries or _longest(self.query_lens)
 
     def _only(self, chosen: Chosen) -> "StatePlan":
-        return _subset(self, chosen, "query_starts", "query_lens", "sources")
+        return changed(self, **_rows_of(self, chosen, "query_starts", "query_lens", "sources"))

@@ -3,11 +3,13 @@
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from attnmux.batch import Batch, Integers
 from attnmux.errors import InputError
 from attnmux.plan.masks import clipped, visible_range
+from attnmux.plan.trees import Trees
 
 Ranges = tuple[Integers, Integers]
 
@@ -75,6 +77,8 @@ class Queries:
         """
         kv_lens = self.kv_lens[self.seq_of_token]
         if (given := (source or self.batch)._key_ranges) is not None:
+            if len(given[0]) != len(kv_lens):
+                raise InputError(f"key_ranges has {len(given[0])} entries, for {len(kv_lens)} query tokens")
             return clipped(*given, 0, kv_lens // ratio)
         lo, hi = visible_range(self.positions, kv_lens, causal, window, chunk, ratio)
         if spans:
@@ -82,6 +86,25 @@ class Queries:
             if chunk:
                 hi = np.minimum(hi, np.maximum(self.positions // chunk + 1, 0) * chunk)
         return lo, hi
+
+    def in_trees(self, visible: Ranges, window: int | None, chunk: int | None) -> tuple[Ranges, torch.Tensor]:
+        """The ranges of a batch with parents, in stored order, and its `Plan.tree`."""
+        batch, sequences = self.batch, self.seq_ids[self.seq_of_token]
+        assert batch._parents is not None and batch._has_parents is not None
+        has_parent = batch._has_parents[sequences]
+        branches = np.zeros_like(has_parent) if batch._branches is None else batch._branches[sequences]
+        indices = np.arange(len(sequences)) - self.starts[self.seq_of_token]
+        parents, longest = (
+            np.where(has_parent, batch._parents, -1),
+            int(batch._query_lens[batch._has_parents].max()),
+        )
+        trees = Trees(torch.from_numpy(parents), torch.from_numpy(indices), longest)
+        lo, hi = visible
+        if batch._key_ranges is None:
+            first = trees.first_keys(torch.from_numpy(self.positions), window, chunk).numpy()
+            lo, hi = np.where(has_parent, first, lo), np.where(has_parent, self.positions + 1, hi)
+        narrowed = clipped(lo, hi, 0, np.where(has_parent, self.positions + 1, hi))
+        return narrowed, trees.numbers(torch.from_numpy(~branches))
 
     def _open_spans(self, hi: Integers) -> None:
         """Let the queries inside a span see up to its end."""

@@ -91,6 +91,8 @@ class Selection:
     _strict: bool = field(default=False, compare=False)
     _validate: bool | None = field(default=None, compare=False)
     _needs_gpu_kernel: bool = field(default=False, compare=False)
+    _max_decode_len: int = field(default=1, compare=False)
+    _share_prefixes: bool = field(default=False, compare=False)
     _wishes: Wishes = field(default_factory=lambda: Wishes({}, {}), compare=False)
 
     def to_dict(self) -> dict[str, Any]:

@@ -40,7 +40,7 @@ class Request(NamedTuple):
         tunable_layout: Whether tuning may change the layout. It takes an explicit "auto", since the caller's
             code may rely on the shape of its cache.
         tunable_page_size: The same for the page size.
-        feature: A feature that a batch needs, on top of those of the spec.
+        features: Those that a batch needs, on top of those of the spec.
         needs_gpu_kernel: As in `Options`.
     """
 
@@ -52,7 +52,7 @@ class Request(NamedTuple):
     variable_layout: str | None = None
     tunable_layout: bool = False
     tunable_page_size: bool = False
-    feature: str | None = None
+    features: tuple[str, ...] = ()
     needs_gpu_kernel: bool = False
 
 

@@ -105,21 +105,21 @@ def resolve(
     return selection, loaded
 
 
-def resolve_fallback(selection: Selection, device: "torch.device", feature: str) -> Resolved:
-    """Chooses again, for batches that need a feature which a chosen backend lacks. The cache stays the same.
+def resolve_fallback(selection: Selection, device: "torch.device", features: tuple[str, ...]) -> Resolved:
+    """Chooses again, for batches that need features which a chosen backend lacks. The cache stays the same.
 
-    Lists and exclusions still hold. Raises SelectionError if no backend has the feature, if one that lacks
-    it was named under `strict`, or as `Options.needs_gpu_kernel` says.
+    Lists and exclusions still hold. Raises SelectionError if no backend has the features, if one that lacks
+    one was named under `strict`, or as `Options.needs_gpu_kernel` says.
     """
     lists = {phase: named for phase, named in selection._wishes.named.items() if len(named.names) > 1}
     for choice in (getattr(selection, phase) for phase in PHASES if phase not in lists):
         entry = registry.find(choice.backend, selection._spec.family)
-        lacks_feature = entry is not None and feature not in entry.limits.features
-        if lacks_feature and selection._strict and choice.source not in ("priority", "tuning"):
-            raise SelectionError(f"backend {choice.backend} does not support {feature}")
+        lacked = [x for x in features if entry is not None and x not in entry.limits.features]
+        if lacked and selection._strict and choice.source not in ("priority", "tuning"):
+            raise SelectionError(f"backend {choice.backend} does not support {lacked[0]}")
     wishes = Wishes(lists, selection._wishes.excluded)
     request = Request(wishes, selection.layout, selection.page_size, selection._validate, selection._strict)
-    request = request._replace(feature=feature, needs_gpu_kernel=selection._needs_gpu_kernel)
+    request = request._replace(features=features, needs_gpu_kernel=selection._needs_gpu_kernel)
     return _Resolver(selection._spec, local_platform(device), request).run(warn_fallback)
 
 
@@ -266,7 +266,7 @@ class _Resolver:
 
     def _reasons_against(self, phase: str, entry: Entry, cache_layout: CacheLayout) -> list[str]:
         """Why the backend cannot serve this phase on this cache. The list is empty if it can."""
-        platform, family, feature = self.platform, self.spec.family, self.request.feature
+        platform, family = self.platform, self.spec.family
         if source := self.request.wishes.excluded.get((phase, fold(entry.name))):
             return [f"excluded by {source}"]
         if family not in entry.families:
@@ -274,8 +274,7 @@ class _Resolver:
         if failure := self.prober.failures.get((entry.name, phase)):
             return [failure]
         reasons = unmet(entry.limits, self.spec, platform.device_type, phase, platform.gpu)
-        if feature is not None and feature not in entry.limits.features:
-            reasons.append(f"does not support {feature}")
+        reasons += [f"does not support {x}" for x in self.request.features if x not in entry.limits.features]
         # Only a backend that could serve is looked for on the disk.
         if not reasons and (absent := switched_off(entry) if platform.device is None else unavailable(entry)):
             return [absent]

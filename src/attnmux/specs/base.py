@@ -21,7 +21,7 @@ KV_DTYPES = {
 }
 # A score modifier is a tensor that a call takes, under the name on the left, exactly if the spec's field on
 # the right is true. It reaches the backend's call under the same name.
-SCORE_MODIFIERS = {"sinks": "sinks", "alibi_slopes": "alibi"}
+SCORE_MODIFIERS = {"sinks": "sinks", "alibi_slopes": "alibi", "bias": "bias"}
 MAX_SIZE = 1 << 16  # This bounds both the size of a head and the number of heads.
 
 

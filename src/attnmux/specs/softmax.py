@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     import torch
 
 # Each of these fields of a DenseSpec is off by default, and is a feature of the same name in Limits.
-OPTIONAL_FIELDS = ("window", "chunk", "softcap", "alibi", "sinks")
+OPTIONAL_FIELDS = ("window", "chunk", "softcap", "alibi", "sinks", "bias")
 
 
 class GroupedSpec(Spec):
@@ -28,6 +28,7 @@ class GroupedSpec(Spec):
     softcap: float | None = None
     alibi: bool = False
     sinks: bool = False
+    bias: bool = False
 
     def _set_heads(self, heads: int, head_dim: int, kv_heads: int | None, scale: float | None) -> None:
         vars(self).update(
@@ -49,7 +50,7 @@ class DenseSpec(GroupedSpec):
 
     For the query at position p, over the keys j that it sees:
 
-        s = scale * q.k;   s = softcap * tanh(s / softcap);   s -= slope * |p - j|
+        s = scale * q.k;   s = softcap * tanh(s / softcap);   s -= slope * |p - j|;   s += bias
         out = sum(exp(s) * v) / (exp(sink) + sum(exp(s)))
 
     Args:
@@ -65,6 +66,7 @@ class DenseSpec(GroupedSpec):
         softcap: A bound on the size of the scores, as in Gemma 2.
         alibi: Whether each call takes `alibi_slopes`.
         sinks: Whether each call takes `sinks`, as in gpt-oss.
+        bias: Whether each call takes a `bias`: a term for each score, or a boolean mask.
         dtype: float32, bfloat16 or float16, as a name or a torch.dtype.
         kv_dtype: "auto" to cache keys and values in `dtype`, or "fp8", "int8" or "int4" to quantise them.
 
@@ -86,6 +88,7 @@ class DenseSpec(GroupedSpec):
     softcap: float | None
     alibi: bool
     sinks: bool
+    bias: bool
     dtype: str
     kv_dtype: str
 
@@ -103,6 +106,7 @@ class DenseSpec(GroupedSpec):
         softcap: float | None = None,
         alibi: bool = False,
         sinks: bool = False,
+        bias: bool = False,
         dtype: "str | torch.dtype" = "float32",
         kv_dtype: str = "auto",
     ) -> None:
@@ -115,6 +119,7 @@ class DenseSpec(GroupedSpec):
             softcap=None if softcap is None else positive_float("softcap", softcap),
             alibi=flag("alibi", alibi),
             sinks=flag("sinks", sinks),
+            bias=flag("bias", bias),
             dtype=parse_dtype(dtype),
             kv_dtype=one_of("kv_dtype", kv_dtype, KV_DTYPES),
         )
@@ -138,8 +143,8 @@ class NeoSpec(DenseSpec):
     A window limits only how far back a query sees.
 
     Args:
-        heads, head_dim, kv_heads, value_dim, scale, window, chunk, softcap, alibi, sinks, dtype, kv_dtype: As
-            for `DenseSpec`.
+        heads, head_dim, kv_heads, value_dim, scale, window, chunk, softcap, alibi, sinks, bias, dtype,
+            kv_dtype: As for `DenseSpec`.
         causal: It must be True.
 
     Raises:
@@ -158,6 +163,7 @@ class VisionSpec(GroupedSpec):
         head_dim: The channels of a query, a key or a value.
         kv_heads: The number of key and value heads, which must divide `heads`. The default is `heads`.
         scale: The positive factor of the scores. The default is `head_dim ** -0.5`.
+        bias: Whether each call takes a `bias`: a term for each score, or a boolean mask.
         dtype: float32, bfloat16 or float16, as a name or a torch.dtype.
 
     Raises:
@@ -171,6 +177,7 @@ class VisionSpec(GroupedSpec):
     head_dim: int
     kv_heads: int
     scale: float
+    bias: bool
     dtype: str
 
     def __init__(
@@ -180,7 +187,11 @@ class VisionSpec(GroupedSpec):
         head_dim: int,
         kv_heads: int | None = None,
         scale: float | None = None,
+        bias: bool = False,
         dtype: "str | torch.dtype" = "float32",
     ) -> None:
         self._set_heads(heads, head_dim, kv_heads, scale)
-        vars(self).update(value_dim=self.head_dim, dtype=parse_dtype(dtype))
+        vars(self).update(value_dim=self.head_dim, bias=flag("bias", bias), dtype=parse_dtype(dtype))
+
+    def _features(self) -> dict[str, object]:
+        return {"bias": True} if self.bias else {}

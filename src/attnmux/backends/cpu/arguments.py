@@ -44,10 +44,16 @@ def _columns(*columns: torch.Tensor) -> np.ndarray:
 
 
 def plan(plan: Plan) -> native.Plan:
+    key_starts = plan.key_starts if plan.pages is None else plan.pages.starts
+    sequences = np.empty((len(key_starts), 5), np.int64)
+    sequences.T[:4] = [x.numpy() for x in (plan.query_starts, plan.query_lens, key_starts, plan.kv_lens)]
+    sequences[:, 4] = np.arange(len(sequences)) if plan.batch_indices is None else plan.batch_indices.numpy()
     return (
-        _columns(plan.query_starts, plan.query_lens, plan.key_starts, plan.kv_lens),
+        sequences,
         np.array([plan.key_lo.numpy(), plan.key_hi.numpy()]),
-        None if plan.page_table is None else plan.page_table.numpy(),
+        None if plan.pages is None else plan.pages.entries.numpy(),
+        None if plan.tree is None else plan.tree.numpy(),
+        None if plan.shared_keys is None else plan.shared_keys.numpy(),
     )
 
 

@@ -12,8 +12,9 @@ from attnmux.backends.cpu import arguments
 from attnmux.backends.cpu.base import CpuBackend
 from attnmux.backends.cpu.launch import launch
 from attnmux.backends.mla import ComposedMLA
-from attnmux.backends.protocol import DenseCall, FusedCall
+from attnmux.backends.protocol import DenseCall, FusedCall, FusedRead
 from attnmux.plan import Plan
+from attnmux.plan.sharing import MAX_QUERIES, shared_keys
 from attnmux.specs import MLASpec
 from attnmux.specs.softmax import GroupedSpec
 
@@ -42,6 +43,7 @@ class CpuSoftmax(CpuBackend[GroupedSpec]):
             call.lse,
             call.sinks,
             call.alibi_slopes,
+            call.bias,
         )
 
     def prepare_fused(
@@ -56,18 +58,26 @@ class CpuSoftmax(CpuBackend[GroupedSpec]):
         ).run
 
     def _prepare_fused_read(
-        self, lo: np.ndarray, hi: np.ndarray, kv_len: int, page_table: np.ndarray, page_size: int, layout: str
-    ) -> FusedCall | None:
+        self,
+        lo: np.ndarray,
+        hi: np.ndarray,
+        kv_len: int,
+        page_table: np.ndarray,
+        page_size: int,
+        layout: str,
+        share_prefixes: bool = False,
+    ) -> FusedRead | None:
         spec, tokens = self.spec, lo.size
         if spec.kv_dtype != "auto":
             return None
-        queries = tokens // len(page_table)
-        sequences = np.array([(start, queries, 0, kv_len) for start in range(0, tokens, queries)], np.int64)
-        plan = (
-            sequences,
-            np.array((lo, hi), np.int32).reshape(2, tokens),
-            page_table.astype(np.int32, order="C"),
-        )
+        (count, width), entries = page_table.shape, page_table.astype(np.int32).ravel()
+        queries, shared = tokens // count, None
+        sequences = np.array([(i * queries, queries, i * width, kv_len, i) for i in range(count)], np.int64)
+        if share_prefixes and queries <= MAX_QUERIES:
+            first = np.where(hi > lo, lo, kv_len).reshape(count, queries).min(1) // page_size
+            end = np.minimum(hi.reshape(count, queries).max(1), kv_len - queries) // page_size
+            shared = shared_keys(entries, sequences[:, 2], first, end, page_size)
+        plan = sequences, np.array((lo, hi), np.int32).reshape(2, tokens), entries, None, shared
         sizes = (tokens, spec.heads, spec.kv_heads, spec.head_dim, spec.value_dim, page_size)
         last_page = int(page_table.max())
         return self._runner.fused_call(

@@ -33,7 +33,8 @@ class Definition(Backend[SpecT]):
 class Tile(NamedTuple):
     """Some queries of one sequence, and the keys that any of them sees.
 
-    `visible` and `distance`, from the key to the query, are [rows, keys] on the device.
+    `visible` and `distance`, from the key to the query, are [rows, keys] on the device. `in_bias` has
+    the sequence's index in the batch, and the queries' indices in the sequence.
     """
 
     rows: torch.Tensor
@@ -41,6 +42,7 @@ class Tile(NamedTuple):
     locations: torch.Tensor
     visible: torch.Tensor
     distance: torch.Tensor
+    in_bias: tuple[int, torch.Tensor]
 
 
 def tiles(plan: Plan, definition: Definition[SpecT]) -> Iterator[Tile]:
@@ -50,10 +52,19 @@ def tiles(plan: Plan, definition: Definition[SpecT]) -> Iterator[Tile]:
         for rows in definition.rows_of(start, query_len).split(_QUERIES_AT_ONCE):
             keys = torch.arange(kv_len, device="cpu")
             visible = (keys >= plan.key_lo[rows, None]) & (keys < plan.key_hi[rows, None])
+            old, positions = kv_len - query_len, keys.clone()
+            own_positions = rows - start + old
+            if plan.tree is not None and old >= 0:
+                depth, enter, leave = plan.tree[:, start : start + query_len]
+                own_enter = enter[rows - start, None]
+                visible[:, old:] &= (enter <= own_enter) & (own_enter < leave)
+                positions[old:] = old + depth
+                own_positions = positions[own_positions]
             # A key that none of these queries sees may have no page, or hold NaN.
-            keys, visible = keys[visible.any(0)], visible[:, visible.any(0)]
-            distance = (rows - start + kv_len - query_len)[:, None] - keys
-            yield Tile(rows, keys, plan.locations(sequence, keys), visible.to(device), distance.to(device))
+            keys, visible = keys[visible.any(0)], visible[:, visible.any(0)].to(device)
+            distance = (own_positions[:, None] - positions[keys]).to(device)
+            index = sequence if plan.batch_indices is None else int(plan.batch_indices[sequence])
+            yield Tile(rows, keys, plan.locations(sequence, keys), visible, distance, (index, rows - start))
 
 
 def softmax(scores: torch.Tensor, sinks: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:

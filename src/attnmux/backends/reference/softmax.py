@@ -21,7 +21,14 @@ class ReferenceBackend(Definition[GroupedSpec]):
                 scores = spec.softcap * torch.tanh(scores / spec.softcap)
             if call.alibi_slopes is not None:
                 scores = scores - exact(call.alibi_slopes)[:, None] * tile.distance.abs()[:, None]
-            weights, lse = softmax(torch.where(tile.visible[:, None], scores, -torch.inf), call.sinks)
+            visible = tile.visible[:, None]
+            if call.bias is not None:
+                sequence, queries = tile.in_bias
+                bias = call.bias[sequence, :, queries[:, None], tile.keys].transpose(0, 1)
+                if bias.dtype is not torch.bool:
+                    scores, bias = scores + exact(bias), bias != -torch.inf
+                visible = visible & bias
+            weights, lse = softmax(torch.where(visible, scores, -torch.inf), call.sinks)
             out = torch.einsum("qhgk,khd->qhgd", weights.unflatten(1, groups), v)
             call.out[tile.rows] = out.flatten(1, 2).to(call.out.dtype)
             if call.lse is not None:

@@ -24,7 +24,7 @@ from attnmux.backends.vendors.base import (
 from attnmux.backends.vendors.latent import VendorMLA
 from attnmux.backends.vendors.sequences import Sequences, expand_runs, owners_of_rows
 from attnmux.backends.vendors.writing import CacheWriter
-from attnmux.lse import merge
+from attnmux.lse import merge_with_torch
 from attnmux.plan import Plan, SparsePlan
 from attnmux.specs import MLASpec, SparseSpec
 from attnmux.specs.softmax import GroupedSpec
@@ -155,7 +155,7 @@ class FlashMLASparse(CacheWriter[SparseSpec]):
         first, *second = [
             (out[:, :heads], lse.masked_fill(lse.isposinf(), -torch.inf)[:, :heads]) for out, lse in results
         ]
-        return merge(*first, *second[0]) if second else first
+        return merge_with_torch(*first, *second[0]) if second else first
 
     def _over_plain_rows(self, q: torch.Tensor, data: torch.Tensor, locations: torch.Tensor) -> WithLSE:
         kv = aligned(data.flatten(0, -2))[:, None]

@@ -7,9 +7,9 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 
 from attnmux.attention import DenseAttention, Indexer, MLAAttention, SparseAttention
+from attnmux.autocast import autocast_dtype
 from attnmux.batch import Integers
 from attnmux.cache import LatentCache, PagedCache
-from attnmux.hf.autocast import autocast_dtype
 from attnmux.hf.cache.calibration import Calibration
 from attnmux.hf.cache.sharing import Claim, SharedPool
 from attnmux.hf.cache.table import PageTable

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from attnmux.autocast import autocast_dtype
 from attnmux.hf import attention, masks
-from attnmux.hf.autocast import autocast_dtype
 from attnmux.hf.batching.step import Step, StepMask
 from attnmux.hf.call import SERVED_KEYWORDS, Call
 from attnmux.hf.compat import build_mask, code_of, traced_collector

@@ -15,7 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as torch_modules
 
 from attnmux.attention import MLAAttention
-from attnmux.hf.autocast import autocast_dtype
+from attnmux.autocast import autocast_dtype
 from attnmux.hf.cache.calibration import scaled_queries
 from attnmux.hf.cache.layers import update_behind
 from attnmux.hf.cache.pages import packed

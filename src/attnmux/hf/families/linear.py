@@ -14,9 +14,9 @@ import torch
 from transformers import Cache
 
 from attnmux.attention import Convolution, LinearAttention
+from attnmux.autocast import autocast_dtype
 from attnmux.batch import Batch
 from attnmux.cache import StateCache
-from attnmux.hf.autocast import autocast_dtype
 from attnmux.hf.call import MIXED_DTYPES, check_inference
 from attnmux.hf.compat import CONVOLUTIONS, DELTA_RULES, overwritten_states
 from attnmux.hf.compiled.breaks import breaks_graph

@@ -124,7 +124,10 @@ class Problem(abc.ABC, Generic[SpecT]):
         def tensor(values: Any) -> torch.Tensor:
             return self.as_input(torch.tensor(values), torch.int64 if self.is_strided else torch.int32)
 
-        table, slots = batch._page_table, batch._slots
+        table, slots = None, batch._slots
+        if (rows := batch._page_table) is not None:
+            table = np.full((len(rows.lens), rows.lens.max(initial=1)), -1)
+            table[np.arange(table.shape[1]) < rows.lens[:, None]] = rows.values
         return Batch.on_device(
             tensor(np.cumsum([0, *batch._query_lens[:-1]])),
             tensor(batch._kv_lens[:-1]),

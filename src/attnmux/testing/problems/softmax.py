@@ -64,7 +64,7 @@ class GroupedProblem(SoftmaxProblem[GroupedSpec]):
         top_left = np.concatenate([np.arange(length) for length in self.query_lens])
         ranges = visible_range(top_left, self.range_ends(), spec.causal, spec.window, spec.chunk)
         yield "aligns causality top-left, not with the last key", reference, with_key_ranges(batch, *ranges)
-        plain = Batch(self.query_lens, self.kv_lens, batch._page_table)
+        plain = Batch(self.query_lens, self.kv_lens, batch._page_table and batch._page_table.rows())
         yield f"ignores the batch's {'key ranges' if self.scenario.key_ranges else 'spans'}", reference, plain
 
 

@@ -1,4 +1,4 @@
-"""Autocast, under which transformers' attention takes tensors of mixed dtypes and works in a 16-bit one."""
+"""Autocast, under which torch's attention takes tensors of mixed dtypes and works in a 16-bit one."""
 
 import torch
 

@@ -1,115 +1,30 @@
 """The lengths, pages and state slots of one step: copied to the host, or left in an engine's tensors."""
 
-from collections.abc import Sequence
-from itertools import pairwise
-from typing import Any, Generic, NamedTuple, NoReturn, TypeAlias, TypeVar
+from functools import cached_property
+from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from attnmux.batch import arguments
+from attnmux.batch.arguments import IntegersLike as IntegersLike
+from attnmux.batch.arguments import RowsLike, TableLike, bounded, rows_of
+from attnmux.batch.arguments import Spans as Spans
+from attnmux.batch.arguments import integers as integers
+from attnmux.batch.arguments import refuse_repeats as refuse_repeats
 from attnmux.compile_op import Opaque, graph_break
 from attnmux.errors import InputError
 from attnmux.options import MAX_LENGTH, positive_int
-from attnmux.tensors import check_integers, check_memory
+from attnmux.ragged import Integers as Integers
+from attnmux.ragged import Ragged, ranges
+from attnmux.tensors import check_integers
 
-Integers: TypeAlias = NDArray[np.int64]
-IntegersLike: TypeAlias = Sequence[int] | torch.Tensor | NDArray[np.integer[Any]]
-TableLike: TypeAlias = Sequence[IntegersLike] | torch.Tensor | NDArray[np.integer[Any]]
-RowsLike: TypeAlias = Sequence[Any] | torch.Tensor | NDArray[np.integer[Any]]
-Spans: TypeAlias = tuple[tuple[int, int], ...]
 T = TypeVar("T")
 
 NEEDS_TABLE = "a call with a cache needs a Batch with a page_table"
 NEEDS_SLOTS = "the linear family needs a Batch with slots"
-
-
-def integers(what: str, values: Any, dims: int = 1) -> Integers:
-    """A checked copy of a list, array or tensor of integers."""
-    if type(values) is torch.Tensor:
-        check_memory(what, values)
-    try:
-        array = np.asarray(values.numpy(force=True) if isinstance(values, torch.Tensor) else values)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise InputError(f"{what} must hold integers: {error}") from error
-    if array.ndim != dims:
-        raise InputError(f"{what} must have {dims} dimension(s); got shape {list(array.shape)}")
-    if array.size and (array.dtype.kind not in "iu" or (array.dtype == np.uint64 and array.max() >> 63)):
-        raise InputError(f"{what} must hold 64-bit integers; got {array.dtype}")
-    return array.astype(np.int64, order="C")
-
-
-def refuse_repeats(locations: Integers, page_size: int) -> None:
-    ordered = np.sort(locations)
-    repeated = ordered[1:][ordered[1:] == ordered[:-1]]
-    if len(repeated):
-        page, offset = divmod(int(repeated[0]), page_size)
-        raise InputError(f"two tokens would be written to one location: page {page}, offset {offset}")
-
-
-def _bounded(what: str, values: IntegersLike, lowest: int = 0) -> Integers:
-    array = integers(what, values)
-    bad = (array < lowest) | (array > MAX_LENGTH)
-    if bad.any():
-        raise InputError(
-            f"{what}[{bad.argmax()}] is {array[bad][0]}; it must be from {lowest} to {MAX_LENGTH}"
-        )
-    return array
-
-
-def _table(rows: TableLike) -> Integers:
-    if not isinstance(rows, Sequence):
-        return integers("page_table", rows, dims=2)
-    arrays = [integers(f"page_table[{i}]", row) for i, row in enumerate(rows)]
-    table = np.full((len(arrays), max(map(len, arrays), default=0)), -1, np.int64)
-    for padded, row in zip(table, arrays):
-        padded[: len(row)] = row
-    return table
-
-
-def _has_length(values: Any) -> bool:
-    return isinstance(values, Sequence) or (isinstance(values, torch.Tensor | np.ndarray) and values.ndim > 0)
-
-
-def _rows(what: str, rows: RowsLike | None, count: int) -> list[tuple[int, Any]]:
-    """Each sequence's index and its row. A row of None counts as empty."""
-    if rows is None:
-        return []
-    if not _has_length(rows):
-        raise InputError(f"{what} must have a row for each sequence; got {rows!r}")
-    if len(rows) != count:
-        raise InputError(f"query_lens has {count} sequences, but {what} has {len(rows)}")
-    return [(i, [] if row is None else row) for i, row in enumerate(rows)]
-
-
-def _spans(what: str, row: Any, query_len: int, kv_len: int) -> Spans:
-    is_empty = _has_length(row) and not len(row)
-    pairs = np.empty((0, 2), np.int64) if is_empty else integers(what, row, dims=2)
-    if pairs.shape[1] != 2:
-        raise InputError(f"{what} must list (start, end) pairs; got shape {list(pairs.shape)}")
-    spans = sorted(map(tuple, pairs.tolist()))
-    for start, end in spans:
-        if not 0 <= start < end <= MAX_LENGTH:
-            raise InputError(f"{what} has ({start}, {end}); a span needs 0 <= start < end <= {MAX_LENGTH}")
-        if query_len and start < kv_len < end:
-            raise InputError(
-                f"kv_len {kv_len} cuts through ({start}, {end}) of {what}; a span's tokens see each "
-                "other, so they must come in one step"
-            )
-    for earlier, later in pairwise(spans):
-        if later[0] < earlier[1]:
-            raise InputError(f"{earlier} and {later} of {what} overlap")
-    return tuple(spans)
-
-
-def _snapshots(what: str, row: Any, query_len: int) -> tuple[int, ...]:
-    """One sequence's snapshot slots, without the -1 that pads the rows of a tensor."""
-    slots = _bounded(what, row, lowest=-1).tolist()
-    while slots and slots[-1] == -1:
-        slots.pop()
-    if slots and query_len and (len(slots) != query_len or -1 in slots):
-        raise InputError(f"{what} must name one slot for each of {query_len} new tokens; got {slots}")
-    return tuple(slots)
+_SNAPSHOTS_NEED_SLOTS = "snapshots need slots, to say which state each sequence starts from"
 
 
 class Batch(Opaque):
@@ -129,6 +44,12 @@ class Batch(Opaque):
         slots: For the linear family, [sequences]: each one's slot in a `StateCache`, or -1 for padding.
         snapshots: For the linear family, each sequence's list of the slots that take its state after each
             new token. A row may be empty or None.
+        parents: For trees of drafts, each sequence's list of its new tokens' parents: the index of an earlier
+            new token, or -1 for the last old one. A token gets what it would if its path from the root were
+            the only new tokens. A row of None is an ordinary chain.
+        key_ranges: A pair (lo, hi), each [sum of query_lens]. Query token t sees the keys [lo[t], hi[t]) of
+            its sequence, in place of the spec's mask.
+        table_rows: [sequences], each one's row of `page_table`, which may then be an engine's whole table.
 
     Raises:
         InputError: If a value is not an integer or is out of range, or if the arguments disagree.
@@ -140,13 +61,16 @@ class Batch(Opaque):
 
     _query_lens: Integers
     _kv_lens: Integers
-    _page_table: Integers | None
+    _page_table: Ragged | None
     _tokens: int  # The rows that `q` must have.
     _keys: int  # The rows that `k` must have in a call without a cache.
     _spans: tuple[Spans, ...] = ()
     _slots: Integers | None = None
     _snapshots: tuple[tuple[int, ...], ...] = ()
     _key_ranges: tuple[Integers, Integers] | None = None
+    _parents: Integers | None = None  # It has an entry for each token, also of the sequences without a row.
+    _has_parents: NDArray[np.bool_] | None = None  # These sequences have a row of parents.
+    _branches: NDArray[np.bool_] | None = None  # These are no chains. It is None if there are none.
     _first_rows: Integers | None = None  # A fetched batch may have padding between its sequences.
     _attached: dict["PerBatch[Any]", Any]
 
@@ -160,16 +84,21 @@ class Batch(Opaque):
         spans: RowsLike | None = None,
         slots: IntegersLike | None = None,
         snapshots: RowsLike | None = None,
+        parents: RowsLike | None = None,
+        key_ranges: tuple[IntegersLike, IntegersLike] | None = None,
+        table_rows: IntegersLike | None = None,
     ) -> None:
-        queries = _bounded("query_lens", query_lens)
-        keys = queries if kv_lens is None else _bounded("kv_lens", kv_lens)
-        table = None if page_table is None else _table(page_table)
-        states = None if slots is None else _bounded("slots", slots, lowest=-1)
-        for what, rows in (("kv_lens", keys), ("page_table", table), ("slots", states)):
-            if rows is not None and len(rows) != len(queries):
-                raise InputError(f"query_lens has {len(queries)} sequences, but {what} has {len(rows)}")
+        queries = bounded("query_lens", query_lens)
+        keys = queries if kv_lens is None else bounded("kv_lens", kv_lens)
+        states = None if slots is None else bounded("slots", slots, lowest=-1)
+        for what, rows in (("kv_lens", keys), ("slots", states)):
+            if rows is not None:
+                arguments.check_count(what, len(rows), len(queries))
+        table = None if page_table is None else arguments.table_of(page_table, table_rows, keys)
+        if table_rows is not None and table is None:
+            raise InputError("table_rows needs a page_table, whose rows it names")
         if snapshots is not None and slots is None:
-            raise InputError("snapshots need slots, to say which state each sequence starts from")
+            raise InputError(_SNAPSHOTS_NEED_SLOTS)
         tokens = int(queries.sum())
         if tokens > MAX_LENGTH:
             raise InputError(f"a batch holds at most {MAX_LENGTH} query tokens; got {tokens}")
@@ -180,16 +109,36 @@ class Batch(Opaque):
             _tokens=tokens,
             _keys=int(keys.sum()),
             _spans=tuple(
-                _spans(f"spans[{i}]", row, queries[i], keys[i]) for i, row in _rows("spans", spans, len(keys))
+                arguments.spans_of(f"spans[{i}]", row, queries[i], keys[i])
+                for i, row in rows_of("spans", spans, len(keys))
             ),
             _slots=states,
             _snapshots=tuple(
-                _snapshots(f"snapshots[{i}]", row, queries[i])
-                for i, row in _rows("snapshots", snapshots, len(keys))
+                arguments.snapshots_of(f"snapshots[{i}]", row, queries[i])
+                for i, row in rows_of("snapshots", snapshots, len(keys))
             ),
             _attached={},
         )
+        if key_ranges is not None:
+            vars(self)["_key_ranges"] = arguments.key_ranges_of(key_ranges, queries, keys)
+        if parents is not None:
+            self._set_parents(parents)
         self._take_handle()
+
+    def _set_parents(self, rows: RowsLike) -> None:
+        queries, keys = self._query_lens, self._kv_lens
+        parents, has_row = arguments.parents_of(rows, queries, keys)
+        if not has_row.any():
+            return
+        for i in np.flatnonzero(has_row) if self._spans else ():
+            for start, end in self._spans[i]:
+                if start < keys[i] and end > keys[i] - queries[i]:
+                    raise InputError(f"({start}, {end}) of spans[{i}] reaches the new tokens of parents[{i}]")
+        branches = np.zeros_like(has_row)
+        branches[np.arange(len(queries)).repeat(queries)[parents != ranges(queries * 0 - 1, queries)]] = True
+        vars(self).update(
+            _parents=parents, _has_parents=has_row, _branches=branches if branches.any() else None
+        )
 
     @staticmethod
     @graph_break
@@ -201,6 +150,8 @@ class Batch(Opaque):
         max_query_len: int,
         max_kv_len: int,
         slots: torch.Tensor | None = None,
+        snapshots: torch.Tensor | None = None,
+        parents: torch.Tensor | None = None,
     ) -> "Batch":
         """Make a batch that refers to an engine's own tensors, so that its calls can replay in a CUDA graph.
 
@@ -215,12 +166,16 @@ class Batch(Opaque):
             max_query_len: The most queries that a sequence will have for as long as the batch lives.
             max_kv_len: The most keys that a sequence will have.
             slots: For the linear family, [sequences]: each one's slot, or -1 for padding.
+            snapshots: For the linear family, [rows of q]: the slot that takes the state after each token. A
+                sequence with -1 for all of its tokens leaves its last state in its own slot.
+            parents: [rows of q], each token's parent among its sequence's new tokens, so that a chain has
+                -1, 0, 1 and so on. A bad parent makes its sequence padding, or raises where it is fetched.
 
         Raises:
             InputError: If a shape, dtype or device is wrong. No value is read here.
         """
         maxima = positive_int("max_query_len", max_query_len), positive_int("max_kv_len", max_kv_len)
-        given = DeviceTensors(query_starts, kv_lens, page_table, slots, *maxima)
+        given = DeviceTensors(query_starts, kv_lens, page_table, slots, *maxima, snapshots, parents)
         given.check()
         return DeviceBatch(given)
 
@@ -233,6 +188,12 @@ class Batch(Opaque):
     def kv_lens(self) -> tuple[int, ...]:
         """Each sequence's number of keys, the new tokens included."""
         return tuple(self._kv_lens.tolist())
+
+    @cached_property
+    def _sizes(self) -> tuple[int, int, int]:
+        """The number of sequences, and the most queries and keys that one has. A bias must cover these."""
+        queries = self._query_lens
+        return len(queries), int(queries.max(initial=0)), int(self._kv_lens.max(initial=0, where=queries > 0))
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError("a Batch is immutable; make a new one for each step")
@@ -255,7 +216,7 @@ def check_batch(batch: object) -> None:
 def with_key_ranges(batch: Batch, lo: Integers, hi: Integers) -> Batch:
     """A copy of the batch in which query token t sees the keys [lo[t], hi[t]), in place of the spec's mask.
 
-    It is for integrations whose tensors hold padding. Only backends that declare "key_ranges" serve it.
+    Unlike the argument `key_ranges`, it takes the library's own arrays unchecked. Planning clips them.
     """
     ranged = Batch.__new__(Batch)
     ranged.__setstate__(batch.__getstate__() | {"_key_ranges": (lo, hi)})
@@ -282,6 +243,17 @@ class DeviceTensors(NamedTuple):
     slots: torch.Tensor | None
     max_query_len: int
     max_kv_len: int
+    snapshots: torch.Tensor | None = None
+    parents: torch.Tensor | None = None
+
+    def tensors(self) -> list[torch.Tensor]:
+        return [x for x in self if isinstance(x, torch.Tensor)]
+
+    def check_rows(self, rows: int) -> None:
+        """Refuse a call that has more rows in `q` than the tensors with an entry for each row."""
+        for what, by_row in (("snapshots", self.snapshots), ("parents", self.parents)):
+            if by_row is not None and len(by_row) < rows:
+                raise InputError(f"{what} has {len(by_row)} entries, and needs one for each of {rows} rows")
 
     def check(self) -> None:
         """Refuse tensors that do not fit each other. An engine may have changed them since the last time."""
@@ -296,6 +268,12 @@ class DeviceTensors(NamedTuple):
             check_integers("page_table", table, (count, width or 1), "sequences, pages", device)
         if self.slots is not None:
             check_integers("slots", self.slots, (count,), "sequences", device)
+        elif self.snapshots is not None:
+            raise InputError(_SNAPSHOTS_NEED_SLOTS)
+        for what, by_row in (("snapshots", self.snapshots), ("parents", self.parents)):
+            if by_row is not None:
+                rows = by_row.numel() if isinstance(by_row, torch.Tensor) else 0
+                check_integers(what, by_row, (rows,), "rows of q", device)
 
 
 class DeviceBatch(Batch):
@@ -304,7 +282,8 @@ class DeviceBatch(Batch):
     _device_tensors: DeviceTensors
 
     def __init__(self, given: DeviceTensors) -> None:
-        self.__setstate__({"_device_tensors": given})
+        sizes = len(given.kv_lens), given.max_query_len, given.max_kv_len
+        self.__setstate__({"_device_tensors": given, "_sizes": sizes})
 
     @property
     def query_lens(self) -> tuple[int, ...]:
@@ -340,10 +319,17 @@ def fetched(given: DeviceTensors) -> Batch:
         raise InputError(f"query_starts must ascend from 0; sequence {i} has {starts[i]} to {starts[i + 1]}")
     query_lens = np.diff(starts) * is_real
     slots = None if given.slots is None else np.where(is_real, integers("slots", given.slots), -1)
-    batch = Batch(query_lens, kv_lens, given.page_table, slots=slots)
+    tokens = int(starts[1:][query_lens > 0].max(initial=0))
+    given.check_rows(tokens)
+
+    def by_sequence(what: str, by_row: torch.Tensor | None) -> list[Integers] | None:
+        return None if by_row is None else Ragged(integers(what, by_row), starts[:-1], query_lens).rows()
+
+    snapshots, parents = by_sequence("snapshots", given.snapshots), by_sequence("parents", given.parents)
+    batch = Batch(query_lens, kv_lens, given.page_table, slots=slots, snapshots=snapshots, parents=parents)
     _refuse_above("query_len", query_lens, given.max_query_len)
     _refuse_above("kv_len", kv_lens, given.max_kv_len)
-    vars(batch).update(_first_rows=starts[:-1], _tokens=int(starts[1:][query_lens > 0].max(initial=0)))
+    vars(batch).update(_first_rows=starts[:-1], _tokens=tokens)
     return batch
 
 
