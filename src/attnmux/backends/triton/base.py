@@ -75,7 +75,9 @@ class TritonBackend(Backend[SpecT]):
         # An engine may give a tensor of its own another storage.
         return lambda: replayer.run(launch, (), (), tuple([x.data_ptr() for x in given]))
 
-    def _planning_kernel(self, recipe: Recipe, metadata: AnyMetadata) -> Callable[[], None]:
+    def _planning_kernel(self, recipe: Recipe, metadata: AnyMetadata) -> Callable[[], None] | None:
+        if recipe.given.parents is not None or recipe.given.snapshots is not None:
+            return None  # The kernel reads neither.
         arguments = planning_arguments(recipe, metadata, self.planning_block)
         return self.bound(plan_kernel, (len(recipe.given.kv_lens),), *arguments)
 
