@@ -226,7 +226,7 @@ def test_bits_depend_on_neither_batch_mates_nor_threads(build_cpu, set_threads):
         ({"slots": [0, 1], "kv_lens": [1, 5]}, "kv_lens counts the new tokens"),
         ({"snapshots": [[2, 3], []]}, "snapshots need slots"),
         ({"slots": [0, 1], "snapshots": [[2], []]}, "one slot for each of 2"),
-        ({"slots": [0, 1], "snapshots": [[-1, 2], []]}, "one slot for each of 2"),
+        ({"slots": [0, 1], "snapshots": [[2, -1], []]}, "one slot for each of 2"),
         ({"slots": [0, 1], "snapshots": [[2, 2], []]}, "written to one slot: 2"),
         ({"slots": [0, 1], "snapshots": [[2, 1], None]}, "written to one slot: 1"),
         ({"slots": [0, 1], "snapshots": [[2, 9], []]}, "names slot 9"),

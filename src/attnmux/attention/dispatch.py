@@ -13,6 +13,7 @@ from attnmux.backends import registry
 from attnmux.backends.cascade import Cascade
 from attnmux.backends.limits import PHASES, Entry
 from attnmux.backends.protocol import Backend, store_rows_skipping, store_skipping
+from attnmux.batch import DeviceTensors
 from attnmux.cache.pool import Store
 from attnmux.errors import SelectionError, warn_fallback
 from attnmux.plan import Plan, SparsePlan
@@ -157,26 +158,34 @@ class Dispatch:
         selection, loaded = resolve_without_cache(self._selection, self.device)
         return self.chosen | {phase: loaded[getattr(selection, phase).backend] for phase in phases}
 
-    def for_device_batch(self, max_query_len: int, has_trees: bool) -> tuple[str, Backend[Any]]:
+    def for_device_batch(self, given: DeviceTensors) -> tuple[str, Backend[Any]]:
         """The phase of a whole `Batch.on_device`, and the backend that serves it."""
+        max_query_len, features = given.max_query_len, self._features_of(given)
         if max_query_len <= self.decode_len(self.chosen["decode"]):
-            backend = self._on_device("decode", has_trees)
+            backend = self._on_device("decode", features)
             if max_query_len <= self.decode_len(backend):  # A fallback may take fewer queries.
                 return "decode", backend
-        return "prefill", self._on_device("prefill", has_trees)
+        return "prefill", self._on_device("prefill", features)
 
-    def _on_device(self, phase: str, has_trees: bool) -> Backend[Any]:
+    def _features_of(self, given: DeviceTensors) -> tuple[str, ...]:
+        """What the batch may come to need, whatever values its tensors are given."""
+        trees = () if given.parents is None else ("trees",)
+        if self._selection._spec.family != "linear":
+            return trees
+        return () if given.snapshots is None else (*trees, "checkpoints")  # A tree needs snapshots here.
+
+    def _on_device(self, phase: str, features: tuple[str, ...]) -> Backend[Any]:
         """On a GPU, a backend that lacks "on_device" gives way unless it was named.
 
         Otherwise, installing a library of high priority would end graph capture.
         """
-        features, chosen = ("trees",) * has_trees, self.chosen[phase]
-        lacks_trees = has_trees and self._lacks(chosen, "trees")
+        chosen = self.chosen[phase]
+        lacks_any = any(self._lacks(chosen, feature) for feature in features)
         is_named = getattr(self._selection, phase).source not in ("priority", "tuning")
-        if self.device.type != "cpu" and (lacks_trees or not (chosen in self.on_device or is_named)):
+        if self.device.type != "cpu" and (lacks_any or not (chosen in self.on_device or is_named)):
             with contextlib.suppress(SelectionError):
                 return self._fallback(("on_device", *features), [phase])[phase]
-        return self._fallback(features, [phase])[phase] if lacks_trees else chosen
+        return self._fallback(features, [phase])[phase] if lacks_any else chosen
 
     def _fallback(self, features: tuple[str, ...], phases: list[str]) -> ByPhase:
         """The fallback is selected at the first batch that needs it, since most programs never have one."""

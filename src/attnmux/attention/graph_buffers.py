@@ -65,7 +65,7 @@ class GraphBuffers:
     def __init__(self, given: DeviceTensors, dispatch: Dispatch, debug: bool) -> None:
         self._given, self._dispatch, self._device, self._debug = given, dispatch, dispatch.device, debug
         self._check_given()
-        self._phase, self._backend = dispatch.for_device_batch(given.max_query_len, given.parents is not None)
+        self._phase, self._backend = dispatch.for_device_batch(given)
         self._must_fetch = self._backend not in dispatch.on_device
         if not self._must_fetch:
             dispatch.warn_unshared(self._backend, "plans a Batch.on_device without reading its pages")

@@ -1,4 +1,4 @@
-"""The calls of the linear family: the convolution, and the gated delta rule."""
+"""The calls of the linear family: the convolution, and linear attention."""
 
 from typing import TypeVar
 
@@ -70,7 +70,7 @@ class StatefulAttention(Attention[SpecT]):
 
 
 class LinearAttention(StatefulAttention[LinearSpec]):
-    """The gated delta rule, as in Qwen3-Next: what `build` returns for a LinearSpec."""
+    """Linear attention, by the delta rule or the additive one: what `build` returns for a LinearSpec."""
 
     _output_axes = "tokens, value_heads, value_dim"
     _inputs = ("q", "k", "v", "g", "beta")
@@ -118,7 +118,8 @@ class LinearAttention(StatefulAttention[LinearSpec]):
             q: [tokens, key_heads, key_dim], the sequences' queries one after another.
             k: The keys, in the shape of `q`.
             v: [tokens, value_heads, value_dim].
-            g: [tokens, value_heads], the log of the decay, from 0 down to -inf. It may be float32.
+            g: [tokens, value_heads], the log of the decay, from 0 down to -inf. It may be float32. With
+                `gate="channel"` it is [tokens, value_heads, key_dim].
             beta: [tokens, value_heads], the strength of each token's update. It may be float32.
             batch: The step's lengths and slots.
             cache: This layer's states.
@@ -138,9 +139,10 @@ class LinearAttention(StatefulAttention[LinearSpec]):
             check_tensor(what, x, shape, "sum of query_lens, key_heads, key_dim", dtype, device)
         shape = (tokens, spec.value_heads, spec.value_dim)
         check_tensor("v", v, shape, self._output_axes, dtype, device)
-        for what, x in (("g", g), ("beta", beta)):
+        for what, x, dims in (("g", g, 2 if spec.gate == "head" else 3), ("beta", beta, 2)):
             gate_dtype = torch.float32 if getattr(x, "dtype", None) is torch.float32 else dtype
-            check_tensor(what, x, shape[:2], "tokens, value_heads", gate_dtype, device)
+            axes = "tokens, value_heads" if dims == 2 else "tokens, value_heads, key_dim"
+            check_tensor(what, x, (tokens, spec.value_heads, spec.key_dim)[:dims], axes, gate_dtype, device)
         state = self._checked_state(cache)
         result = self._result(out, tokens, q, k, v, g, beta, state)
         call = LinearCall(q, k, v, g.float().contiguous(), beta.float().contiguous(), state, result)
@@ -148,7 +150,7 @@ class LinearAttention(StatefulAttention[LinearSpec]):
 
 
 class Convolution(StatefulAttention[ConvSpec]):
-    """The short convolution before the delta rule: what `build` returns for a ConvSpec."""
+    """The short convolution before linear attention: what `build` returns for a ConvSpec."""
 
     _output_axes = "sum of query_lens, channels"
     _inputs = ("x", "weight", "bias")
@@ -186,7 +188,7 @@ class Convolution(StatefulAttention[ConvSpec]):
         bias: torch.Tensor | None = None,
         out: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """Convolve each channel causally, apply SiLU, and keep each sequence's last inputs in its slot.
+        """Convolve each channel causally, apply any activation, and keep each sequence's last inputs.
 
         Args:
             x: [tokens, channels], the sequences' inputs one after another.

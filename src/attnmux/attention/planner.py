@@ -4,7 +4,7 @@ from attnmux.attention.dispatch import Dispatch, PreparedBatch
 from attnmux.attention.graph_buffers import GraphBuffers
 from attnmux.batch import Batch, DeviceBatch, PerBatch
 from attnmux.options import debug_mode
-from attnmux.plan import Plan, Queries
+from attnmux.plan import Plan, Queries, StatePlan
 from attnmux.plan.builders import PlanBuilder
 
 
@@ -30,7 +30,11 @@ class Planner:
 
     def _plan(self, batch: Batch, builder: PlanBuilder) -> PreparedBatch:
         dispatch, metadata = self._dispatch, builder.on_host(Queries(batch))
-        needs = {"key_ranges": batch._key_ranges is not None, "trees": metadata.has_trees}
+        needs = {
+            "key_ranges": batch._key_ranges is not None and not isinstance(metadata.plan, StatePlan),
+            "trees": metadata.has_trees,
+            "checkpoints": metadata.has_checkpoints,
+        }
         features = tuple(name for name, is_needed in needs.items() if is_needed)
         backends = dispatch.serving(features)
         if not features and isinstance(metadata.plan, Plan) and metadata.plan.pages is None:

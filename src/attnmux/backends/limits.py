@@ -20,7 +20,8 @@ Facts = Mapping[str, Any]
 PHASES = ("prefill", "decode")
 FEATURES = (
     *("non_causal", *OPTIONAL_FIELDS, "value_dim", "key_ranges", "trees", "shared_keys"),
-    *("ratio", "indexer", "convolution", "on_device"),
+    *("ratio", "indexer", "convolution", "additive", "channel_gate", "no_activation", "checkpoints"),
+    "on_device",
 )
 REFERENCE = "reference"
 # These backends are tested on real hardware by the project, and so serve without a probe.
@@ -56,9 +57,11 @@ class Limits:
         kv_dtypes: The caches that it can read: "auto" for unquantised ones, "fp8", "int8" and "int4".
         features: What it serves beyond the plainest form. Anything that is not listed is refused. They are
             "non_causal", "window", "chunk", "softcap", "alibi", "sinks", "bias", "value_dim" and "ratio" for
-            those fields of a spec; "indexer" and "convolution" for those kinds of spec; "key_ranges" for
-            plans whose ranges differ from the spec's mask; "trees" for plans of trees, with any ranges;
-            "shared_keys" for plans with that field; and "on_device" for plans that stay on the device.
+            those fields of a spec; "indexer" and "convolution" for those kinds of spec; "additive",
+            "channel_gate" and "no_activation" for the linear family's `rule`, `gate` and `activation`;
+            "key_ranges" for plans whose ranges differ from the spec's mask; "trees" for plans of trees, with
+            any ranges; "shared_keys" for plans with that field; "checkpoints" for snapshots that have gaps or
+            are on the device; and "on_device" for plans that stay on the device.
         max_head_dim: The most channels in a head, or None for any number.
         layouts: The layouts of a PagedCache that it can read, of "NHD" and "HND".
         page_sizes: The page sizes that it can read, as a list or a range.

@@ -171,14 +171,15 @@ class IndexerCall:
 
 @dataclass(slots=True)
 class LinearCall:
-    """One layer's tensors in the gated delta rule. Its plan is a `StatePlan`.
+    """One layer's tensors in linear attention, by the spec's `rule`. Its plan is a `StatePlan`.
 
     Attributes:
         q: [tokens, key_heads, key_dim].
         k: The keys, in the shape of `q`.
         v: [tokens, value_heads, value_dim].
-        g: Contiguous float32 [tokens, value_heads], the log of the decay.
-        beta: Contiguous float32 [tokens, value_heads].
+        g: Contiguous float32 [tokens, value_heads], the log of the decay, from 0 down to -inf. If the spec's
+            `gate` is "channel", it is [tokens, value_heads, key_dim], with one for each row of the state.
+        beta: Contiguous float32 [tokens, value_heads]. In the additive rule it has no bound.
         state: float32 [slots, value_heads, key_dim, value_dim], to be updated at the plan's targets.
         out: [tokens, value_heads, value_dim], to be filled.
     """
@@ -194,7 +195,7 @@ class LinearCall:
 
 @dataclass(slots=True)
 class ConvCall:
-    """One layer's tensors in the convolution. Its plan is a `StatePlan`.
+    """One layer's tensors in the convolution, with the spec's `activation`. Its plan is a `StatePlan`.
 
     Attributes:
         x: [tokens, channels].

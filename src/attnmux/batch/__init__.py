@@ -43,10 +43,11 @@ class Batch(Opaque):
         spans: For the neo family, each sequence's list of (start, end). The tokens of a span see each other.
         slots: For the linear family, [sequences]: each one's slot in a `StateCache`, or -1 for padding.
         snapshots: For the linear family, each sequence's list of the slots that take its state after each
-            new token. A row may be empty or None.
+            new token. Any but the last may be -1, for a state that is not kept. A row may be empty or None.
         parents: For trees of drafts, each sequence's list of its new tokens' parents: the index of an earlier
             new token, or -1 for the last old one. A token gets what it would if its path from the root were
-            the only new tokens. A row of None is an ordinary chain.
+            the only new tokens. A row of None is an ordinary chain. In the linear family, a sequence that
+            branches needs a snapshot for every token, none of them its own slot.
         key_ranges: A pair (lo, hi), each [sum of query_lens]. Query token t sees the keys [lo[t], hi[t]) of
             its sequence, in place of the spec's mask.
         table_rows: [sequences], each one's row of `page_table`, which may then be an engine's whole table.
@@ -166,10 +167,12 @@ class Batch(Opaque):
             max_query_len: The most queries that a sequence will have for as long as the batch lives.
             max_kv_len: The most keys that a sequence will have.
             slots: For the linear family, [sequences]: each one's slot, or -1 for padding.
-            snapshots: For the linear family, [rows of q]: the slot that takes the state after each token. A
-                sequence with -1 for all of its tokens leaves its last state in its own slot.
+            snapshots: For the linear family, [rows of q]: the slot that takes the state after each token, or
+                -1. A sequence with -1 for all of its tokens leaves its last state in its own slot. Any other
+                needs a slot for its last token.
             parents: [rows of q], each token's parent among its sequence's new tokens, so that a chain has
-                -1, 0, 1 and so on. A bad parent makes its sequence padding, or raises where it is fetched.
+                -1, 0, 1 and so on. Parents or snapshots that `Batch(...)` would refuse make their sequence
+                padding, or raise where they are fetched.
 
         Raises:
             InputError: If a shape, dtype or device is wrong. No value is read here.

@@ -144,8 +144,11 @@ def snapshots_of(what: str, row: Any, query_len: int) -> tuple[int, ...]:
     slots = bounded(what, row, lowest=-1).tolist()
     while slots and slots[-1] == -1:
         slots.pop()
-    if slots and query_len and (len(slots) != query_len or -1 in slots):
-        raise InputError(f"{what} must name one slot for each of {query_len} new tokens; got {slots}")
+    if slots and query_len and len(slots) != query_len:
+        raise InputError(
+            f"{what} must name one slot for each of {query_len} new tokens, or -1 for any but the last; its "
+            f"last slot is entry {len(slots) - 1}"
+        )
     return tuple(slots)
 
 

@@ -29,7 +29,12 @@ _KINDS: dict[str, tuple[type[Spec], str]] = {
     "convolution": (ConvSpec, "channels width dtype"),
 }
 # These fields are stored only where they differ from these values.
-_OPTIONAL: dict[str, dict[str, Any]] = {"dense": {"bias": False}, "neo": {"bias": False}}
+_OPTIONAL: dict[str, dict[str, Any]] = {
+    "dense": {"bias": False},
+    "neo": {"bias": False},
+    "linear": {"rule": "delta", "gate": "head"},
+    "convolution": {"activation": "silu"},
+}
 
 
 class TensorType(NamedTuple):

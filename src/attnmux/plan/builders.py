@@ -9,7 +9,7 @@ import torch
 from attnmux.batch import Batch, DeviceBatch, DeviceTensors, fetched_keys
 from attnmux.errors import InputError
 from attnmux.options import MAX_LENGTH
-from attnmux.plan import device, host
+from attnmux.plan import device, host, states
 from attnmux.plan.device import KeyRule, Recipe
 from attnmux.plan.metadata import AnyMetadata, Metadata, Mode
 from attnmux.plan.plans import Plan, SparsePlan
@@ -133,10 +133,10 @@ class StateBuilder(NamedTuple):
     """Plans the linear family, in which each sequence advances a state."""
 
     def on_host(self, queries: Queries) -> AnyMetadata:
-        return host.state_metadata(queries)
+        return states.on_host(queries)
 
     def recipe(self, given: DeviceTensors, rows: tuple[int, int]) -> Recipe:
         return Recipe(given, rows, Mode.WRITE)
 
     def on_device(self, recipe: Recipe) -> AnyMetadata:
-        return device.state_metadata(recipe)
+        return states.on_device(recipe)

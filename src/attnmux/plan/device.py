@@ -13,7 +13,7 @@ from attnmux.batch import NEEDS_SLOTS, NEEDS_TABLE, DeviceTensors
 from attnmux.errors import InputError
 from attnmux.plan.masks import visible_range
 from attnmux.plan.metadata import Metadata, Mode
-from attnmux.plan.plans import Plan, StatePlan
+from attnmux.plan.plans import Plan
 from attnmux.plan.trees import Trees
 
 
@@ -220,15 +220,3 @@ class DeviceQueries:
         # A spare element at the end takes the tokens that complete no entry.
         by_entry = locations.new_full((self._key_rows + 1,), -1)
         return by_entry.scatter_(0, torch.where(is_stored, rows, self._key_rows), locations)[:-1]
-
-
-def state_metadata(recipe: Recipe) -> Metadata[StatePlan]:
-    """Plan which slot each sequence starts from, and which one takes its last state."""
-    given, queries = recipe.given, DeviceQueries(recipe)
-    assert given.slots is not None
-    slots = given.slots.long()
-    sources = torch.where(queries.kv_lens > queries.lens, slots, -1)
-    is_last = queries.is_real & (queries.positions + 1 == queries.kv_len_of_row)
-    targets = torch.where(is_last, slots[queries.seq_of_row], -1)
-    plan = StatePlan(queries.starts, queries.lens, sources, targets, given.max_query_len)
-    return Metadata(plan, is_padding=~queries.is_real)

@@ -1,14 +1,14 @@
-"""Planning on the host, where every length, page and slot is checked before anything is written."""
+"""Planning on the host, where every length and page is checked before anything is written."""
 
 import numpy as np
 import torch
 
-from attnmux.batch import NEEDS_SLOTS, NEEDS_TABLE, Batch, Integers, refuse_repeats
+from attnmux.batch import NEEDS_TABLE, Batch, Integers, refuse_repeats
 from attnmux.errors import InputError
 from attnmux.options import MAX_LENGTH
 from attnmux.plan.metadata import Metadata, Mode
 from attnmux.plan.pages import pages_in_use
-from attnmux.plan.plans import Plan, StatePlan
+from attnmux.plan.plans import Plan
 from attnmux.plan.queries import Queries, Ranges
 
 
@@ -73,43 +73,3 @@ def paged_metadata(
 
 def _int32(array: Integers) -> torch.Tensor:
     return torch.from_numpy(array.astype(np.int32))
-
-
-def state_metadata(queries: Queries) -> Metadata[StatePlan]:
-    """Plan which slot each sequence starts from, and which slots take its states."""
-    batch = queries.batch
-    if batch._slots is None:
-        raise InputError(NEEDS_SLOTS)
-    queries.refuse_short_sequences()
-    slots = batch._slots[queries.seq_ids]
-    is_real = slots >= 0
-    sources = np.where(queries.kv_lens > queries.lens, slots, -1)
-    targets = np.full(len(queries.positions), -1)
-    targets[queries.starts + queries.lens - 1] = slots
-    for i in np.flatnonzero(is_real) if batch._snapshots else ():
-        if snapshots := batch._snapshots[queries.seq_ids[i]]:
-            targets[queries.starts[i] : queries.starts[i] + len(snapshots)] = snapshots
-    _refuse_slot_conflicts(queries, sources, targets)
-
-    columns = (x[is_real] for x in (queries.first_rows, queries.lens, sources))
-    starts, lens, real_sources = map(torch.from_numpy, columns)
-    is_padding = queries.by_row(~is_real[queries.seq_of_token], True)
-    return Metadata(
-        StatePlan(starts, lens, real_sources, torch.from_numpy(queries.by_row(targets, -1))),
-        is_padding=torch.from_numpy(is_padding) if is_padding.any() else None,
-        last=int(max(slots.max(initial=-1), targets.max(initial=-1))),
-    )
-
-
-def _refuse_slot_conflicts(queries: Queries, sources: Integers, targets: Integers) -> None:
-    seq_ids, tokens = queries.seq_ids, np.flatnonzero(targets >= 0)
-    writers: dict[int, int] = {}
-    for slot, writer in zip(targets[tokens].tolist(), seq_ids[queries.seq_of_token[tokens]].tolist()):
-        if slot in writers:
-            raise InputError(f"two states would be written to one slot: {slot}")
-        writers[slot] = writer
-    for slot, reader in zip(sources.tolist(), seq_ids.tolist()):
-        if writers.get(slot, reader) != reader:
-            raise InputError(
-                f"sequence {reader} starts from slot {slot}, which sequence {writers[slot]} overwrites"
-            )

@@ -190,7 +190,14 @@ class StatePlan:
         query_starts: [sequences], each one's first row in the inputs and in `out`.
         query_lens: [sequences], each one's number of new tokens.
         sources: [sequences], the slot whose state each one starts from, or -1 to start from zero.
-        targets: [tokens], the slot that takes the state after the token in row t, or -1 for none.
+        targets: [tokens], the slot that takes the state after the token in row t, or -1 for none. A
+            sequence has one for its last token alone, or for every token. One of them may be its source. For
+            a backend that declares "checkpoints", any tokens may have one beside the last. Any other backend
+            gets only the last token's on the device.
+        parents: None, or for a backend that declares "trees" [tokens]: the index within its sequence of the
+            token whose state row t starts from, or -1 for the sequence's source. A chain has -1, 0, 1 and so
+            on. In any other sequence every token has a target, and none is the source, so a parent's state
+            is in `targets[query_start + parent]`. Padding has -1 throughout.
     """
 
     query_starts: torch.Tensor
@@ -198,6 +205,7 @@ class StatePlan:
     sources: torch.Tensor
     targets: torch.Tensor
     _most_queries: int | None = None  # On the device, this bounds the lengths.
+    parents: torch.Tensor | None = field(default=None, kw_only=True)
 
     @property
     def on_device(self) -> bool:

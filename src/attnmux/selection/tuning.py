@@ -40,9 +40,14 @@ def record_for(spec: Spec, device: "torch.device") -> Record:
     """The record of a spec's timings on a device.
 
     Its key names the file, which every later release must find. So fields that are unset stay out of the key,
-    and a spec can gain new ones.
+    as do newer ones at their defaults, and a spec can gain more.
     """
-    fields = {name: value for name, value in vars(spec).items() if value and name not in _UNKEYED_FIELDS}
+    defaults = spec._unkeyed_defaults
+    fields = {
+        name: value
+        for name, value in vars(spec).items()
+        if (value != defaults[name] if name in defaults else value and name not in _UNKEYED_FIELDS)
+    }
     where = [str(device), hardware.hardware_of(device).name]
     return Record("tuning", {"spec": type(spec).__name__, "fields": fields, "device": where})
 

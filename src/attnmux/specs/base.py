@@ -56,6 +56,8 @@ class Spec:
     # These say whether selection has to settle a layout and a page size for the spec's cache.
     _has_layout: ClassVar[bool] = False
     _has_pages: ClassVar[bool] = False
+    # These fields are younger than the stored keys, and stay out of them while they have these values.
+    _unkeyed_defaults: ClassVar[Mapping[str, object]] = {}
 
     dtype: str
     kv_dtype: str = "auto"

@@ -1,4 +1,4 @@
-"""The convolution and the gated delta rule, one token at a time."""
+"""The convolution and linear attention, one token at a time."""
 
 from collections.abc import Callable
 
@@ -15,11 +15,18 @@ def _recur(
 ) -> None:
     """`advance` takes a state and a token's row, writes that token's output, and gives the next state."""
     targets = plan.targets.tolist()
+    parents = None if plan.parents is None else plan.parents.tolist()
+
+    def stored(slot: int) -> torch.Tensor:
+        return exact(slots[slot] if slot >= 0 else slots.new_zeros(slots.shape[1:]))
+
     for start, count, source in zip(
         *(x.tolist() for x in (plan.query_starts, plan.query_lens, plan.sources))
     ):
-        state = exact(slots[source] if source >= 0 else slots.new_zeros(slots.shape[1:]))
+        state = stored(source)
         for row in range(start, start + count):
+            if parents is not None and (parent := parents[row]) != row - start - 1:
+                state = stored(source if parent < 0 else targets[start + parent])
             state = advance(state, row)
             if targets[row] >= 0:
                 slots[targets[row]] = state
@@ -35,9 +42,11 @@ class ReferenceLinear(Backend[LinearSpec]):
 
         def advance(state: torch.Tensor, row: int) -> torch.Tensor:
             q, k = for_each_value_head(call.q[row]), for_each_value_head(call.k[row])
-            state = exact(call.g[row]).exp()[:, None, None] * state
-            error = exact(call.v[row]) - torch.einsum("hkv,hk->hv", state, k)
-            state = state + torch.einsum("hk,hv->hkv", k, exact(call.beta[row])[:, None] * error)
+            state = exact(call.g[row]).exp().reshape(spec.value_heads, -1, 1) * state
+            update = exact(call.v[row])
+            if spec.rule == "delta":
+                update = update - torch.einsum("hkv,hk->hv", state, k)
+            state = state + torch.einsum("hk,hv->hkv", k, exact(call.beta[row])[:, None] * update)
             call.out[row] = spec.scale * torch.einsum("hkv,hk->hv", state, q)
             return state
 
@@ -49,7 +58,7 @@ class ReferenceConvolution(Backend[ConvSpec]):
         def advance(earlier: torch.Tensor, row: int) -> torch.Tensor:
             inputs = torch.cat([earlier, exact(call.x[row, :, None])], dim=1)
             y = (inputs * exact(call.weight)).sum(1) + (0 if call.bias is None else exact(call.bias))
-            call.out[row] = torch.nn.functional.silu(y)
+            call.out[row] = torch.nn.functional.silu(y) if self.spec.activation else y
             return inputs[:, 1:]
 
         _recur(prepared, call.state, advance)
