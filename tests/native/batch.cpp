@@ -17,19 +17,20 @@ Lengths::Lengths(Random& random, const std::vector<Range>& queries, Index most_k
   for (const Range own : queries) {
     // Some have fewer keys than queries, or none.
     const Index count = (random.one_in(6) ? 0 : own.size()) + random.size(most_keys) - 1;
-    sequences.push_back({own.begin, own.size(), 0, count});
+    sequences.push_back({own.begin, own.size(), 0, count, random.between(0, 3)});
     keys += count;
     pairs += own.size() * count;
   }
 }
 
-Batch::Batch(RandomCase& test, Lengths lengths)
+Batch::Batch(RandomCase& test, Lengths lengths, bool shares_keys)
     : sequences(std::move(lengths.sequences)),
       sees_nearest_keys(!test.one_in(4)),
       key_lo_(lengths.tokens, -1),
       key_hi_(lengths.tokens, kMaxLength) {
   for (const Sequence& s : sequences) draw_ranges(test, s);
   test.one_in(5) ? pack(test) : shuffle_pages(test);
+  if (shares_keys && !table_.empty()) share_pages(test);
   for (std::size_t i = 0; i < sequences.size(); ++i) {
     for (Index key = seen_[i].begin; key < seen_[i].end; ++key)
       locations.push_back(location(i, key));
@@ -84,6 +85,27 @@ void Batch::shuffle_pages(Random& random) {
   pages = Index(entries.size()) + random.one_in(3);
   const std::vector<Index> order = random.permutation(pages);
   for (std::size_t i = 0; i < entries.size(); ++i) table_[entries[i]] = std::int32_t(order[i]);
+}
+
+// Cuts the table's columns into runs. In each, some sequences that use all of it share their pages.
+void Batch::share_pages(RandomCase& test) {
+  for (Index first = 0, end; first < table_width_; first = end) {
+    end = std::min(table_width_, first + test.size(table_width_));
+    const Range keys{first * page_size, end * page_size};
+    const std::int32_t* leader = nullptr;
+    for (Index i = 0; i < Index(sequences.size()); ++i) {
+      std::int32_t* const row = &table_[i * table_width_];
+      if (row[first] < 0 || row[end - 1] < 0 || keys.end > sequences[i].old_keys() ||
+          test.one_in(5))
+        continue;
+      if (leader) std::copy(leader + first, leader + end, row + first);
+      for (Index key = keys.begin; !leader && key < keys.end; ++key)
+        locations.push_back(location(i, key));
+      leader = row;
+      shared.push_back({i, keys, first});
+      test.note("sequence, its shared keys", {i, keys.begin, keys.end});
+    }
+  }
 }
 
 Plan Batch::plan() const {

@@ -21,7 +21,7 @@ struct Lengths {
 
 class Batch {
  public:
-  Batch(RandomCase& test, Lengths lengths);
+  Batch(RandomCase& test, Lengths lengths, bool shares_keys = false);
 
   Plan plan() const;
   Range keys_of(Index token) const { return {key_lo_[token], key_hi_[token]}; }
@@ -30,6 +30,7 @@ class Batch {
   std::vector<Sequence> sequences;
   // Of each sequence's keys from the first that is seen to the last. No other may be used.
   std::vector<Index> locations;
+  std::vector<SharedKeys> shared;
   Index pages = 1, page_size = 0;
   bool sees_nearest_keys;
 
@@ -37,6 +38,7 @@ class Batch {
   void draw_ranges(RandomCase& test, const Sequence& s);
   void pack(Random& random);
   void shuffle_pages(Random& random);
+  void share_pages(RandomCase& test);
 
   std::vector<std::int32_t> key_lo_, key_hi_, table_;
   std::vector<Range> seen_;

@@ -21,10 +21,17 @@ namespace {
 constexpr struct {
   const char* name;
   void (*run)(RandomCase&);
-} kKinds[] = {
-    {"attend", try_attend}, {"write_cache", try_write_cache}, {"attend_sparse", try_attend_sparse},
-    {"attend", try_attend}, {"choose_keys", try_choose_keys}, {"project", try_project},
-    {"attend", try_attend}, {"delta_rule", try_delta_rule},   {"convolve", try_convolve}};
+} kKinds[] = {{"attend", try_attend},
+              {"write_cache", try_write_cache},
+              {"attend_sparse", try_attend_sparse},
+              {"attend", try_attend},
+              {"choose_keys", try_choose_keys},
+              {"project", try_project},
+              {"attend", try_attend},
+              {"delta_rule", try_delta_rule},
+              {"convolve", try_convolve},
+              {"attend", try_attend},
+              {"merge", try_merge}};
 
 const RandomCase* current = nullptr;
 

@@ -47,6 +47,7 @@ void try_choose_keys(RandomCase&);
 void try_convolve(RandomCase&);
 void try_delta_rule(RandomCase&);
 void try_flush_to_zero(RandomCase&);
+void try_merge(RandomCase&);
 void try_project(RandomCase&);
 void try_write_cache(RandomCase&);
 

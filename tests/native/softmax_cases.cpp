@@ -5,6 +5,7 @@
 #include "attend.h"
 #include "batch.h"
 #include "cache.h"
+#include "masks.h"
 #include "sparse.h"
 
 namespace attnmux::testing {
@@ -15,6 +16,7 @@ constexpr Index kStoreCost = 16;  // Of an element of a cache, in the budget's u
 struct Key {
   const double *k, *v;
   Index distance, repeats;
+  Index number = 0;  // In its sequence.
 };
 
 // The queries and results of a call, and what those must be.
@@ -43,11 +45,14 @@ class Softmax {
     test.note("LSE, sinks", {!!p.lse, !!p.sinks});
   }
 
+  using BiasOf = std::function<double(Index head, Index key)>;
+
   // Takes the keys of each KV head.
-  void define(Index token, const std::vector<std::vector<Key>>& keys) {
+  void define(Index token, const std::vector<std::vector<Key>>& keys, const BiasOf& bias = {}) {
     const Values q = q_.get(token);
     for (Index head = 0; head < p.q.heads; ++head) {
-      define_row(&q[head * p.q.dim], head, keys[head * keys.size() / p.q.heads], expected_[token]);
+      define_row(&q[head * p.q.dim], head, keys[head * keys.size() / p.q.heads], bias,
+                 expected_[token]);
     }
   }
 
@@ -75,18 +80,23 @@ class Softmax {
   };
 
   // No score is large enough to overflow float64.
-  void define_row(const double* q, Index head, const std::vector<Key>& keys, Result& result) const {
+  void define_row(const double* q, Index head, const std::vector<Key>& keys, const BiasOf& bias,
+                  Result& result) const {
     std::vector<Sum> sums(p.out.dim);
     double total = p.sinks ? std::exp(double(p.sinks[head])) : 0;
+    bool sees_a_key = false;
     for (const Key& key : keys) {
+      const double term = bias ? bias(head, key.number) : 0;
+      if (term == -INFINITY) continue;
+      sees_a_key = true;
       double score = p.scale * std::inner_product(q, q + p.q.dim, key.k, 0.0);
       if (p.softcap != 0) score = p.softcap * std::tanh(score / p.softcap);
       if (p.alibi_slopes) score -= p.alibi_slopes[head] * double(key.distance);
-      const double weight = key.repeats * std::exp(score), *v = key.v;
+      const double weight = key.repeats * std::exp(score + term), *v = key.v;
       total += weight;
       for (Sum& sum : sums) sum.add(weight * *v++);
     }
-    for (const Sum& sum : sums) result.out.push_back(sum.times(keys.empty() ? 0 : 1 / total));
+    for (const Sum& sum : sums) result.out.push_back(sum.times(sees_a_key ? 1 / total : 0));
     result.lse.push_back(std::log(total));
   }
 
@@ -132,7 +142,7 @@ std::map<Index, Index> draw_indices(Random& random, Range keys, Index count,
 void try_attend(RandomCase& test) {
   const Format format =
       test.one_in(2) ? Format::plain : test.pick({Format::fp8, Format::int8, Format::int4});
-  const bool values_are_keys = test.one_in(4), split = test.one_in(4);
+  const bool values_are_keys = test.one_in(4), split = test.one_in(4), has_bias = test.one_in(3);
   const Index most_queries = test.pick({4, 40, 300});
   Lengths lengths;
   Index kv_heads, group, dim, value_dim;
@@ -147,7 +157,7 @@ void try_attend(RandomCase& test) {
                    kv_heads * (dim + value_dim + 8) >
                test.budget);
 
-  const Batch batch(test, lengths);
+  const Batch batch(test, lengths, test.one_in(3));
   Cache k(test, "k", format, {batch.pages, batch.page_size, kv_heads, dim});
   k.maybe_scale(test);
   if (!values_are_keys) k.maybe_offset(test);
@@ -163,7 +173,8 @@ void try_attend(RandomCase& test) {
   Softmax softmax(test, lengths.tokens, kv_heads * group, dim, v_pages.dim);
   Tensor slopes(test, "slopes", Dtype::float32, {kv_heads * group}, Strides::dense);
   // A float32 score has no digits left if even the nearest key is penalised by hundreds.
-  const double mean_slope = batch.sees_nearest_keys && lengths.tokens < 100 ? 0.125 : 0.004;
+  const double mean_slope =
+      batch.sees_nearest_keys && !has_bias && lengths.tokens < 100 ? 0.125 : 0.004;
   slopes.fill(test, mean_slope / 2, mean_slope);
   Problem& p = softmax.p;
   static_cast<Plan&>(p) = batch.plan();
@@ -176,6 +187,13 @@ void try_attend(RandomCase& test) {
   p.alibi_slopes = test.one_in(4) ? slopes.floats() : nullptr;
   test.note("softcap, ALiBi, values are keys",
             {Index(p.softcap), !!p.alibi_slopes, values_are_keys});
+  const Buffer shared(batch.shared);
+  p.shared = shared.as<SharedKeys>(), p.shared_count = Index(batch.shared.size());
+  std::optional<RandomTrees> trees;
+  if (test.one_in(3)) p.trees = trees.emplace(test, batch.sequences, lengths.tokens).trees();
+  std::optional<RandomBias> bias;
+  if (has_bias) p.bias = bias.emplace(test, batch.sequences, p.q.heads).bias();
+  test.note("trees", {!!trees});
 
   for (Index i = 0; i < p.sequence_count; ++i) {
     const Sequence& s = batch.sequences[i];
@@ -183,14 +201,17 @@ void try_attend(RandomCase& test) {
       const Range range = batch.keys_of(s.query_start + n);
       std::vector<std::vector<Key>> keys(kv_heads);
       for (Index key = range.begin; key < range.end; ++key) {
+        if (trees && !trees->on_path(s, n, key)) continue;
+        const auto position = [&](Index of) { return trees ? trees->position(s, of) : of; };
         const Index at = batch.location(i, key),
-                    distance = std::abs(s.kv_len - s.query_len + n - key);
+                    distance = std::abs(position(s.old_keys() + n) - position(key));
         for (Index head = 0; head < kv_heads; ++head) {
           keys[head].push_back(
-              {k.row(at, head).data(), (v ? *v : k).row(at, head).data(), distance, 1});
+              {k.row(at, head).data(), (v ? *v : k).row(at, head).data(), distance, 1, key});
         }
       }
-      softmax.define(s.query_start + n, keys);
+      softmax.define(s.query_start + n, keys,
+                     [&](Index head, Index key) { return bias ? bias->term(s, head, n, key) : 0; });
     }
   }
   softmax.check([&](const Kernels& kernels) { attend(p, kernels, test.threads); });

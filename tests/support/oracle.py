@@ -25,8 +25,8 @@ def sees(spec, position, keys, spans=()):
     return seen
 
 
-def attend(spec, q, k, v, sinks=None, alibi_slopes=None, spans=()):
-    """(out, lse) for one sequence."""
+def attend(spec, q, k, v, sinks=None, alibi_slopes=None, spans=(), bias=None):
+    """(out, lse) for one sequence. `bias` is float [heads, queries, keys]."""
     q, k, v = (x.double().numpy() for x in (q, k, v))
     out, lse = np.zeros((len(q), spec.heads, spec.value_dim)), np.zeros((len(q), spec.heads))
     sink = np.full(spec.heads, -np.inf) if sinks is None else sinks.double().numpy()
@@ -39,8 +39,12 @@ def attend(spec, q, k, v, sinks=None, alibi_slopes=None, spans=()):
             scores = spec.softcap * np.tanh(scores / spec.softcap)
         if alibi_slopes is not None:
             scores -= alibi_slopes.double().numpy()[:, None] * abs(position - keys)
+        if bias is not None:
+            scores += bias[:, i, keys].double().numpy()
         lse[i] = np.logaddexp.reduce(np.column_stack([scores, sink]), axis=1)
-        weights = np.exp(scores - lse[i][:, None]).reshape(*grouped.shape[:2], len(keys))
+        weights = np.exp(scores - np.nan_to_num(lse[i], nan=NAN)[:, None]).reshape(
+            *grouped.shape[:2], len(keys)
+        )
         out[i] = (weights @ v[keys].transpose(1, 0, 2)).reshape(spec.heads, -1)
     return torch.from_numpy(out), torch.from_numpy(lse)
 

@@ -66,7 +66,7 @@ class Trees:
         old = stored_at - self._indices
         positions = old + self.depths
         lo, _ = visible_range(positions, positions + 1, True, window, chunk)
-        steps, rows = torch.minimum(positions - lo, self.depths), self._rows
+        steps, rows = torch.minimum(positions - lo, self.depths).clamp(min=0), self._rows
         for k, up in enumerate(self._jumps):
             rows = torch.where((steps >> k) & 1 == 1, up[rows], rows)
         return torch.where(lo > old, old + self._indices[rows], lo)

@@ -101,12 +101,15 @@ def test_pages_past_32_bit_offsets(build_cpu):
 def test_memory_does_not_grow_with_queries_times_keys():
     """All the scores would take 576 MiB."""
     program = """
-import re, pathlib, torch, attnmux as am
+import re, pathlib, torch, numpy as np, attnmux as am
 peak = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
 x, spec = torch.randn(12288, 1, 8), am.DenseSpec(heads=1, head_dim=8, softcap=9.0)
 indexer = am.build(am.IndexerSpec(heads=1, head_dim=8, topk=16))
+masked = am.build(am.DenseSpec(heads=1, head_dim=8, bias=True))
+tree = lambda n: am.Batch([n], parents=[np.arange(-1, n - 1) // 2])
 for call in (
     lambda x: am.build(spec, backend="cpu")(x, x, x, am.Batch([len(x)])),
+    lambda x: masked(x, x, x, tree(len(x)), bias=x[None, None, None, :, 0, 0]),
     lambda x: indexer(x, x[:, 0], x[:, :, 0], am.Batch([len(x)])),
     lambda x: am.build(spec, backend="sdpa")(x, x, x, am.Batch([len(x)])),
 ):
@@ -115,41 +118,54 @@ for call in (
     call(x)
     print((peak() - before) >> 10)"""
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, check=True)
-    cpu, indexer, sdpa = map(int, done.stdout.split())
-    assert cpu < 16 and indexer < 16 and sdpa < 200
+    cpu, masked, indexer, sdpa = map(int, done.stdout.split())
+    assert cpu < 16 and masked < 16 and indexer < 16 and sdpa < 200
 
 
 RUNNER = _native.Runner(0, _native.Dtype.float32)
 
 
+def native_plan(sequences, key_ranges, page_table=None, tree=None, shared=None):
+    narrow = (x and np.array(x, np.int32) for x in (key_ranges, page_table, tree))
+    return np.array(sequences), *narrow, shared and np.array(shared)
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"page_table": [[0, 2]]}, "page lies outside"),
-        ({"page_table": [[-1, 1]]}, "page lies outside"),
-        ({"page_table": [[0]]}, "too short"),
-        ({"page_table": [[0, 1], [0, 1]]}, "row for each"),
+        ({"page_table": [0, 2]}, "page lies outside"),
+        ({"page_table": [-1, 1]}, "page lies outside"),
+        ({"page_table": [0]}, "too short"),
         ({"page_table": None}, "neither paged nor packed"),
-        ({"sequences": [[1, 2, 0, 6]]}, "outside q"),
-        ({"sequences": [[-1, 2, 0, 6]]}, "outside q"),
-        ({"sequences": [[0, 2, 0, 1 << 40]]}, "kv_len"),
+        ({"sequences": [[0, 2, 1, 6, 0]]}, "too short"),
+        ({"sequences": [[0, 2, -1, 6, 0]]}, "too short"),
+        ({"sequences": [[1, 2, 0, 6, 0]]}, "outside q"),
+        ({"sequences": [[-1, 2, 0, 6, 0]]}, "outside q"),
+        ({"sequences": [[0, 2, 0, 1 << 40, 0]]}, "kv_len"),
         ({"key_ranges": [[-1, 0], [5, 6]]}, "past its sequence"),
         ({"key_ranges": [[0, 0], [5, 7]]}, "past its sequence"),
         ({"key_ranges": [[0], [5]]}, "key ranges"),
+        ({"sequences": [[0, 2, 0, 6, 1]]}, "bias does not cover"),
+        ({"bias": (1, 1, 2, 5)}, "bias does not cover"),
+        ({"bias": (1, 1, 1, 6)}, "bias does not cover"),
+        ({"tree": [[0], [0], [1]]}, "trees must be"),
+        ({"tree": [[0, 2], [0, 1], [1, 2]]}, "depth lies outside"),
+        ({"shared": [[1, 0, 4, 0]]}, "shared keys lie outside"),
+        ({"shared": [[0, 0, 5, 0]]}, "shared keys lie outside"),
+        ({"shared": [[0, 0, 4, 0], [0, 0, 3, 0]]}, "group's keys differ"),
+        ({"shared": [[0, 0, 4, 0], [0, 3, 4, 1]]}, "overlap"),
     ],
     ids=str,
 )
 def test_native_code_checks_its_indices_itself(change, cause):
     q, out, pages = torch.ones(2, 1, 8), torch.zeros(2, 1, 8), torch.ones(2, 4, 1, 8)
 
-    def call(sequences=((0, 2, 0, 6),), key_ranges=((0, 0), (5, 6)), page_table=((0, 1),)):
-        plan = (
-            np.array(sequences),
-            np.array(key_ranges, np.int32),
-            page_table and np.array(page_table, np.int32),
+    def call(sequences=((0, 2, 0, 6, 0),), key_ranges=((0, 0), (5, 6)), bias=(1, 1, 2, 6), **rest):
+        plan, cache = (
+            native_plan(sequences, key_ranges, **{"page_table": (0, 1)} | rest),
+            (pages, False, None),
         )
-        cache = pages, False, None
-        RUNNER.attend(1, plan, q, cache, cache, out, 1.0, 0.0, None, None, None)
+        RUNNER.attend(1, plan, q, cache, cache, out, 1.0, 0.0, None, None, None, torch.zeros(bias))
 
     with pytest.raises(ValueError, match=cause):
         call(**change)
@@ -169,7 +185,7 @@ def test_the_native_write_checks_its_locations_itself(location):
 @pytest.mark.parametrize("index", [6, -2, 1 << 30])
 def test_native_code_checks_sparse_indices_itself(index):
     q, out, rows = torch.ones(1, 1, 8), torch.zeros(1, 1, 8), torch.ones(1, 6, 1, 8)
-    plan = np.array([[0, 1, 0, 6]]), np.array([[0], [6]], np.int32), None
+    plan = native_plan([[0, 1, 0, 6, 0]], [[0], [6]])
     indices = torch.tensor([[0, index]], dtype=torch.int32)
     source = plan, (rows, False, None), indices
     with pytest.raises(ValueError, match="index lies outside"):
@@ -184,7 +200,7 @@ def test_the_native_indexer_checks_its_pages_itself():
         torch.ones(1, 1),
         torch.zeros(1, 2).int(),
     )
-    plan = np.array([[0, 1, 0, 6]]), np.array([[0], [6]], np.int32), np.array([[0, 2]], np.int32)
+    plan = native_plan([[0, 1, 0, 6, 0]], [[0], [6]], [0, 2])
     with pytest.raises(ValueError, match="page lies outside"):
         RUNNER.choose_keys(1, plan, q, (pages, False, None), weights, out)
 
@@ -217,15 +233,15 @@ def without_its_end(x):
 @pytest.mark.parametrize("spoil", [torch.Tensor.half, without_its_end])
 @pytest.mark.parametrize("kind", [torch.Tensor.detach, torch.nn.Parameter], ids=["plain", "subclass"])
 def test_native_code_checks_each_tensors_dtype_and_storage_itself(spoil, kind):
-    plan = np.array([[0, 1, 0, 2]]), np.array([[0], [2]], np.int32), None
+    plan = native_plan([[0, 1, 0, 2, 0]], [[0], [2]])
     states = np.array([[0, 1, 0]]), np.array([0])
 
-    def attend(q, k, v, out, lse, sinks):
-        RUNNER.attend(1, plan, q, (k, False, None), (v, False, None), out, 1.0, 0.0, lse, sinks, None)
+    def attend(q, k, v, out, lse, sinks, bias):
+        RUNNER.attend(1, plan, q, (k, False, None), (v, False, None), out, 1.0, 0.0, lse, sinks, None, bias)
 
     row, pages = (1, 1, 8), (1, 2, 1, 8)
     for kernel, shapes in [
-        (attend, [row, pages, pages, row, (1, 1), (1,)]),
+        (attend, [row, pages, pages, row, (1, 1), (1,), (1, 1, 1, 2)]),
         (lambda x, to: RUNNER.write(1, [(x, (to, False, None))], torch.tensor([0])), [row, pages]),
         (lambda *x: RUNNER.project(1, *x), [row, (1, 8, 8), row]),
         (lambda *x: RUNNER.convolve(1, states, *x), [row, (1, 2, 8), row, row, row]),

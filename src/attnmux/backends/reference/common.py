@@ -69,7 +69,8 @@ def tiles(plan: Plan, definition: Definition[SpecT]) -> Iterator[Tile]:
 
 def softmax(scores: torch.Tensor, sinks: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
     """The weights and the log-sum-exp of scores of [..., heads, keys], in which a hidden key has -inf."""
-    lse = scores.logsumexp(dim=-1)
+    keys = scores.shape[-1]
     if sinks is not None:
-        lse = torch.logaddexp(lse, exact(sinks))
-    return torch.where(scores == -torch.inf, 0, torch.exp(scores - lse[..., None])), lse
+        scores = torch.cat([scores, exact(sinks)[:, None].expand(*scores.shape[:-1], 1)], dim=-1)
+    # The weights are not taken from the LSE, which has no digits left if a bias makes every score huge.
+    return torch.where(scores == -torch.inf, 0, scores.softmax(-1))[..., :keys], scores.logsumexp(-1)
