@@ -130,9 +130,9 @@ $(VENV)/tools: $(VENV)/build-tools Makefile pyproject.toml
 	$(PIP) --requirement $(VENV)/requirements.txt build clang-format hypothesis mypy pytest pytest-xdist ruff
 	touch $@
 
-# Only docs/recipes.md needs this, and it brings SciPy and scikit-learn.
+# Only docs/recipes.md needs these, which bring SciPy and scikit-learn.
 $(VENV)/recipes: $(VENV)/tools
-	$(PIP) sentence-transformers
+	$(PIP) diffusers sentence-transformers
 	touch $@
 
 $(ANY_TRANSFORMERS): constraints.txt

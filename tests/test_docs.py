@@ -15,7 +15,7 @@ from attnmux.backends import registry
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
-# This page loads three real models, and needs sentence-transformers, which only `make test-all` installs.
+# This page loads three real models, and needs two libraries that only `make test-all` installs.
 MARKS = {
     "recipes.md": [
         pytest.mark.extended,
