@@ -11,7 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import transformers
-from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSpeechSeq2Seq, PreTrainedModel
+from transformers import (
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    AutoModelForSpeechSeq2Seq,
+    PreTrainedModel,
+)
 
 from attnmux import hf
 
@@ -20,6 +26,7 @@ MODELS = {
     "chat": (AutoModelForCausalLM, "HuggingFaceTB/SmolLM2-135M-Instruct"),
     "embed": (AutoModel, "sentence-transformers/all-MiniLM-L6-v2"),
     "speech": (AutoModelForSpeechSeq2Seq, "openai/whisper-base"),
+    "t5": (AutoModelForSeq2SeqLM, "google/flan-t5-small"),
 }
 _SHORTEST_SAMPLE = 0.3
 """A quicker job is repeated for about this many seconds in each round."""
@@ -49,8 +56,8 @@ def exactly(tokens: int) -> dict[str, Any]:
     return {"min_new_tokens": tokens, "max_new_tokens": tokens, "do_sample": False}
 
 
-def chat(lens: list[int], tokens: int, model: PreTrainedModel) -> Run:
-    return partial(model.generate, **texts(lens, "left"), **exactly(tokens))
+def chat(lens: list[int], tokens: int, model: PreTrainedModel, beams: int = 1) -> Run:
+    return partial(model.generate, **texts(lens, "left"), **exactly(tokens), num_beams=beams)
 
 
 def compiled_chat(model: PreTrainedModel) -> Run:
@@ -82,12 +89,14 @@ JOBS = {
     "chat-short": Job(partial(chat, [32], 16)),
     "chat-long": Job(partial(chat, [3072], 32)),
     "chat-prefix": Job(chat_on_prefix),
+    "chat-beams": Job(partial(chat, [1024], 64, beams=4)),
     "chat-padded": Job(partial(chat, mixed_lens(8), 4), pack=True),
     "chat-compiled": Job(compiled_chat),
     "embed-query": Job(partial(embed, [12])),
     "embed-padded": Job(partial(embed, mixed_lens(32)), pack=True),
     "speech-greedy": Job(partial(transcribe, 1)),
     "speech-beams": Job(partial(transcribe, 5)),
+    "t5-beams": Job(partial(chat, [1024], 24, beams=4)),
 }
 
 

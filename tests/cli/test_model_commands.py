@@ -160,7 +160,7 @@ def test_control_codes_in_a_models_name_stay_text(command, tmp_path):
     ("config", "cause"),
     [
         (LLAMA | {"model_type": "llama9"}, "architecture 'llama9' .* is unknown"),
-        (LLAMA | {"model_type": "t5"}, "would serve no layer of this t5 model.*a position bias"),
+        (TINY | {"model_type": "bloom"}, "would serve no layer of this bloom model.*does not call"),
         ({"hidden_size": 8}, "unknown: its config has no model_type"),
         (
             {"model_type": "llava", "text_config": {"model_type": "llama9"}},

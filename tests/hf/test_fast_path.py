@@ -80,6 +80,7 @@ def test_other_tensors_options_and_masks(module):
         2, 5, 5, mask_function=bidirectional_mask_function, attention_mask=torch.arange(5)[None] < 3
     )
     assert_same(after_the_usual(q, k, v, padded), definition(q, k[:, :, :3], v[:, :, :3]))
+    assert_same(after_the_usual(q, k, v, torch.ones(5, 5).tril().bool()), definition(q, k, v, causal=True))
     after_the_usual(q, k, v, None)
     module.is_causal = True
     assert_same(attend(module, q, k, v, None, scaling=0.3)[0], definition(q, k, v, causal=True))
@@ -92,10 +93,10 @@ def test_other_tensors_options_and_masks(module):
         (lambda q, k, v: (q.clone().requires_grad_(), k, v, None), "gradients"),
         (lambda q, k, v: (q, k, v.half(), None), "different dtypes"),
         (lambda q, k, v: (q, k, torch.cat([v, v]), None), "differ in shape"),
-        (lambda q, k, v: (q, k, v, torch.zeros(2, 1, 5, 5)), "arbitrary mask"),
+        (lambda q, k, v: (q, k, v, torch.zeros(2, 1, 5, 5, requires_grad=True)), "gradients"),
         (
             lambda q, k, v: (q, k, v, mask_for(2, 5, 4, mask_function=bidirectional_mask_function)),
-            "arbitrary mask",
+            "does not broadcast",
         ),
     ],
 )

@@ -60,14 +60,12 @@ def test_a_mask_that_the_model_changes_in_place_is_followed(module):
     q, k, v = tensors()
     mask = mask_for(1, 6, 6)
     mask[..., 1:] = -torch.inf
-    with pytest.warns(am.FallbackWarning, match="arbitrary mask"):
-        out = attend(module, q, k, v, mask, scaling=0.25)[0]
+    out = attend(module, q, k, v, mask, scaling=0.25)[0]
     assert_same(out, v[:, :, 0].repeat_interleave(2, 1).expand(6, -1, -1)[None])
 
 
 def test_a_mask_function_with_gaps(module):
     q, k, v = tensors()
     mask = mask_for(1, 6, 6, mask_function=lambda b, h, i, j: causal_mask_function(b, h, i, j) & (j % 2 == 0))
-    with pytest.warns(am.FallbackWarning, match="not one range"):
-        out = attend(module, q, k, v, mask, scaling=0.25)[0]
+    out = attend(module, q, k, v, mask, scaling=0.25)[0]
     assert_same(out[:, -1:], attend(module, q[:, :, -1:], k[:, :, ::2], v[:, :, ::2], None)[0])

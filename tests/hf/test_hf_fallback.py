@@ -25,25 +25,6 @@ def test_such_models_are_not_corrupted_when_loaded_by_name(name):
     assert_same(logits(make(name, "attnmux"), inputs), logits(make(name), inputs))
 
 
-def test_a_position_bias():
-    check_fallback(make("t5"), lambda model: logits(model, prompts("right")), "position bias")
-
-
-@pytest.mark.parametrize("implementation", ["eager", "sdpa"])
-def test_an_arbitrary_mask(implementation):
-    mask = torch.randn(2, 1, 21, 21)
-    ids = prompts()["input_ids"]
-    check_fallback(
-        make("llama", implementation), lambda model: model(ids, attention_mask=mask).logits, "arbitrary mask"
-    )
-
-
-def test_padding_in_very_many_pieces():
-    ids = torch.randint(3, 96, (1, 200))
-    mask = torch.arange(200)[None] % 2
-    check_fallback(make("llama"), lambda model: model(ids, attention_mask=mask).logits, "separate runs")
-
-
 @pytest.mark.parametrize("implementation", ["eager", "sdpa"])
 @pytest.mark.parametrize("padding", ["none", "left"])
 def test_gradients(implementation, padding):

@@ -17,7 +17,7 @@ from attnmux.hf.cache.layers import CacheUpdate
 from attnmux.hf.compat import code_of, weights_are_wanted
 from attnmux.hf.compiled.masks import read
 from attnmux.hf.lazy import LazyKV, LazyTensor
-from attnmux.hf.masks import ARBITRARY_MASK, KeyRanges, LazyMask, without_mask
+from attnmux.hf.masks import ARBITRARY_MASK, KeyRanges, LazyMask, NotRanges, without_mask
 from attnmux.hf.state import LayerState, NoBackend, Unsupported
 from attnmux.specs import Spec
 from attnmux.transforms import active_transform
@@ -62,6 +62,15 @@ class Call(NamedTuple):
         if (is_causal := self.keywords.get("is_causal")) is None:
             is_causal = getattr(self.module, "is_causal", self.layer.fallback != "eager")
         return bool(is_causal)
+
+    @property
+    def gives_mean_value(self) -> bool:
+        """Whether a fully masked query gets the mean of all values, since transformers' mask is finite.
+
+        That is so in eager attention, and under sdpa with a position bias. A sink takes all the weight.
+        """
+        is_finite = self.layer.fallback == "eager" or self.keywords.get("position_bias") is not None
+        return is_finite and self.sinks is None
 
     def check_support(self, also_served: Container[str] = ()) -> None:
         """Raise `Unsupported` unless attnmux can take these tensors and keywords.
@@ -108,10 +117,10 @@ class Call(NamedTuple):
                 mask = read(mask, bool(getattr(self.module, "is_causal", False)))
             shape = rows, 1, queries, keys
             if not isinstance(mask, LazyMask) or mask.shape != shape or not mask.is_unchanged:
-                raise Unsupported(ARBITRARY_MASK)
-            if isinstance(mask.key_ranges, str):
-                raise Unsupported(mask.key_ranges)
-            return mask.key_ranges
+                raise NotRanges(ARBITRARY_MASK)
+            if isinstance(ranges := mask.key_ranges, Unsupported):
+                raise type(ranges)(*ranges.args)
+            return ranges
 
         # A model that was loaded by name has no earlier implementation, so its default one counts.
         is_eager = (self.layer.fallback if self.layer.model.switched else self.layer.stock) == "eager"
@@ -185,13 +194,13 @@ class Call(NamedTuple):
     ) -> torch.Tensor:
         """attnmux's [tokens, heads, dim] as transformers' [rows, queries, heads, dim].
 
-        A fully masked query gets zeros from attnmux and from sdpa. Eager attention's finite mask gives it
-        the mean of all values, and recurrent models carry that from padding into real tokens. So a model
-        that was eager keeps getting that mean, which `mean_value` computes as [rows, heads, dim].
+        A fully masked query gets zeros from attnmux. Where transformers gives it the mean of all values,
+        recurrent models carry that from padding into real tokens. So it keeps getting that mean, which
+        `mean_value` computes as [rows, heads, dim].
         """
         rows, heads, queries, _ = self.q.shape
         out = out.view(rows, queries, heads, -1)
-        if mean_value and fully_masked is not None and self.layer.fallback == "eager" and self.sinks is None:
+        if mean_value and fully_masked is not None and self.gives_mean_value:
             out = torch.where(fully_masked.to(out.device)[..., None, None], mean_value()[:, None], out)
         return out.to(autocast_dtype(self.q) or self.q.dtype)
 

@@ -28,11 +28,15 @@ from attnmux.transforms import active_transform
 
 ARBITRARY_MASK = "an arbitrary mask (a tensor that the caller or the model built)"
 REPLACES_LAZY_MASK = "_attnmux_mask"  # This attribute marks a real mask that `make_mask` has returned.
-_MAX_RUNS = 64  # Each run of real tokens costs a call, so a mask with more is as bad as an arbitrary one.
+_MAX_RUNS = 64  # Each run of real tokens costs a call, so a mask with more is better read as a tensor.
 _MASK_ELEMENTS_AT_ONCE = 1 << 22
 _SHORT_TEXT_TOKENS = 256
 
 Flags = NDArray[np.bool_]
+
+
+class NotRanges(Unsupported):
+    """The mask is not known to be a few ranges of keys. A handler that takes a bias can still serve it."""
 
 
 def make_mask(
@@ -81,12 +85,12 @@ class LazyMask(LazyTensor):
         return cls.create(shape, arguments["dtype"], device, arguments=arguments, is_whole=is_whole)
 
     @functools.cached_property
-    def key_ranges(self) -> "KeyRanges | str":
-        """The mask as ranges, or else the reason why attnmux cannot serve it."""
+    def key_ranges(self) -> "KeyRanges | Unsupported":
+        """The mask as ranges, or else the reason why there are none, which holds no traceback."""
         try:
             return with_padding(_from_rule(self.arguments) or _evaluate(self.arguments), self.arguments)
         except Unsupported as reason:
-            return str(reason)
+            return type(reason)(*reason.args)
 
     @property
     def is_unchanged(self) -> bool:
@@ -104,6 +108,14 @@ class LazyMask(LazyTensor):
             build = functools.partial(build_mask, implementation, self.arguments, may_skip=self.is_whole)
             built[implementation] = unrecorded(build)  # It may outlive a transform of one layer.
         return built[implementation]
+
+    def tensor_for(self, implementation: str) -> torch.Tensor:
+        """As `built_for`, but never None."""
+        return self._as_made if implementation == "eager" else self._visible
+
+    @functools.cached_property
+    def _visible(self) -> torch.Tensor:
+        return build_mask("sdpa", self.arguments)  # type: ignore[no-any-return]
 
     def _compute(self) -> torch.Tensor:
         return build_mask("eager", self.arguments)  # type: ignore[no-any-return]
@@ -200,7 +212,7 @@ def mask_of(spec: Spec) -> tuple[bool, int | None, int | None]:
 
 
 @cache_with_plans(maxsize=8)
-def without_mask(rows: int, queries: int, keys: int, causal: bool) -> KeyRanges:
+def without_mask(rows: int, queries: int, keys: int, causal: bool | None) -> KeyRanges:
     return _by_position(rows, queries, keys, keys - queries, causal, None)
 
 
@@ -211,7 +223,7 @@ def _of_short_text(rows: int, tokens: int) -> KeyRanges:
 
 
 def _by_position(
-    rows: int, queries: int, keys: int, first_query: int, causal: bool, window: int | None
+    rows: int, queries: int, keys: int, first_query: int, causal: bool | None, window: int | None
 ) -> KeyRanges:
     """The ranges of a mask that is the same in every row. The first query is at key `first_query`."""
     bounds = np.zeros((2, rows, queries), np.int64)
@@ -219,7 +231,7 @@ def _by_position(
         bounds[1] = keys
     else:
         positions = np.arange(first_query, first_query + queries)
-        bounds[0], bounds[1] = visible_range(positions, keys, causal, window, None)
+        bounds[0], bounds[1] = visible_range(positions, keys, bool(causal), window, None)
     return KeyRanges(causal, window, [(bounds[0], bounds[1])], keys)
 
 
@@ -274,7 +286,7 @@ def _evaluate(arguments: dict[str, Any]) -> KeyRanges:
         tile = {"q_offset": arguments["q_offset"] + first, "q_length": min(step, queries - first)}
         mask = build_mask("sdpa", arguments | tile | {"attention_mask": None})
         if mask is None or (ranges := as_ranges(mask[:, 0].numpy(force=True))) is None:
-            raise Unsupported("a mask that is not one range of keys for each query")
+            raise NotRanges("a mask that is not one range of keys for each query")
         tiles.append(ranges)
     lo, hi = np.concatenate(tiles, axis=-1)
     return KeyRanges(None, None, [(lo, hi)], keys)
@@ -294,7 +306,7 @@ def with_padding(whole: KeyRanges, arguments: dict[str, Any]) -> KeyRanges:
     framed[:, 1:-1] = real
     edges = [np.flatnonzero(row) for row in framed[:, 1:] != framed[:, :-1]]
     if (count := max(2, *map(len, edges))) > 2 * _MAX_RUNS:
-        raise Unsupported(f"a padding mask with more than {_MAX_RUNS} separate runs of tokens in a row")
+        raise NotRanges(f"a padding mask with more than {_MAX_RUNS} separate runs of tokens in a row")
     bounds = np.zeros((len(real), count), np.int64)
     for row, found in zip(bounds, edges):
         row[: len(found)] = found

@@ -23,7 +23,6 @@ def cross_twin(original):
     return cross_class(DynamicLayer).convert(copy.deepcopy(original))
 
 
-@pytest.mark.filterwarnings("ignore:.*position bias")
 @pytest.mark.parametrize(
     ("name", "padding", "backend"),
     [("bart", "right", "cpu"), ("bart", "holes", "cpu"), ("bart", "left", "sdpa"), ("t5", "right", "cpu")],
@@ -39,11 +38,13 @@ def test_beams_hold_and_read_one_row_for_each_input(name, padding, backend, monk
     assert (len(rows.k), rows.repeats) == (2, 3)
 
 
-@pytest.mark.filterwarnings("ignore:.*position bias")
-def test_a_bias_that_is_not_zero_falls_back_and_the_rows_stay_shared():
+@pytest.mark.filterwarnings("ignore:.*output_attentions")
+@pytest.mark.parametrize(("rows", "falls_back"), [(1, False), (4, False), (4, True)])
+def test_the_rows_stay_shared_with_a_bias_also_in_a_fallback(rows, falls_back):
     def with_bias(module, args, kwargs):
-        return args, kwargs | {"position_bias": torch.linspace(-2, 2, 21).expand(1, 4, 1, 21)}
+        return args, kwargs | {"position_bias": bias, "output_attentions": falls_back}
 
+    bias = torch.randn(rows, 4, 1, 21)
     model = make("t5")
     model.decoder.block[1].layer[1].EncDecAttention.register_forward_pre_hook(with_bias, with_kwargs=True)
     expected = generate(model, prompts("right"), steps=4, num_beams=2)
@@ -53,16 +54,18 @@ def test_a_bias_that_is_not_zero_falls_back_and_the_rows_stay_shared():
     assert shared(cache_of(actual).cross_attention_cache.layers[1]).repeats == 2
 
 
-def test_rows_that_share_keys_keep_their_own_masks_and_queries():
+@pytest.mark.parametrize(("name", "is_built"), [("bart", False), ("bart", True), ("t5", False), ("t5", True)])
+def test_rows_that_share_keys_keep_their_own_masks_and_queries(name, is_built):
     def run(model):
         start, encoded = torch.ones(2, 1).long(), model.get_encoder()(**prompts("none"))[0]
         cache = cache_of(model(encoder_outputs=(encoded,), decoder_input_ids=start, use_cache=True))
         cache.reorder_cache(rows := torch.tensor([1, 1, 0, 0]))
         inputs = {"encoder_outputs": (encoded[rows],), "decoder_input_ids": torch.arange(3, 15).view(4, 3)}
         mask = torch.arange(21) < torch.tensor([[21], [4], [9], [15]])
+        mask = (mask[:, None, None] * torch.linspace(0, 2, 63).view(3, 21).exp()).log() if is_built else mask
         return torch.cat([model(**inputs, attention_mask=mask, **with_cache(cache)).logits for _ in range(2)])
 
-    model = make("bart")
+    model = make(name)
     expected = run(model)
     hf.enable(model, strict=True)
     assert_same(run(model), expected)

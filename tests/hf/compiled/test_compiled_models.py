@@ -253,24 +253,48 @@ def gradient(model):
 
 
 def translated(model):
-    return whole(model, decoder_input_ids=prompts()["input_ids"])
+    return model(**prompts("right"), **{f"decoder_{name}": x for name, x in prompts().items()}).logits
+
+
+@extended
+@pytest.mark.parametrize(
+    ("name", "implementation", "run"),
+    [("t5", "sdpa", translated), ("t5", "eager", translated), ("gpt_oss", "eager", with_bias)],
+)
+def test_a_bias_is_served_in_the_graph(graphs, name, implementation, run):
+    model = make(name, implementation)
+    expected = run(model)
+    compiled(model, graphs)
+    assert close(run(model), expected) and close(run(model), expected)
+    assert graphs.calls("hf_attend") == [len(served(model))] and all(served(model))
+
+
+@extended
+def test_a_mask_whose_tensor_the_compiler_reuses_for_the_next_layer(graphs):
+    def with_own_mask(module, args, kwargs):
+        return args, kwargs | {"attention_mask": torch.sin(terms * (module.layer_idx + 1))}
+
+    model, terms = make("llama"), torch.randn(1, 1, 200, 200)
+    for layer in model.model.layers:
+        layer.self_attn.register_forward_pre_hook(with_own_mask, with_kwargs=True)
+    ids = prompts("none", 200)["input_ids"]
+    expected = model(ids).logits
+    assert_same(compiled(model, "inductor")(ids).logits, expected)
 
 
 @extended
 @pytest.mark.parametrize(
     ("name", "run", "reason"),
     [
-        ("gpt_oss", with_bias, "arbitrary mask"),
         ("deepseek_v3", with_bias, "arbitrary mask"),
         ("llama", weights, "output_attentions"),
         ("deepseek_v3", gradient, "gradients"),
-        ("t5", translated, "position bias"),
         ("deepseek_v32", whole, "sparse attention"),
         ("qwen3_next", whole, "graph break"),
     ],
 )
 def test_a_fallback_stays_in_the_graph_and_is_reported(graphs, name, run, reason):
-    model = make(name, "sdpa" if name == "t5" else "eager")
+    model = make(name)
     expected = run(model)
     with pytest.warns(am.FallbackWarning) as caught:
         compiled(model, graphs, strict=False)
@@ -335,7 +359,7 @@ def test_packing_leaves_a_graph_alone(graphs):
 
 @extended
 @pytest.mark.parametrize("name", ["t5", "falcon"])
-def test_transformers_own_attention_takes_the_masks_that_generate_makes(graphs, name):
+def test_the_masks_that_generate_makes_with_a_bias_or_a_fallback(graphs, name):
     model = make(name, **{"num_layers" if name == "t5" else "num_hidden_layers": 1})
     expected = logits(model, prompts(), steps=5)
     with warnings.catch_warnings(action="ignore", category=am.FallbackWarning):

@@ -8,6 +8,7 @@ from attnmux.attention import DenseAttention, MLAAttention
 from attnmux.cache import LatentCache, PagedCache
 from attnmux.hf.batching.step import LayerGroup, StepMask, StepUpdate
 from attnmux.hf.cache.pages import packed
+from attnmux.hf.cache.prefixes import reader_for
 from attnmux.hf.call import MIXED_DTYPES, Call
 from attnmux.hf.families import dense, latent
 from attnmux.hf.lazy import materialise
@@ -62,4 +63,4 @@ def _attention(
     page_size = group.allocator.tokens_per_page
     attn = call.layer.model.attention(spec_type, call.q.device, fields, layout="NHD", page_size=page_size)
     call.layer.record(attn, paged)
-    return attn
+    return reader_for(attn, paged and group.shares_pages)

@@ -15,6 +15,7 @@ import torch
 from attnmux.batch import Batch
 from attnmux.cache import LatentCache, PagedCache
 from attnmux.errors import SelectionError
+from attnmux.hf.cache.prefixes import MIN_SHARED_TOKENS
 from attnmux.hf.compat import internal
 from attnmux.hf.lazy import KVSource, LazyKV, LazyTensor, materialise
 from attnmux.hf.state import ModelState, Unsupported
@@ -72,6 +73,14 @@ class LayerGroup:
         """A single query sees all of a full ring, so the order of the keys in it does not matter."""
         table = [self.allocator.block_table[request_id] for request_id, _, _ in self.requests]
         return Batch(self.query_lens, self.key_lens, table)
+
+    @functools.cached_property
+    def shares_pages(self) -> bool:
+        """As `PageTable.shares_pages`. The manager lets requests with one prefix hold the same pages."""
+        column, tables = (MIN_SHARED_TOKENS - 1) // self.allocator.tokens_per_page, self.allocator.block_table
+        long_enough = [name for name, past, _ in self.requests if past >= MIN_SHARED_TOKENS]
+        pages = [] if self.window else [tables[name][column] for name in long_enough]
+        return len(set(pages)) < len(pages)
 
     @functools.cached_property
     def packed_batch(self) -> Batch:

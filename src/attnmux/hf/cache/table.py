@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from attnmux.batch import Integers
+from attnmux.hf.cache.prefixes import MIN_SHARED_TOKENS
 
 _memoised = functools.lru_cache(maxsize=32)
 _FEW_TOKENS = 128  # A row may always keep this much room, so that speculative decoding's drafts need no more.
@@ -73,6 +74,13 @@ class PageTable:
     @functools.cached_property
     def largest_capacity(self) -> int:
         return self.largest_capacity_for(self.pages.shape[1] - self.start // self.page_size)
+
+    @functools.cached_property
+    def shares_pages(self) -> bool:
+        """Whether some rows begin with enough of the same pages to gain from reading those once."""
+        if len(self.pages) < 2 or (position := self.start + MIN_SHARED_TOKENS) >= self.length:
+            return False
+        return len(set(self.pages[:, (position - 1) // self.page_size].tolist())) < len(self.pages)
 
     def locations(self, begin: int, end: int) -> Integers:
         """Where in the pool each row's positions [begin, end) lie."""
@@ -148,6 +156,12 @@ class PageTable:
         pages = self.pages[:, : -(-length // self.page_size)].copy()
         pages[:, : start // self.page_size] = -1
         return PageTable(pages, self.page_size, start, length)
+
+    @_memoised
+    def without_first(self, count: int) -> "PageTable":
+        """The table whose positions count from the end of each row's first `count` pages."""
+        size, tokens = self.page_size, count * self.page_size
+        return PageTable(self.pages[:, count:], size, max(self.start - tokens, 0), self.length - tokens)
 
     @_memoised
     def compacted(self) -> tuple["PageTable", list[int]]:

@@ -8,7 +8,8 @@ from torch.compiler import is_dynamo_compiling
 from attnmux.autocast import autocast_dtype
 from attnmux.hf import attention, masks
 from attnmux.hf.batching.step import Step, StepMask
-from attnmux.hf.call import SERVED_KEYWORDS, Call
+from attnmux.hf.bias import BOOLEAN_FOR_EAGER
+from attnmux.hf.call import SERVED_KEYWORDS, Call, check_inference
 from attnmux.hf.compat import build_mask, code_of, traced_collector
 from attnmux.hf.compiled import operators, origins  # noqa: F401 (Importing `operators` registers it.)
 from attnmux.hf.compiled.breaks import NO_OPERATOR, has_operator, traced_local
@@ -69,16 +70,15 @@ def _stock(call: Call, q: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | No
 
 def _check_operator(call: Call) -> None:
     """Raise `Unsupported` for all that the shapes and keywords show."""
-    call.check_support()
+    call.check_support(also_served=("position_bias",))
     if not has_operator(call.module):
         raise Unsupported(NO_OPERATOR)
-    if (mask := call.mask) is None:
-        return
-    (rows, _, queries, _), keys = call.q.shape, call.k.shape[2]
-    if not isinstance(mask, torch.Tensor) or mask.shape != (rows, 1, queries, keys) or mask.requires_grad:
-        raise Unsupported(masks.ARBITRARY_MASK)
-    if mask.dtype is torch.bool and call.layer.fallback == "eager":  # Eager attention would add it.
-        raise Unsupported(masks.ARBITRARY_MASK)
+    mask, position_bias = call.mask, call.keywords.get("position_bias")
+    if not all(x is None or isinstance(x, torch.Tensor) for x in (mask, position_bias)):
+        raise Unsupported("a mask or a position bias that is not a tensor")
+    check_inference(mask, position_bias)
+    if mask is not None and mask.dtype is torch.bool and call.layer.stock == "eager":
+        raise Unsupported(BOOLEAN_FOR_EAGER)
 
 
 def _options(call: Call) -> tuple[Any, ...]:
@@ -87,8 +87,13 @@ def _options(call: Call) -> tuple[Any, ...]:
     names = [name for name in keywords if name in SERVED_KEYWORDS or name in eager_keywords]
     scaling, softcap, is_causal = keywords.get("scaling"), keywords.get("softcap"), keywords.get("is_causal")
     window = keywords.get("sliding_window") if call.mask is None else None  # A mask holds its own window.
+    # In the graph, the layers that have one bias can share the copy in which its keys are adjacent.
+    position_bias = keywords.get("position_bias")
+    if position_bias is not None and position_bias.dim() and position_bias.stride(-1) > 1:
+        position_bias = position_bias.contiguous()
     return (
         " ".join(names),
+        position_bias,
         call.sinks,
         scaling,
         softcap,

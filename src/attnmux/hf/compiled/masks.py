@@ -33,7 +33,7 @@ class ReadMask(LazyMask):
         return with_ranges(self.tensor, self.key_ranges) if len(part) == self.shape[dim] else None
 
 
-def with_ranges(mask: torch.Tensor, ranges: KeyRanges | str) -> ReadMask:
+def with_ranges(mask: torch.Tensor, ranges: KeyRanges | Unsupported) -> ReadMask:
     return ReadMask.create(mask.shape, mask.dtype, mask.device, tensor=mask, key_ranges=ranges)
 
 

@@ -31,6 +31,7 @@ def _attend(
     not_absorbed: str | None,
     value_dim: int,
     names: str,
+    position_bias: torch.Tensor | None,
     sinks: torch.Tensor | None,
     scaling: float | None,
     softcap: float | None,
@@ -46,13 +47,18 @@ def _attend(
     keywords, ranges = _keywords(names, scaling, softcap, is_causal, sliding_window), None
     if sinks is not None:
         keywords = keywords | {name: sinks for name in ("s_aux", "sinks") if name in keywords}
+    # A graph reuses its tensors without counting that as a change. New views keep `bias.py` from taking one
+    # layer's values for another's.
+    if position_bias is not None:
+        keywords = keywords | {"position_bias": position_bias.detach()}
     if mask is not None and summary is not None:
         causal = bool(getattr(module, "is_causal", False) if is_causal is None else is_causal)
         # The CPU's dense kernels skip a cache's empty part by the ranges alone. Others may copy the keys.
         trim = up_proj is not None or not q.is_cpu
         ranges = ranges_in(summary, mask.shape, causal, trim)
-        if trim and ranges is not None and layer.fallback == "eager" and ranges.fully_masked is not None:
-            # Eager attention gives such a query the mean of all the values.
+        is_finite = layer.fallback == "eager" or position_bias is not None
+        if trim and ranges is not None and is_finite and ranges.fully_masked is not None:
+            # A finite mask gives such a query the mean of all the values.
             ranges = ranges_in(summary, mask.shape, causal, False)
         # Making each layer's own mask would take as long as a short decode step's attention.
         if not trim and ranges is not None and (fast_path := layer.fast_path) is not None:
@@ -62,7 +68,11 @@ def _attend(
     if mask is not None and ranges is not None:
         if (length := ranges.kv_length) < k.shape[2]:
             k, v, mask = k.narrow(2, 0, length), v.narrow(2, 0, length), mask.narrow(3, 0, length)
+            if position_bias is not None:
+                keywords["position_bias"] = position_bias[..., :length]
         mask = with_ranges(mask, ranges)
+    elif mask is not None:
+        mask = mask.detach()
     if up_proj is not None:
         k, v = Expansion(module, k, v, up_proj).pair()
     if not_absorbed is not None:
@@ -85,8 +95,8 @@ def _empty_result(handle: torch.Tensor, q: torch.Tensor, *others: Any) -> torch.
 
 define_operator(
     "hf_attend(Tensor handle, Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? summary, Tensor? up_proj, "
-    "str? not_absorbed, SymInt value_dim, str names, Tensor? sinks, float? scaling, float? softcap, "
-    "bool? is_causal, SymInt? sliding_window, ScalarType? autocast) -> Tensor",
+    "str? not_absorbed, SymInt value_dim, str names, Tensor? position_bias, Tensor? sinks, float? scaling, "
+    "float? softcap, bool? is_causal, SymInt? sliding_window, ScalarType? autocast) -> Tensor",
     _attend_as_traced,
     _empty_result,
 )

@@ -46,7 +46,8 @@ def attend(
         reason = expanded.reason
         if reason is None and expanded.versions and expanded.versions == _versions(k, v, *expanded.inputs):
             k, v, up_proj = expanded.inputs
-    masks = (None, None) if mask is None else (materialise(mask), _summary_of(mask))
+    may_be_ranges = mask is not None and mask.shape == (q.shape[0], 1, q.shape[2], k.shape[2])
+    masks = materialise(mask), _summary_of(mask) if may_be_ranges else None
     return torch.ops.attnmux.hf_attend(handle, q, k, v, *masks, up_proj, reason, value_dim, *options)  # type: ignore[no-any-return]
 
 

@@ -9,10 +9,12 @@ from typing import Any
 import torch
 
 from attnmux.attention import DenseAttention, VisionAttention
+from attnmux.hf.bias import bias_for, for_joined_rows, for_pages, split_mask
 from attnmux.hf.cache.calibration import scaled_queries, scaled_result
 from attnmux.hf.cache.cross import RepeatedRows
 from attnmux.hf.cache.layers import CacheUpdate, update_behind
 from attnmux.hf.cache.pages import packed
+from attnmux.hf.cache.prefixes import reader_for
 from attnmux.hf.call import Call
 from attnmux.hf.fast_path import attend_fused, dense_bytes, prepare_fast_path
 from attnmux.hf.lazy import LazyKV, peek
@@ -25,13 +27,14 @@ def serve(call: Call) -> torch.Tensor:
 
     An unquantised prompt is read from its tensors, and `pages_for` stores it for the steps that follow.
     """
-    repeated = RepeatedRows.behind(call.k, call.v)
-    call.check_support(also_served=("position_bias",) if repeated and _bias_is_zero(call) else ())
-    ranges = call.key_ranges()
+    call.check_support(also_served=("position_bias",))
+    ranges, mask = split_mask(call)
     call, update = call.cast_for(call.k, call.v), update_behind(call.k, call.v)
+    bias = bias_for(call.layer, call.q, call.k.shape[2], mask, call.keywords.get("position_bias"))
 
     has_spans = _has_spans(call, ranges)
     spec_type, fields = spec_for(call, ranges.causal, ranges.window, has_spans, update, ranges.chunk)
+    fields |= {} if bias is None else {"bias": True}
     is_decoder = getattr(call.module, "is_causal", False) if ranges.causal is None else ranges.causal
     attn: DenseAttention | VisionAttention = call.attention(spec_type, fields, update, has_cache=is_decoder)
 
@@ -40,33 +43,33 @@ def serve(call: Call) -> torch.Tensor:
     if update and isinstance(attn, DenseAttention):
         pages = update.pages_for(attn, k, v, ranges, dense_bytes(attn), call)
     if pages:
-        out, can_repeat = attend_fused(attn, q, k, v, pages, ranges), True
+        out, can_repeat = attend_fused(attn, q, k, v, pages, ranges, bias), True
         if out is None:
-            q = scaled_queries(packed(q), pages.calibration)
-            attend = functools.partial(attn, q, None, None, cache=pages.pool)  # The keys are stored.
-            out = call.attend_parts(attend, ranges.batches(attn.spec, pages.table))
+            q, (bias, table) = scaled_queries(packed(q), pages.calibration), for_pages(bias, pages.table)
+            reader = reader_for(attn, table.shares_pages)
+            attend = functools.partial(reader, q, None, None, cache=pages.pool, bias=bias)
+            out = call.attend_parts(attend, ranges.batches(attn.spec, table))
             out = scaled_result(out, pages.calibration)
     else:
+        repeated = RepeatedRows.behind(k, v)
         k, v, repeats = (repeated.k, repeated.v, repeated.repeats) if repeated else (peek(k), peek(v), 1)
-        k, v = k.to(q.dtype), v.to(q.dtype)
-        out = attend_fused(attn, q, k, v, repeats, ranges)
+        k, v, bias = k.to(q.dtype), v.to(q.dtype), for_joined_rows(bias, q, repeats)
+        out = attend_fused(attn, q, k, v, repeats, ranges, bias)
         can_repeat = out is not None
         if out is None:
-            k, v, pitch = _packed_views(k, v, allow_gaps=not attn._without_key_ranges)
+            # A bias has to cover the gaps too, which for many queries costs more than copying the keys.
+            allow_gaps = not attn._without_key_ranges and (bias is None or q.shape[2] == 1)
+            k, v, pitch = _packed_views(k, v, allow_gaps)
+            if bias is not None and pitch > bias.shape[3]:
+                bias = torch.nn.functional.pad(bias, (0, pitch - bias.shape[3]))
             batches = ranges.with_rows_joined(repeats).batches(attn.spec, pitch)
-            out = call.attend_parts(functools.partial(attn, packed(q), k, v), batches)
+            out = call.attend_parts(functools.partial(attn, packed(q), k, v, bias=bias), batches)
     # A layer that should be quantised and is not gets a new try at each call.
     if can_repeat and (attn.spec.kv_dtype == call.layer.model.kv_dtype or not (is_decoder or update)):
         prepare_fast_path(call, attn, ranges, update is not None)
 
     group = call.q.shape[1] // call.v.shape[1]
     return call.result(out, ranges.fully_masked, lambda: peek(call.v).mean(2).repeat_interleave(group, dim=1))
-
-
-def _bias_is_zero(call: Call) -> bool:
-    """T5's cross-attention passes zeros. Looking makes a GPU wait, which pays only where beams share keys."""
-    bias = call.keywords.get("position_bias")
-    return type(bias) is torch.Tensor and not bias.requires_grad and not bias.any()
 
 
 def spec_for(

@@ -19,6 +19,7 @@ from attnmux.autocast import autocast_dtype
 from attnmux.hf.cache.calibration import scaled_queries
 from attnmux.hf.cache.layers import update_behind
 from attnmux.hf.cache.pages import packed
+from attnmux.hf.cache.prefixes import reader_for
 from attnmux.hf.call import Call
 from attnmux.hf.compat import constant_by_class
 from attnmux.hf.compiled.origins import note_expansion
@@ -76,7 +77,8 @@ def serve(call: Call) -> torch.Tensor:
     pages = update.pages_for(attn, expansion.latent, expansion.rope, ranges, reader=call) if update else None
     kv, pool = (None, pages.pool) if pages else (expansion.packed(call.q.dtype), None)
     q = scaled_queries(packed(call.q), pages.calibration if pages else None)
-    attend = functools.partial(attn, q, kv, cache=pool, up_proj=expansion.up_proj.to(call.q.dtype))
+    reader = reader_for(attn, pages is not None and pages.table.shares_pages)
+    attend = functools.partial(reader, q, kv, cache=pool, up_proj=expansion.up_proj.to(call.q.dtype))
     out = call.attend_parts(attend, ranges.batches(attn.spec, pages.table if pages else call.v.shape[2]))
     return call.result(out, ranges.fully_masked, expansion.mean_value)
 

@@ -29,10 +29,11 @@ def attend_packed(attend: Callable[..., Any], call: Call) -> tuple[torch.Tensor,
     if isinstance(mask, LazyMask) and mask.is_unchanged:  # The model may change its own before a replay.
         mask = LazyMask.of(mask.arguments, mask.is_whole)
 
-    def attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> Any:
-        return attend(module, q, *expand(k, v), mask, *positional, **keywords)
+    def attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **bias: torch.Tensor) -> Any:
+        return attend(module, q, *expand(k, v), mask, *positional, **keywords | bias)
 
-    return apply(attention, operands, {}, Rule(functools.partial(_serve, call, expand)))  # type: ignore[no-any-return]
+    bias = {} if keywords.get("position_bias") is None else {"position_bias": keywords["position_bias"]}
+    return apply(attention, operands, bias, Rule(functools.partial(_serve, call, expand)))  # type: ignore[no-any-return]
 
 
 def _serve(call: Call, expand: Callable[..., Any], op: Operation) -> tuple[Packed | torch.Tensor, None]:
@@ -46,18 +47,24 @@ def _serve(call: Call, expand: Callable[..., Any], op: Operation) -> tuple[Packe
 
     q, k, v = op.args
     try:
-        call.check_support()
+        call.check_support(also_served=op.kwargs)
+        if any(type(x) in (Packed, Stored) for x in op.kwargs.values()):
+            raise Unsupported("a position bias that depends on the tokens")
         if any((x.row, x.column) != (-4, -2) for x in op.packed):
             raise Unsupported("tensors whose positions lie in other dimensions")
         ranges = call.key_ranges()
-        uses_mean_value = call.layer.fallback == "eager" and call.sinks is None
         for x in (k, v):
             if type(x) in (Packed, Stored):
-                _check_keys(x, q.tokens if type(q) is Packed else None, ranges, uses_mean_value)
+                _check_keys(x, q.tokens if type(q) is Packed else None, ranges, call.gives_mean_value)
         if type(q) is not Packed:
             return run(q, _padded(k), _padded(v), ranges), None
         is_self_attention = type(k) is type(v) is Packed and k.tokens is v.tokens is q.tokens
-        if is_self_attention and (in_one_row := _once(q.tokens, _in_one_row, ranges)) is not None:
+        # A position bias is indexed by the padded batch's columns.
+        if (
+            is_self_attention
+            and not op.kwargs
+            and (in_one_row := _once(q.tokens, _in_one_row, ranges)) is not None
+        ):
             return Packed(run(q.data, k.data, v.data, in_one_row), q.tokens, -4, -3), None
         out = run(q.padded(), _padded(k), _padded(v), _once(q.tokens, _of_kept_queries, ranges))
     except Unsupported as reason:
