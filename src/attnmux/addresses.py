@@ -51,14 +51,15 @@ def apart_from(tensor: torch.Tensor, written: Iterable[Span]) -> torch.Tensor:
     return tensor.clone() if reaches_into(tensor, written) else tensor
 
 
-def _as_array(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
-    """An array at the tensor's addresses. They may be a GPU's, so it must never be read."""
+def as_array(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
+    """An array at the tensor's addresses. It does not keep the tensor alive, and a GPU's must not be read."""
+    size = tensor.itemsize
     interface = {
         "version": 3,
-        "data": (tensor.data_ptr(), True),
-        "typestr": f"|V{tensor.itemsize}",
+        "data": (tensor.data_ptr(), False),
+        "typestr": f"|V{size}",
         "shape": tuple(tensor.shape),
-        "strides": tuple(stride * tensor.itemsize for stride in tensor.stride()),
+        "strides": tuple([stride * size for stride in tensor.stride()]),
     }
     return np.asarray(SimpleNamespace(__array_interface__=interface))
 
@@ -68,7 +69,7 @@ def share_elements(a: torch.Tensor, b: torch.Tensor) -> bool:
     if not (a.numel() and b.numel() and reaches_into(a, [span_of(b)])):
         return False
     try:
-        return np.shares_memory(_as_array(a), _as_array(b), _MAX_WORK)  # type: ignore[call-arg,arg-type,unused-ignore]
+        return np.shares_memory(as_array(a), as_array(b), _MAX_WORK)  # type: ignore[call-arg,arg-type,unused-ignore]
     except np.exceptions.TooHardError:
         return True
 

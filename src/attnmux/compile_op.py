@@ -110,7 +110,10 @@ def _trace(method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
     inputs: list[torch.Tensor] = []
     mutated = list(results)
-    signature = [_flatten(x, inputs, mutated) for x in args]
+    # With `into`, the other arguments are only read. The compiler would write back to what it takes as
+    # changed, and so undo the call where that shares memory with `into`.
+    written = mutated if kwargs.get("into") is None else inputs
+    signature = [_flatten(x, inputs, written) for x in args]
     signature += [f"{name}={_flatten(x, inputs, mutated)}" for name, x in kwargs.items()]
     if torch.is_grad_enabled() and any(x.requires_grad for x in (*inputs, *mutated)):
         raise InputError("a tensor requires gradients, and attnmux is for inference only")
@@ -127,7 +130,7 @@ def _flatten(x: Any, inputs: list[torch.Tensor], mutated: list[torch.Tensor]) ->
     if isinstance(x, Opaque):
         inputs.append(x._handle)
         mutated += [getattr(x, attribute) for attribute in x._mutated]
-        return "opaque"
+        return "read" if mutated is inputs else "opaque"
     if isinstance(x, torch.Tensor):
         inputs.append(x)
         return "tensor"
@@ -137,6 +140,8 @@ def _flatten(x: Any, inputs: list[torch.Tensor], mutated: list[torch.Tensor]) ->
 def _unflatten(word: str, inputs: Iterator[torch.Tensor], mutated: Iterator[torch.Tensor]) -> Any:
     if "," in word:
         return tuple(_unflatten(part, inputs, mutated) for part in word.split(","))
+    if word == "read":
+        return _unflatten("opaque", inputs, inputs)
     if word != "opaque":
         return next(inputs) if word == "tensor" else _CONSTANTS[word]
     opaque = behind(next(inputs))

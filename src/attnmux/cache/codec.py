@@ -9,7 +9,7 @@ import torch
 from attnmux.cache.formats import FP8, Format, Fp8
 from attnmux.errors import InputError
 from attnmux.specs.base import DTYPES, positive_float
-from attnmux.tensors import check_memory, check_no_tangent
+from attnmux.tensors import check_memory, check_no_tangent, is_capturing
 
 Scale: TypeAlias = float | torch.Tensor | None
 
@@ -46,6 +46,19 @@ class Codec:
         x = self.format.decode(raw)
         x = x if self.scale is None else x * self.scale[:, None]
         return x if self.offset is None else x + self.offset
+
+    def differing_calibration(self, other: "Codec") -> str | None:
+        """Which of "scale" and "offset" differs from that of a codec with the same format and heads."""
+        for name, default in (("scale", 1), ("offset", 0)):
+            pair = getattr(self, name), getattr(other, name)
+            given = [x for x in pair if x is not None]
+            if pair[0] is pair[1] or any(x.is_meta for x in given):
+                continue
+            if any(is_capturing(x.device) for x in given):
+                raise InputError(f"two caches' {name}s cannot be compared while a CUDA graph is captured")
+            if (given[0].cpu() != (given[1].cpu() if len(given) == 2 else default)).any():
+                return name
+        return None
 
 
 def format_of(tensor: torch.Tensor) -> Format:

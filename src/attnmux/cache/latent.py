@@ -8,9 +8,10 @@ import torch
 from attnmux.batch import IntegersLike
 from attnmux.cache.codec import Codec, Scale, checked_scale, format_of
 from attnmux.cache.formats import Format, Fp8, IndexerRows, V4Rows, V32Rows
+from attnmux.cache.locations import put_skipping
 from attnmux.cache.memory import zeros
 from attnmux.cache.paged import PagedCache
-from attnmux.cache.pool import Pool, check_encoded, put_skipping, with_calibration
+from attnmux.cache.pool import Pool, check_encoded, with_calibration
 from attnmux.compile_op import as_operator, graph_break
 from attnmux.errors import InputError
 from attnmux.options import debug_mode
@@ -164,6 +165,13 @@ class LatentCache(Pool):
             return (raw,)
         parts = raw.flatten(1).tensor_split([self.page_size * V4Rows.row_bytes], 1)
         return tuple(part.unflatten(1, (self.page_size, -1)) for part in parts)
+
+    def _by_location(self) -> tuple[torch.Tensor, ...]:
+        return self._tensors()
+
+    def _contents(self) -> str:
+        stored_as = self._kv.dtype if self._codec.plain else self.format.name
+        return f"rows of {self.format.dim} channels in {stored_as}"
 
     def _gather(self, locations: torch.Tensor) -> torch.Tensor:
         """A copy of the rows as [*locations.shape, width]; float32 from a quantised cache."""

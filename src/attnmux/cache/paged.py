@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Self
 
 import torch
 
@@ -9,8 +10,9 @@ from attnmux.addresses import is_prefix, share_elements
 from attnmux.batch import IntegersLike
 from attnmux.cache.codec import Codec, Scale, checked_scale, format_of
 from attnmux.cache.formats import Format, Fp8
+from attnmux.cache.locations import put_skipping
 from attnmux.cache.memory import zeros
-from attnmux.cache.pool import Pool, check_encoded, put_skipping, with_calibration
+from attnmux.cache.pool import Pool, check_encoded, with_calibration
 from attnmux.cache.scales import needed_scale, offset_of
 from attnmux.compile_op import as_operator, graph_break
 from attnmux.errors import InputError
@@ -262,6 +264,19 @@ class PagedCache(Pool):
     def _as_nhd(self) -> tuple[torch.Tensor, torch.Tensor]:
         k, v = self._tensors()
         return (k, v) if self._layout == "NHD" else (k.transpose(1, 2), v.transpose(1, 2))
+
+    def _by_location(self) -> tuple[torch.Tensor, torch.Tensor]:
+        return self._as_nhd()
+
+    def _contents(self) -> str:
+        _, heads, head_dim, value_dim = self._sizes()
+        stored_as = self._k.dtype if self._codecs[0].plain else self.k_format.name
+        return f"keys of {[heads, head_dim]} and values of {[heads, value_dim]} in {stored_as}"
+
+    def _check_takes(self, source: Self) -> None:
+        super()._check_takes(source)
+        if self._values_are_keys and not source._values_are_keys:
+            raise InputError("the v of into overlaps its k, so it cannot take values that are not the keys")
 
     def _gather(self, locations: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Copies of k and v as [*locations.shape, kv_heads, dim]; float32 from a quantised cache."""

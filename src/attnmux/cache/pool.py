@@ -8,13 +8,14 @@ from typing import Self
 import torch
 
 from attnmux.addresses import apart_from, check_writable
-from attnmux.batch import IntegersLike, integers, refuse_repeats
+from attnmux.batch import Integers, IntegersLike
 from attnmux.cache.base import Cache
 from attnmux.cache.codec import Codec, format_of
 from attnmux.cache.formats import FP8
+from attnmux.cache.locations import Extent
 from attnmux.cache.write_check import WriteCheck
 from attnmux.errors import InputError
-from attnmux.tensors import check_integers, check_tensor, may_fetch, writing
+from attnmux.tensors import check_tensor, writing
 
 Store = Callable[..., None]  # It takes a cache, the new tokens and their locations, as `Backend.write` does.
 _NewTokens = tuple[torch.Tensor, tuple[int, ...], str]  # With one token's shape, and the names of the axes.
@@ -28,7 +29,6 @@ class Pool(Cache):
 
     _store: Store  # This one trusts its locations.
     _store_unchecked: Store  # This one skips the locations that lie outside the cache.
-    _debug = False  # Whether values on a GPU are fetched to be checked.
 
     @property
     @abc.abstractmethod
@@ -49,6 +49,12 @@ class Pool(Cache):
     @functools.cached_property
     def _write_check(self) -> WriteCheck | None:
         return None if self._all_codecs()[0].plain else WriteCheck(self._all_codecs())
+
+    def _check_takes(self, source: Self) -> None:
+        super()._check_takes(source)
+        for ours, theirs in zip(self._all_codecs(), source._all_codecs()):
+            if name := ours.differing_calibration(theirs):
+                raise InputError(f"into has another {name} than the cache, so the copy would not be exact")
 
     def _check_new(self, *new: torch.Tensor) -> None:
         """Refuse new tokens that have the right shapes and types, but that this cache cannot hold."""
@@ -82,43 +88,26 @@ class Pool(Cache):
         """Check the arguments of a cache's `write` against its `stored` tensor, and store them."""
         kept: torch.Tensor | slice = slice(None)
         device, dtype = stored.device, stored.dtype
-        if (
-            isinstance(locations, torch.Tensor)
-            and not self._may_fetch(locations)
-            and locations.device == device
-        ):
-            check_integers("locations", locations, (locations.numel(),), "tokens", device)
-            count, places, store = len(locations), locations.long().contiguous(), self._store_unchecked
+        given = self._taken("locations", locations)
+        if isinstance(given, torch.Tensor):
+            places, store = given, self._store_unchecked
         else:
-            (count, kept, places), store = self._checked_locations(locations), self._store
+            (kept, places), store = self._checked_locations(given), self._store
         tokens = [x for x, _, _ in new.values()]
         if not codec.plain:  # A quantised cache takes any of the specs' dtypes.
             is_half = getattr(tokens[0], "dtype", None) in (torch.bfloat16, torch.float16)
             dtype = tokens[0].dtype if is_half else torch.float32
         for name, (x, shape, axes) in new.items():
-            check_tensor(name, x, (count, *shape), axes, dtype, device)
+            check_tensor(name, x, (len(given), *shape), axes, dtype, device)
         self._check_new(*tokens)
         self._write_checked([x[kept] for x in tokens], apart_from(places.to(device), self._spans), store)
 
-    def _may_fetch(self, tensor: torch.Tensor) -> bool:
-        return tensor.is_cpu or may_fetch(tensor.device, self._debug)
-
-    def _checked_locations(self, locations: IntegersLike) -> tuple[int, torch.Tensor | slice, torch.Tensor]:
-        """How many locations were given, which of their tokens are not skipped, and where those go."""
-        places = integers("locations", locations)
-        capacity = self._page_count() * self.page_size
-        bad = (places < -1) | (places >= capacity)
-        if bad.any():
-            raise InputError(
-                f"locations[{bad.argmax()}] is {places[bad][0]}; the cache holds {capacity} tokens"
-            )
-        kept = places >= 0
-        refuse_repeats(places[kept], self.page_size)
-        return (
-            len(places),
-            slice(None) if kept.all() else torch.from_numpy(kept),
-            torch.from_numpy(places[kept]),
-        )
+    def _checked_locations(self, places: Integers) -> tuple[torch.Tensor | slice, torch.Tensor]:
+        """Which tokens are not skipped, and where those go."""
+        extent, kept = Extent(self._page_count(), self.page_size), places >= 0
+        extent.check_inside("locations", places)
+        extent.check_distinct(places[kept])
+        return slice(None) if kept.all() else torch.from_numpy(kept), torch.from_numpy(places[kept])
 
 
 def check_encoded(what: str, pages: torch.Tensor, codec: Codec, heads: int) -> None:
@@ -149,22 +138,3 @@ def check_encoded(what: str, pages: torch.Tensor, codec: Codec, heads: int) -> N
 def with_calibration(stored: tuple[torch.Tensor, ...], *codecs: Codec) -> Sequence[torch.Tensor]:
     """A cache's tensors, followed by the scales and offsets that it has."""
     return [*stored, *(x for codec in codecs for x in (codec.scale, codec.offset) if x is not None)]
-
-
-def put_skipping(
-    stored: Sequence[torch.Tensor], new: Sequence[torch.Tensor], locations: torch.Tensor
-) -> None:
-    """Write to tensors of [pages, page_size, ...], skipping the locations outside them without fetching any.
-
-    A skipped token repeats the write of one that is not, or else rewrites what the first location holds.
-    """
-    page_count, page_size = stored[0].shape[:2]
-    if not page_count or not len(locations):
-        return
-    inside = (locations >= 0) & (locations < page_count * page_size)
-    any_inside, one_inside = inside.max(0)
-    tokens = torch.where(inside, torch.arange(len(locations), device=locations.device), one_inside)
-    locations = locations[tokens] * any_inside
-    pages, places = locations // page_size, locations % page_size
-    for target, values in zip(stored, new):
-        target[pages, places] = torch.where(any_inside, values[tokens], target[0, 0])

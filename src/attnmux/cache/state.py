@@ -6,7 +6,8 @@ from attnmux.addresses import check_writable
 from attnmux.cache.base import Cache
 from attnmux.compile_op import graph_break
 from attnmux.errors import InputError
-from attnmux.tensors import check_tensor
+from attnmux.options import debug_mode
+from attnmux.tensors import check_tensor, may_fetch
 
 
 class StateCache(Cache):
@@ -25,6 +26,7 @@ class StateCache(Cache):
     """
 
     _mutated = ("_state",)
+    _unit = "states"
 
     @graph_break
     def __init__(self, state: torch.Tensor) -> None:
@@ -34,6 +36,16 @@ class StateCache(Cache):
 
     def _stored(self) -> tuple[torch.Tensor]:
         return (self._state,)
+
+    def _by_location(self) -> tuple[torch.Tensor]:
+        return (self._state[:, None],)
+
+    def _contents(self) -> str:
+        return f"states of {list(self._state.shape[1:])} in {self._state.dtype}"
+
+    def _may_fetch(self, tensor: torch.Tensor) -> bool:
+        # The variable is read only now, since a model may wrap its states anew for every call.
+        return tensor.is_cpu or may_fetch(tensor.device, debug_mode())
 
     def _check_tensors(self) -> None:
         state = self._state
