@@ -237,6 +237,7 @@ def test_the_model_stays_enabled_when_continuous_batching_falls_back(monkeypatch
     [
         ("llama", "eager_attention_forward"),
         *(("qwen3_next", x) for x in compat.DELTA_RULES + compat.CONVOLUTIONS),
+        ("kimi_linear", compat.KIMI_RULES[1]),
     ],
 )
 def test_without_a_function_of_the_modelling_file(model, name, monkeypatch):

@@ -26,7 +26,6 @@ def left_alone(model):
     [
         ("jamba", JAMBA, ("layers.0.mamba", "a recurrence")),
         ("recurrent_gemma", GRIFFIN, ("layers.0.temporal_block", "a recurrence")),
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, ("layers.0.conv", "a convolution")),
     ],
 )
 def test_a_hybrid_counts_them_and_strict_mode_accepts_them(name, settings, mixer):
@@ -40,7 +39,7 @@ def test_a_hybrid_counts_them_and_strict_mode_accepts_them(name, settings, mixer
 @pytest.mark.parametrize(
     ("name", "settings", "path", "kind"),
     [
-        ("mamba2", {"num_heads": 2, "head_dim": 48, "n_groups": 1}, "layers.{}.mixer", "a recurrence"),
+        ("mamba", {}, "layers.{}.mixer", "a recurrence"),
         ("rwkv", {}, "blocks.{}.feed_forward", "a shift"),
         ("fnet", {"intermediate_size": 8}, "encoder.layer.{}.fourier.self", "a Fourier transform"),
     ],
@@ -51,6 +50,6 @@ def test_models_without_softmax_attention(name, settings, path, kind):
     assert re.fullmatch(r"0 of \d layers served, 2 of another kind", hf.explain(model).splitlines()[0])
 
 
-@pytest.mark.parametrize("name", ["gpt_oss", "qwen3_next", "deepseek_v4", "t5"])
+@pytest.mark.parametrize("name", ["gpt_oss", "qwen3_next", "falcon_h1", "lfm2", "deepseek_v4", "t5"])
 def test_routers_and_the_parts_of_listed_layers_are_not_listed(name):
     assert left_alone(make(name)) == []

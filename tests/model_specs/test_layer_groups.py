@@ -94,10 +94,17 @@ def test_a_layer_that_reads_anothers_keys_has_no_cache():
     assert [(x.layers, x.caches) for x in groups] == [((0, 2), 1), ((1, 3), 1)]
 
 
-def test_a_hybrid_counts_only_its_attention():
-    groups, (note,) = summary("nemotron_h", hybrid_override_pattern="M*EM*")
-    assert groups == [("model", (1, 4), 2, "dense 32/8 heads of 128, bfloat16")]
-    assert note.startswith("model.layers.0.mixer and 1 more: left to") and note.endswith("a recurrence")
+def test_a_hybrid_lists_its_recurrent_layers():
+    groups, notes = summary("nemotron_h", hybrid_override_pattern="M*EM*")
+    assert [group[1:3] for group in groups] == [((0, 3), 2), ((0, 3), 2), ((1, 4), 2)] and not notes
+    assert "10240 channels" in groups[0][3] and "128/8 heads of 128 by 64" in groups[1][3]
+    assert groups[2][3] == "dense 32/8 heads of 128, bfloat16"
+
+
+def test_a_recurrence_of_another_kind_is_noted():
+    groups, (note,) = summary("jamba", num_hidden_layers=3, attn_layer_offset=1, num_experts=1)
+    assert groups == [("model", (1,), 1, "dense 32/8 heads of 128, bfloat16")]
+    assert note.startswith("model.layers.0.mamba and 1 more: left to") and note.endswith("a recurrence")
 
 
 def test_a_layer_that_cannot_be_quantised_is_noted():

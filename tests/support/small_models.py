@@ -43,6 +43,8 @@ DELTA |= {
     "linear_key_head_dim": 12,
     "linear_value_head_dim": 8,
 }
+MAMBA = {"mamba_n_heads": 6, "mamba_n_groups": 2, "mamba_d_state": 12, "mamba_chunk_size": 8}
+SCAN = {"n_groups": 2, "chunk_size": 8}
 SMALL = {"vocab_size": 96, "d_model": 48, "pad_token_id": 0, "decoder_start_token_id": 1}
 
 DECODERS = {
@@ -67,6 +69,29 @@ DECODERS = {
     "qwen3_next": DELTA | {"mlp_only_layers": [0, 1]},
     "qwen3_5_text": DELTA,
     "olmo_hybrid": DELTA,
+    "kimi_linear": LATENT
+    | {"layer_types": DELTA["layer_types"], "mlp_layer_types": ["dense"] * 2}
+    | {"linear_num_heads": 2, "linear_head_dim": 12},
+    "granitemoehybrid": GROUPED
+    | MAMBA
+    | {"layer_types": DELTA["layer_types"]}
+    | {"num_local_experts": 0, "shared_intermediate_size": 32},
+    "bamba": GROUPED | MAMBA | {"attn_layer_indices": [1]},
+    "falcon_h1": GROUPED | MAMBA | {"mamba_d_ssm": 48},
+    "nemotron_h": {name: GROUPED[name] for name in GROUPED if name != "num_hidden_layers"}
+    | SCAN
+    | {"hybrid_override_pattern": "M*-", "mamba_num_heads": 4, "mamba_head_dim": 16, "ssm_state_size": 12},
+    "zamba2": COMMON
+    | {"layers_block_type": ["linear_attention", "hybrid"], "n_mamba_heads": 6, "mamba_d_state": 12}
+    | {"chunk_size": 8, "adapter_rank": 4},
+    "mamba2": {
+        name: COMMON[name] for name in COMMON if name not in ("intermediate_size", "num_attention_heads")
+    }
+    | SCAN
+    | {"num_heads": 6, "head_dim": 16, "state_size": 12},
+    # Its cache takes its length from the first layer, which must therefore hold keys.
+    "minimax": GROUPED | EXPERTS | {"block_size": 8, "layer_types": ["full_attention", "linear_attention"]},
+    "lfm2": GROUPED | {"layer_types": ["conv", "full_attention"]},
     "deepseek_v4": COMMON
     | {
         "num_key_value_heads": 1,

@@ -15,7 +15,7 @@ from attnmux.hf.batching.manager import drop_managers, with_our_manager
 from attnmux.hf.cache.hooks import install_hook, install_model_hooks, replace_own_layer
 from attnmux.hf.compiled.breaks import forward_as_break, has_operator
 from attnmux.hf.compiled.handles import HANDLE_ATTRIBUTE, give_handle
-from attnmux.hf.discovery import AnyModel, attention_modules, layers_of, module_of
+from attnmux.hf.discovery import AnyModel, attention_modules, is_optional, layers_of, module_of
 from attnmux.hf.fallback import pass_eager_masks
 from attnmux.hf.families import indexer, latent, linear, vision_windows
 from attnmux.hf.packing.model import install as install_packing
@@ -44,10 +44,11 @@ def enable(
     Backends are selected when a layer is first called, because only then are its shapes known. A layer or a
     call that attnmux cannot serve, such as one that needs gradients or attention weights, runs on
     transformers' own attention, with one `FallbackWarning` for each reason. So does a layer on a GPU that
-    would otherwise fall to the backend "sdpa" or "reference", unless `backend` names that.
+    would otherwise fall to the backend "sdpa" or "reference", unless `backend` names that. Beside
+    attention, a Mamba2 mixer or a short convolution that cannot be served only shows in `explain`.
 
-    Only attention changes. If torch multiplies the model's dtype slowly on this CPU, the logger "attnmux"
-    says so once.
+    Only attention and recurrences change. If torch multiplies the model's dtype slowly on this CPU, the
+    logger "attnmux" says so once.
 
     Args:
         model: A `transformers.PreTrainedModel`, a module that contains one, or a pipeline.
@@ -86,7 +87,7 @@ def enable(
         reason = "it has no attention layer that attnmux recognises"
         state.report_unsupported(type(model).__name__, reason, "as before")
     for item in found:
-        if item.reason is not None:
+        if item.reason is not None and not is_optional(item, found):
             state.report_unsupported(item.name, item.reason, "as before")
 
     if found and found[0].owner.device.type == "cpu":
@@ -96,6 +97,7 @@ def enable(
         fallback, was_ours = compat.fallback_for(item.owner), item.implementation == NAME
         stock = compat.default_for(type(item.module)) if was_ours else fallback
         layer = LayerState(state, item.name, choose_handler(item.module), fallback, stock)
+        layer.is_optional = is_optional(item, found)
         vars(item.module)[LAYER_ATTRIBUTE] = layer
         give_handle(item.module)
         if item.reason is None:
@@ -124,7 +126,7 @@ def _patch_layer(module: torch.nn.Module, layer: LayerState) -> None:
     """Patch the parts of a layer that do not go through the attention interface."""
     code, kv_dtype = compat.code_of(type(module)), layer.model.kv_dtype
     needs_pages = kv_dtype != "auto" and getattr(module, "is_causal", False)
-    if code.is_gated_delta:
+    if code.recurrence:
         patch(module, "forward", linear.forward)
     elif code.loops_over_windows and can_patch(module, "forward"):
         patch(module, "forward", vision_windows.forward)

@@ -13,6 +13,7 @@ import dis
 import functools
 import importlib
 import inspect
+import re
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
@@ -22,7 +23,7 @@ import transformers
 from torch.compiler import is_dynamo_compiling
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
 
-from attnmux.hf.patching import Function, names_in
+from attnmux.hf.patching import Function, names_in, names_reached_by
 from attnmux.hf.state import NAME, Unsupported
 from attnmux.hf.weak import cache_by_class
 
@@ -263,7 +264,19 @@ def _arguments_of(factory: str, function: Function | None) -> list[Any]:
 
 ASKS_FOR_FLASH = "is_flash_attention_requested"
 DELTA_RULES = ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule")
+KIMI_RULES = ("chunk_kimi_delta_attention", "recurrent_kimi_delta_attention")
+MAMBA2_SCANS = ("mamba2_chunk_scan", "mamba2_selective_state_update")
 CONVOLUTIONS = ("causal_conv1d_fn", "causal_conv1d_update")
+NAMES_A_RECURRENCE = re.compile(r"(recurrent|ssm)_(state|param)|^A_log$|^time_decay$|^[fi]gate")
+_RECURRENCES = {"delta": DELTA_RULES, "kimi": KIMI_RULES, "mamba2": MAMBA2_SCANS}
+_LIGHTNING = {"qkv_proj", "slope_rate", "get_linear_cache"}
+_STATE_MEMBERS = (
+    "conv_states recurrent_states recurrent_states_history recurrent_states_to_keep has_previous_state "
+    "conv_kernel_size cumulative_length_linear number_of_states record_past device dtype "
+    "update_conv_state update_recurrent_state increase_count lazy_initialization"
+)
+STATE_MEMBERS = frozenset(_STATE_MEMBERS.split())
+"""What a recurrent layer uses of a cache layer that also holds keys."""
 
 
 class ModuleCode(NamedTuple):
@@ -274,7 +287,8 @@ class ModuleCode(NamedTuple):
         eager: Its eager attention. That is not registered anywhere: each module names its own as the default.
         eager_keywords: The parameters of `eager`.
         takes_output_attentions: It has a parameter of that name, which it may not pass on.
-        is_gated_delta: It is a gated delta layer, which calls `DELTA_RULES` and `CONVOLUTIONS`.
+        recurrence: What kind of layer of the linear family it is, if any: a key of `_RECURRENCES`, which
+            calls those functions and `CONVOLUTIONS`, or "convolution" for those alone, or "lightning".
         loops_over_windows: It attends to each window of an image in turn, unless flash attention is in use.
         unsupported: A reason not to serve it, if one of transformers' own classes lacks what we expect.
     """
@@ -283,7 +297,7 @@ class ModuleCode(NamedTuple):
     eager: Callable[..., Any] | None
     eager_keywords: tuple[str, ...]
     takes_output_attentions: bool
-    is_gated_delta: bool
+    recurrence: str | None
     loops_over_windows: bool
     unsupported: str | None
 
@@ -297,8 +311,8 @@ def code_of(kind: type) -> ModuleCode:
 
     forward: Any = inspect.unwrap(getattr(kind, "forward", kind))
     names = names_in(forward)
-    if is_gated_delta := DELTA_RULES[0] in names:
-        missing += [name for name in DELTA_RULES + CONVOLUTIONS if name not in forward.__globals__]
+    recurrence, functions = (None, ()) if callers else _recurrence_in(kind, forward)
+    missing += [name for name in functions if name not in forward.__globals__]
     has_windows = bool(callers) and "split" in names and "cu_seqlens" in forward.__code__.co_varnames
     if has_windows and ASKS_FOR_FLASH not in names:
         missing.append(ASKS_FOR_FLASH)
@@ -310,10 +324,25 @@ def code_of(kind: type) -> ModuleCode:
         eager=eager,
         eager_keywords=tuple(inspect.signature(eager).parameters if eager else ()),
         takes_output_attentions=any("output_attentions" in x.__code__.co_varnames for x in callers),
-        is_gated_delta=is_gated_delta,
+        recurrence=recurrence,
         loops_over_windows=has_windows and ASKS_FOR_FLASH in names,
         unsupported=_lacks(f"{missing[0]} for {kind.__name__}") if missing and is_transformers_own else None,
     )
+
+
+def _recurrence_in(kind: type, forward: Any) -> tuple[str | None, tuple[str, ...]]:
+    """The kind of layer, and the functions of its file that it needs."""
+    names = names_reached_by(forward)
+    if names >= _LIGHTNING:
+        return "lightning", ()
+    for recurrence, functions in _RECURRENCES.items():
+        if functions[0] in names:
+            return recurrence, functions + CONVOLUTIONS
+    # Mamba 1 has this convolution too. Code from elsewhere may give the name to another function, or to None.
+    is_known = CONVOLUTIONS[0] in names and forward.__module__.startswith("transformers.")
+    if is_known and not any(map(NAMES_A_RECURRENCE.search, names | names_used_by(kind))):
+        return "convolution", CONVOLUTIONS
+    return None, ()
 
 
 def weights_are_wanted(module: torch.nn.Module) -> bool:
@@ -375,6 +404,12 @@ def has_plain_experts(module: Any) -> bool:
     name = getattr(module.config, "_experts_implementation", "unknown")
     is_known = name in (None, "eager", "auto", "batched_mm", "grouped_mm")
     return is_known and not getattr(module, "_is_expert_parallel", False)
+
+
+def holds_keys_and_states(kind: Any) -> bool:
+    """Whether a class of cache layers is a `DynamicLayer` with recurrent states too, as in Falcon-H1."""
+    is_own = kind.__module__.startswith("transformers.") and hasattr(kind, "update_conv_state")
+    return is_own and getattr(kind, "update", None) is internal("DynamicLayer").update
 
 
 def overwritten_states(cache_layer: object) -> list[torch.Tensor]:

@@ -14,10 +14,11 @@ from attnmux.hf.patching import can_patch
 from attnmux.hf.state import LayerState, Unsupported, layer_of
 
 AnyModel: TypeAlias = "torch.nn.Module | transformers.Pipeline"
+_NOT_ATTENTION = ("mamba2", "convolution")
 
 
 class AttentionModule(NamedTuple):
-    """A module that attends, or that runs a gated delta rule.
+    """A module that attends, or a recurrent layer.
 
     Attributes:
         owner: The innermost transformers model around it, such as a vision tower.
@@ -69,6 +70,16 @@ def attention_modules(model: torch.nn.Module) -> list[AttentionModule]:
     ]
 
 
+def is_optional(item: AttentionModule, found: list[AttentionModule]) -> bool:
+    """Whether it is no fallback if the layer runs on the model's own code.
+
+    That holds for Mamba2 mixers and short convolutions beside attention, as it does for the layers of
+    `mixers.py`: whoever asks for strict mode there is asking about the attention.
+    """
+    is_mixer = compat.code_of(type(item.module)).recurrence in _NOT_ATTENTION
+    return is_mixer and any(compat.code_of(type(x.module)).recurrence not in _NOT_ATTENTION for x in found)
+
+
 def _walk(module: torch.nn.Module, name: str, owner: PreTrainedModel | None) -> Iterator[AttentionModule]:
     owner = module if isinstance(module, PreTrainedModel) else owner
     inner = [
@@ -80,7 +91,7 @@ def _walk(module: torch.nn.Module, name: str, owner: PreTrainedModel | None) -> 
         code = compat.code_of(type(module))
         if code.calls_interface:
             yield AttentionModule(name, module, owner, True, code.unsupported or _reason(module, owner))
-        elif code.is_gated_delta:
+        elif code.recurrence:
             replaced = None if can_patch(module, "forward") else "other code has replaced its forward"
             yield AttentionModule(name, module, owner, False, code.unsupported or replaced)
         elif not inner and compat.is_named_as_attention(module):

@@ -28,7 +28,7 @@ def explain(model: AnyModel) -> str:
     Returns:
         Text whose first line counts the layers that attnmux has served. A line for each layer follows: its
         family, its backends (as prefill/decode if they differ), the number of its selection, and whether its
-        cache is paged. What fell back or is left alone, as a Mamba layer is, follows "transformers:", with
+        cache is paged. What fell back or is left alone, as a Mamba 1 layer is, follows "transformers:", with
         the reason. With `pack`, the lines that start with "pack:" say what ran packed, and why anything did
         not. Then comes each numbered selection, which says why its backends were chosen.
 

@@ -10,9 +10,8 @@ from collections.abc import Container, Iterator
 
 from torch import nn
 
-from attnmux.hf.compat import names_used_by
+from attnmux.hf.compat import NAMES_A_RECURRENCE, names_used_by
 
-_RECURRENT = re.compile(r"(recurrent|ssm)_(state|param)|^A_log$|^time_decay$|^[fi]gate")
 _ROLLING = re.compile(r"conv(1d)?_state|^causal_conv1d")
 _QUERY = re.compile(r"(q|query|qkv)($|_)")
 _FOURIER = re.compile(r"^r?fft[2n]?$")
@@ -45,7 +44,7 @@ def other_mixers(
 
 def _kind_of(module: nn.Module) -> str | None:
     names, children = names_used_by(type(module)), list(module.children())
-    if any(map(_RECURRENT.search, names)) or isinstance(module, nn.RNNBase):
+    if any(map(NAMES_A_RECURRENCE.search, names)) or isinstance(module, nn.RNNBase):
         return "a recurrence"
     if any(map(_FOURIER.search, names)):
         return "a Fourier transform"

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from attnmux.hf.weak import cache_by_class
+
 Function = Callable[..., Any]
 
 
@@ -135,8 +137,31 @@ def underlying(function: Any) -> Any:
     """The plain function, where the `kernels` package has wrapped it in a module."""
     if not isinstance(function, torch.nn.Module):
         return function
-    held = inspect.getclosurevars(type(function).forward).nonlocals.values()
+    cells = getattr(inspect.getattr_static(type(function), "forward"), "__closure__", None) or ()
+    held = (cell.cell_contents for cell in cells if cell != CellType())
     return next(filter(inspect.isfunction, held), function)
+
+
+@cache_by_class
+def _parameters(method: Function) -> list[str]:
+    return list(inspect.signature(method).parameters)[1:]
+
+
+def by_name(module: object, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of a call of the module's method."""
+    return dict(zip(_parameters(getattr(type(module), method)), args)) | kwargs if args else kwargs
+
+
+def names_reached_by(function: Any) -> set[str]:
+    """The names that a function uses, with those of the helpers that `with_globals` reaches from it."""
+    file = getattr(function, "__globals__", {})
+    found, pending = set[str](), names_in(function)
+    while pending:
+        found.add(name := pending.pop())
+        if inspect.isfunction(helper := underlying(file.get(name))):
+            helper = inspect.unwrap(helper)
+            pending |= names_in(helper) - found if getattr(helper, "__globals__", None) is file else set()
+    return found
 
 
 def names_in(function: object) -> set[str]:

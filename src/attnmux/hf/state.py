@@ -65,16 +65,22 @@ class ModelState:
             cached.cache_clear()
 
     def attention(
-        self, spec_type: type[Spec], device: torch.device, fields: dict[str, Any], **overrides: Any
+        self,
+        spec_type: type[Spec],
+        device: torch.device,
+        fields: dict[str, Any],
+        optional: bool = False,
+        **overrides: Any,
     ) -> Any:
         """The attention for `spec_type(**fields)`, which is built once for all layers.
 
         Its class is the one that `build` gives for that spec, and callers declare it. `overrides` take the
         place of the model's options. Raises `Unsupported` if the spec is invalid or no backend serves it.
+        In strict mode the latter is a `SelectionError`, unless the layer is `optional`.
         """
-        key = (spec_type, device, *fields.items(), *overrides.items())
+        key = (spec_type, device, optional, *fields.items(), *overrides.items())
         if (attn := self._attentions.get(key)) is None:
-            attn = self._attentions[key] = self._build(spec_type, device, fields, overrides)
+            attn = self._attentions[key] = self._build(spec_type, device, fields, optional, overrides)
         if isinstance(attn, Unsupported):
             raise type(attn)(*attn.args)  # The stored one must hold no traceback, and so no tensors.
         return attn
@@ -84,7 +90,12 @@ class ModelState:
         return tuple(self._attentions.values())
 
     def _build(
-        self, spec_type: type[Spec], device: torch.device, fields: dict[str, Any], overrides: dict[str, Any]
+        self,
+        spec_type: type[Spec],
+        device: torch.device,
+        fields: dict[str, Any],
+        optional: bool,
+        overrides: dict[str, Any],
     ) -> Attention[Any] | Unsupported:
         """The attention, or else the reason why there is none."""
         try:
@@ -97,7 +108,7 @@ class ModelState:
         try:
             return assemble(spec, device, *resolve(spec, local_platform(device), options, self._warn_once))
         except SelectionError as error:
-            if options.strict:
+            if options.strict and not optional:
                 raise
             return NoBackend(str(error))
 
@@ -143,6 +154,7 @@ class LayerState:
         notes: For `explain`, what did not run as asked and why. The dict is used as an ordered set.
         served_by: For `explain`, the attentions that have run here, and whether each has used pages.
         fast_path: `FastPath.run` of the last call, if the next call may be able to repeat it.
+        is_optional: If so, what cannot be served is only noted for `explain`, and is no fallback.
     """
 
     model: ModelState
@@ -154,13 +166,15 @@ class LayerState:
     served_by: dict[Attention[Any], bool] = field(default_factory=dict)
     indexer_kv_dtype: str = "auto"
     fast_path: Callable[..., torch.Tensor | None] | None = None
+    is_optional: bool = False
 
     def record(self, attn: Attention[Any], paged: bool = False) -> None:
         self.served_by[attn] = paged or self.served_by.get(attn, False)
 
     def report_unsupported(self, reason: str, instead: str) -> None:
         self.notes[f"transformers: {reason}"] = None
-        self.model.report_unsupported(self.name, reason, instead)
+        if not self.is_optional:
+            self.model.report_unsupported(self.name, reason, instead)
 
     def report_unquantised(self, reason: str) -> None:
         self.notes[f"not {self.model.kv_dtype}: {reason}"] = None

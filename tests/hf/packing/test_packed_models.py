@@ -102,6 +102,48 @@ def test_later_steps_on_the_cache(name, options):
     assert_packed(model)
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        *["granitemoehybrid", "kimi_linear", "minimax", "falcon_h1", "zamba2"],
+        *(pytest.param(x, marks=pytest.mark.extended) for x in ("mamba2", "bamba", "nemotron_h", "lfm2")),
+    ],
+)
+def test_recurrent_layers(name):
+    stock, inputs = make(name), prompts("left")
+    inputs["attention_mask"][1, 9:14] = 0
+    hf.enable(model := copy.deepcopy(stock), pack=True, strict=True)
+    assert_same(logits(model, inputs, steps=2), logits(stock, inputs, steps=2))
+    assert_packed(model)
+
+
+@pytest.mark.parametrize("name", ["granitemoehybrid", "lfm2"])
+def test_a_recurrent_layers_projections_skip_the_padding(name):
+    (_, model), (_, padded), inputs = pair(name), pair(name, pack=False), prompts("left")
+    mask = inputs["attention_mask"]
+    assert work(model, inputs) * mask.numel() == work(padded, inputs) * int(mask.sum()) > 0
+
+
+def test_a_projections_bias_reaches_the_tokens_after_padding():
+    stock, inputs = make("lfm2", conv_bias=True), prompts("holes")
+    stock.model.layers[0].conv.in_proj.bias.normal_()
+    hf.enable(model := copy.deepcopy(stock), pack=True, strict=True)
+    assert_real_tokens(model(**inputs).logits, stock(**inputs).logits, inputs)
+    assert_packed(model)
+
+
+@pytest.mark.parametrize("name", ["falcon_h1", "zamba2", "minimax"])
+def test_a_replay_takes_back_keys_and_keeps_states(name):
+    stock, inputs = make(name), prompts("left")
+    stock.lm_head = torch.nn.Sequential(torch.nn.AvgPool2d((3, 1), 1, (1, 0)), stock.lm_head)
+    hf.enable(model := copy.deepcopy(stock), pack=True, strict=True)
+    ours, theirs = (cache_of(x(**inputs, use_cache=True)) for x in (model, stock))
+    assert any("the call ran unpacked" in note for note in notes(model))
+    step = {"input_ids": torch.tensor([[5], [6]])}
+    step["attention_mask"] = torch.nn.functional.pad(inputs["attention_mask"], (0, 1), value=1)
+    assert_same(model(**step, **with_cache(ours)).logits, stock(**step, **with_cache(theirs)).logits)
+
+
 def test_the_cache_keeps_its_columns_and_serves_the_stock_model():
     (stock, model), inputs = pair("llama"), prompts("holes")
     ours, theirs = cache_of(model(**inputs)), cache_of(stock(**inputs))

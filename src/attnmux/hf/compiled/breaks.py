@@ -1,4 +1,4 @@
-"""The layers that have no operator: sparse attention, gated delta layers, and windows in a vision tower.
+"""The layers that have no operator: sparse attention, recurrent layers, and windows in a vision tower.
 
 A layer with a quantised cache counts among them, because that needs pages. Such a layer runs eagerly, as a
 graph break. Where breaks are forbidden, as by `fullgraph=True`, the graph gets the layer's own code, and the

@@ -8,7 +8,8 @@ padding position. Zeros are filled in only in what the model returns, and in the
 
 To read the code, start at `model.py` and `run.py`, and go on to `tape.py`, `layout.py` and `rules.py`.
 
-`attention.py`, `cache.py` and `experts.py` each add an operation that no torch function describes. Another,
-such as a recurrence, is added as they are: pass `tape.apply` the function that does the work on the padded
-batch, and a `Rule` that does it on `Packed` values.
+`attention.py`, `cache.py` and `experts.py` each add an operation that no torch function describes. Another
+is added as they are: pass `tape.apply` the function that does the work on the padded
+batch, and a `Rule` that does it on `Packed` values. `projections.py` spares a recurrent layer, which runs
+on the padded batch, most of the work for its padding.
 """

@@ -18,7 +18,7 @@ from transformers import (
 from attnmux.hf.cache.classes import with_mixins
 from attnmux.hf.cache.cross import CrossLayer
 from attnmux.hf.cache.layers import PagedLayer
-from attnmux.hf.compat import Mixin, internal
+from attnmux.hf.compat import STATE_MEMBERS, Mixin, holds_keys_and_states, internal
 from attnmux.hf.packing.layout import Packed, Stored
 from attnmux.hf.packing.rules import Operation, Rule
 from attnmux.hf.packing.tape import Tape, TapedTensor, apply
@@ -38,7 +38,7 @@ _READS_NO_KEYS = {
 class WatchedCaches:
     """The caches of one packed call. Until `release`, their `update` takes taped tensors.
 
-    Any other kind of cache is left alone: whatever it does with a taped tensor unpacks the call.
+    A cache with an `update` of its own is left alone: whatever it does with a taped tensor unpacks the call.
     """
 
     def __init__(self, tape: Tape, is_quantised: bool) -> None:
@@ -50,7 +50,7 @@ class WatchedCaches:
         if isinstance(value, EncoderDecoderCache):
             self.watch(value.self_attention_cache)
             self.watch(value.cross_attention_cache)
-        elif type(value) in (DynamicCache, StaticCache):
+        elif isinstance(value, DynamicCache | StaticCache) and type(value).update is Cache.update:
             cache: Any = value
             if not cache.offloading and "update" not in vars(cache):
                 cache.update = functools.partial(self._update, cache)
@@ -93,6 +93,8 @@ class WatchedCaches:
         if isinstance(layer, _GuardedLayer):
             raise Unsupported("updates a layer of the cache twice")
         kind = layer._original if issubclass(type(layer), PagedLayer | CrossLayer) else type(layer)
+        if has_states := holds_keys_and_states(kind):
+            kind = internal("DynamicLayer")  # Its states come from the padded batch, and need no undoing.
         is_dynamic = kind is internal("DynamicSlidingWindowLayer" if layer.is_sliding else "DynamicLayer")
         if not is_dynamic and kind not in (StaticLayer, StaticSlidingWindowLayer):
             raise Unsupported(f"updates a {kind.__name__}, which cannot be packed")
@@ -108,7 +110,7 @@ class WatchedCaches:
         def undo() -> None:
             _unguard(layer)
             if can_crop:
-                layer.crop(-columns)
+                (kind if has_states else type(layer)).crop(layer, -columns)
             elif can_reset:
                 layer.reset()
             elif isinstance(layer, PagedLayer):
@@ -128,12 +130,12 @@ class _GuardedLayer(Mixin):
     """It is put in front of the class of a layer that holds zeros for padding. Any use unpacks the call.
 
     The layer itself is guarded, and not its place in the cache, because other code may hold it. The tape's
-    own rules are exempt.
+    own rules are exempt, and so are the recurrent states that a layer may hold beside its keys.
     """
 
     def __getattribute__(self, name: str) -> Any:
         tape: Tape = object.__getattribute__(self, "_tape")
-        if tape.is_in_rule or name == "__class__" or name.startswith("is_"):
+        if tape.is_in_rule or name == "__class__" or name.startswith("is_") or name in STATE_MEMBERS:
             return object.__getattribute__(self, name)
         if name in _READS_NO_KEYS:
             found = object.__getattribute__(self, name)
@@ -143,7 +145,7 @@ class _GuardedLayer(Mixin):
 
     def __setattr__(self, name: str, value: object) -> None:
         tape: Tape = object.__getattribute__(self, "_tape")
-        if not tape.is_in_rule:
+        if not tape.is_in_rule and name not in STATE_MEMBERS:
             tape.unpack(_READS_THE_CACHE, lasting=True)
         object.__setattr__(self, name, value)
 

@@ -16,11 +16,11 @@ from transformers import PreTrainedModel
 from attnmux.hf import compat
 from attnmux.hf.cache.hooks import install_hook
 from attnmux.hf.discovery import AttentionModule
-from attnmux.hf.packing import experts
+from attnmux.hf.packing import experts, projections
 from attnmux.hf.packing.run import Entry, Packer, Run
-from attnmux.hf.packing.stacks import by_name, stacks_of
+from attnmux.hf.packing.stacks import stacks_of
 from attnmux.hf.packing.tape import TapedTensor
-from attnmux.hf.patching import can_patch, patch
+from attnmux.hf.patching import by_name, can_patch, patch
 from attnmux.hf.state import ModelState
 from attnmux.hf.weak import WeakModule
 
@@ -44,6 +44,11 @@ def install(model: torch.nn.Module, found: list[AttentionModule], state: ModelSt
     for module in model.modules():
         if compat.uses_experts_interface(type(module)) and can_patch(module, "forward"):
             patch(module, "forward", experts.forward)
+    for item in found:
+        if compat.code_of(type(item.module)).recurrence:
+            for module in projections.wide_projections(item.module):
+                if can_patch(module, "forward"):
+                    patch(module, "forward", _project)
     for module, method in _entry_points(model):
         if can_patch(module, method):
             patch(module, method, functools.partial(_call, packer, method))
@@ -80,6 +85,15 @@ def _call(packer: Packer, method: str, module: torch.nn.Module, /, *args: Any, *
         _running.reset(token)
         if run.caches is not None:
             run.caches.release()
+
+
+def _project(module: torch.nn.Linear, /, input: torch.Tensor) -> torch.Tensor:
+    """The patch of a recurrent layer's projection."""
+    run = None if torch.compiler.is_compiling() else _running.get()
+    is_packed = run is not None and run.tape is not None and run.tape.is_packed
+    if is_packed and type(input) is torch.Tensor and input.dim() == 3:
+        return projections.skipping_zeros(module, input)
+    return torch.nn.Linear.forward(module, input)
 
 
 def _enter(

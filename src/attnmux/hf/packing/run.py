@@ -9,9 +9,9 @@ from transformers import PreTrainedModel
 
 from attnmux.hf.packing.cache import WatchedCaches
 from attnmux.hf.packing.layout import Packed, Picked
-from attnmux.hf.packing.stacks import by_name, tokens_of
+from attnmux.hf.packing.stacks import tokens_of
 from attnmux.hf.packing.tape import Tape, TapedTensor, running_methods
-from attnmux.hf.patching import is_patched
+from attnmux.hf.patching import by_name, is_patched
 from attnmux.hf.state import ModelState, Unsupported
 from attnmux.hf.weak import WeakModule
 from attnmux.transforms import active_transform

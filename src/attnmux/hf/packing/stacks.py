@@ -1,6 +1,5 @@
 """Finding a model's stacks of layers, and the padding of a call that enters one."""
 
-import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,9 +10,7 @@ from transformers import PreTrainedModel
 from attnmux.hf.discovery import AttentionModule
 from attnmux.hf.masks import Flags, LazyMask
 from attnmux.hf.packing.layout import Tokens
-from attnmux.hf.patching import Function
 from attnmux.hf.state import Unsupported
-from attnmux.hf.weak import cache_by_class
 
 _LEAST_SKIPPED = 1 / 32  # Packing itself costs a few percent, even in a large batch.
 
@@ -33,16 +30,6 @@ def stacks_of(
         if stack is not None:
             stacks.setdefault(stack, []).append(item)
     return stacks
-
-
-@cache_by_class
-def _parameters(method: Function) -> list[str]:
-    return list(inspect.signature(method).parameters)[1:]
-
-
-def by_name(module: object, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The arguments of a call of the module's method."""
-    return dict(zip(_parameters(getattr(type(module), method)), args)) | kwargs if args else kwargs
 
 
 def tokens_of(hidden: torch.Tensor, mask: object, arguments: Mapping[str, Any]) -> Tokens | None:
