@@ -33,7 +33,6 @@ class Metadata(Generic[PlanT]):
         last_entry_page: The same for the cache of a sparse call's compressed entries.
         index_ranges: [2, tokens, 1], the range that each row of a sparse call's indices must lie in, or None
             if it is unknown.
-        has_checkpoints: Whether a row of snapshots on the host has gaps.
     """
 
     plan: PlanT
@@ -43,7 +42,6 @@ class Metadata(Generic[PlanT]):
     last: int = -1
     last_entry_page: int = -1
     index_ranges: torch.Tensor | None = None
-    has_checkpoints: bool = False
 
     def plans(self) -> list[Plan | StatePlan]:
         """The plan, or the parts of a sparse one. That of the batch's own keys comes first."""
@@ -55,6 +53,10 @@ class Metadata(Generic[PlanT]):
         if isinstance(self.plan, StatePlan):
             return self.plan.parents is not None
         return isinstance(self.plan, Plan) and self.plan.tree is not None
+
+    @property
+    def has_checkpoints(self) -> bool:
+        return isinstance(self.plan, StatePlan) and self.plan.has_checkpoints
 
     def tensors(self) -> list[torch.Tensor]:
         """The tensors that a captured graph may read, always in the same order."""

@@ -198,6 +198,8 @@ class StatePlan:
             token whose state row t starts from, or -1 for the sequence's source. A chain has -1, 0, 1 and so
             on. In any other sequence every token has a target, and none is the source, so a parent's state
             is in `targets[query_start + parent]`. Padding has -1 throughout.
+        has_checkpoints: Whether a row of the batch's snapshots has gaps. On the device, whether the batch has
+            snapshots at all, since they may come to have gaps.
     """
 
     query_starts: torch.Tensor
@@ -206,6 +208,7 @@ class StatePlan:
     targets: torch.Tensor
     _most_queries: int | None = None  # On the device, this bounds the lengths.
     parents: torch.Tensor | None = field(default=None, kw_only=True)
+    has_checkpoints: bool = field(default=False, kw_only=True)
 
     @property
     def on_device(self) -> bool:

@@ -35,11 +35,11 @@ def on_host(queries: Queries) -> Metadata[StatePlan]:
     columns = (x[is_real] for x in (queries.first_rows, queries.lens, sources))
     starts, lens, real_sources = map(torch.from_numpy, columns)
     is_padding = queries.by_row(~is_real[queries.seq_of_token], True)
+    by_row = torch.from_numpy(queries.by_row(targets, -1))
     return Metadata(
-        StatePlan(starts, lens, real_sources, torch.from_numpy(queries.by_row(targets, -1)), parents=parents),
+        StatePlan(starts, lens, real_sources, by_row, parents=parents, has_checkpoints=has_checkpoints),
         is_padding=torch.from_numpy(is_padding) if is_padding.any() else None,
         last=int(max(slots.max(initial=-1), targets.max(initial=-1))),
-        has_checkpoints=has_checkpoints,
     )
 
 
@@ -102,5 +102,8 @@ def on_device(recipe: Recipe) -> Metadata[StatePlan]:
     ):  # Without snapshots, only chains are left.
         parents = torch.where(is_real, queries.parents, -1)
     sources = torch.where(continues, slots, -1)
-    plan = StatePlan(queries.starts, queries.lens, sources, targets, given.max_query_len, parents=parents)
+    columns = queries.starts, queries.lens, sources, targets
+    plan = StatePlan(
+        *columns, given.max_query_len, parents=parents, has_checkpoints=given.snapshots is not None
+    )
     return Metadata(plan, is_padding=~is_real)
