@@ -1,6 +1,7 @@
-"""The host's side of the gated delta rule and of its convolution.
+"""The host's side of linear attention and of its convolution.
 
-Short sequences, and those with snapshots, go to the recurrent kernel. The others go to the chunked one.
+Short sequences, and those with a snapshot of every token, go to the recurrent kernel. The others go to the
+chunked one.
 """
 
 from typing import NamedTuple
@@ -10,11 +11,12 @@ from triton import cdiv
 
 from attnmux.backends.protocol import ConvCall, LinearCall
 from attnmux.backends.triton.base import TritonBackend
+from attnmux.backends.triton.linear.chunked import checkpoints_kernel, chunked_kernel
 from attnmux.backends.triton.linear.common import blocks_in
 from attnmux.backends.triton.linear.configs import chunk_config, padded
 from attnmux.backends.triton.linear.convolution import convolution_kernel
-from attnmux.backends.triton.linear.delta_chunked import delta_chunked_kernel, delta_weights_kernel
-from attnmux.backends.triton.linear.delta_recurrent import delta_recurrent_kernel
+from attnmux.backends.triton.linear.recurrent import recurrent_kernel
+from attnmux.backends.triton.linear.weights import Chunks, Rule, chunk_weights_kernel
 from attnmux.backends.triton.replay import Replayer
 from attnmux.backends.triton.tensors import power_of_two
 from attnmux.plan import StatePlan
@@ -31,14 +33,15 @@ _CONVOLUTION_TILE = 2048
 
 
 class _Sequences(NamedTuple):
-    """Some sequences of a plan, on the device. A kernel skips those whose lengths are outside the bounds."""
+    """Some sequences of a plan, on the device. Each kernel skips those that are the other's."""
 
     starts: torch.Tensor
     lens: torch.Tensor
     sources: torch.Tensor
     targets: torch.Tensor
-    shortest: int
-    longest: int
+    parents: torch.Tensor | None
+    shortest_chunked: int = _MAX_RECURRENT_LEN + 1
+    has_checkpoints: bool = False
 
 
 _ByKernel = tuple[_Sequences | None, _Sequences | None]
@@ -48,7 +51,8 @@ _ByKernel = tuple[_Sequences | None, _Sequences | None]
 def _all_of(plan: StatePlan, device: torch.device) -> _Sequences:
     columns = (plan.query_starts, plan.query_lens, plan.sources, plan.targets)
     starts, lens, sources, targets = (to_device(x, device) for x in columns)
-    return _Sequences(starts, lens, sources, targets, 1, plan.max_query_len)
+    parents = None if plan.parents is None else to_device(plan.parents, device)
+    return _Sequences(starts, lens, sources, targets, parents, has_checkpoints=plan.has_checkpoints)
 
 
 class TritonLinear(TritonBackend[LinearSpec]):
@@ -56,8 +60,9 @@ class TritonLinear(TritonBackend[LinearSpec]):
         super().__init__(spec, device)
         self._key_block = padded(spec.key_dim)
         self._chunk_config = chunk_config(self.gpu.generation, spec)
-        self._sizes = {
-            "KEY_HEADS": spec.key_heads,
+        self._rule = Rule.of(spec)
+        self._constants = {
+            "RULE": self._rule,
             "VALUE_HEADS": spec.value_heads,
             "KEY_DIM": spec.key_dim,
             "KEY_BLOCK": self._key_block,
@@ -69,9 +74,9 @@ class TritonLinear(TritonBackend[LinearSpec]):
     def _by_kernel(self, plan: StatePlan) -> _ByKernel:
         every = _all_of(plan, self.device)
         if plan.max_query_len <= _MAX_RECURRENT_LEN or self.spec.key_dim > _MAX_CHUNKED_KEY_DIM:
-            return every, None
-        if plan.on_device:  # Such a plan has no snapshots, so the kernels can divide it by length.
-            return every._replace(longest=_MAX_RECURRENT_LEN), every._replace(shortest=_MAX_RECURRENT_LEN + 1)
+            return every._replace(shortest_chunked=plan.max_query_len + 1), None
+        if plan.on_device:
+            return every, every
 
         def only(chosen: torch.Tensor) -> _Sequences | None:
             if chosen.all() or not chosen.any():
@@ -80,7 +85,9 @@ class TritonLinear(TritonBackend[LinearSpec]):
             starts, lens, sources = (to_device(x[chosen], self.device) for x in columns)
             return every._replace(starts=starts, lens=lens, sources=sources)
 
-        is_recurrent = (plan.query_lens <= _MAX_RECURRENT_LEN) | (plan.targets[plan.query_starts] >= 0)
+        # This is the rule of `is_chunked`, so that no program starts in vain.
+        is_short, starts = plan.query_lens <= _MAX_RECURRENT_LEN, plan.query_starts
+        is_recurrent = is_short | ((plan.targets[starts] >= 0) & (plan.targets[starts + ~is_short] >= 0))
         return only(is_recurrent), only(~is_recurrent)
 
     def attend(self, prepared: Replayer[_ByKernel], call: LinearCall) -> None:
@@ -91,79 +98,113 @@ class TritonLinear(TritonBackend[LinearSpec]):
         if chunked is not None:
             self._launch_chunked(chunked, call)
         if recurrent is not None:
-            self._launch_recurrent(recurrent, call)
+            self._launch_recurrent(recurrent, call, call.out)
 
-    def _launch_recurrent(self, sequences: _Sequences, call: LinearCall) -> None:
+    def _launch_recurrent(self, sequences: _Sequences, call: LinearCall, out: torch.Tensor | None) -> None:
         spec = self.spec
         # The interpreter's time follows the number of programs, so it gets fewer.
         tile = _STATE_TILE * (4 if self.gpu.generation == "interpreter" else 1)
         values = min(power_of_two(spec.value_dim), tile // self._key_block)
         self.launch(
-            delta_recurrent_kernel,
+            recurrent_kernel,
             (len(sequences.lens) * spec.value_heads * cdiv(spec.value_dim, values),),
-            *(call.q, call.k, call.v, call.g, call.beta, call.state, call.out),
+            *(call.q, call.k, call.v, call.g, call.beta, call.state, out),
             *(x.stride() for x in (call.q, call.k, call.v, call.state, call.out)),
-            *(sequences.starts, sequences.lens, sequences.sources, sequences.targets, sequences.longest),
+            *(sequences.starts, sequences.lens, sequences.sources, sequences.targets, sequences.parents),
+            sequences.shortest_chunked,
             len(call.state),
             spec.scale,
+            KEY_HEADS=spec.key_heads,
             VALUE_DIM=spec.value_dim,
             VALUE_BLOCK=values,
             L2NORM=spec.l2norm,
-            **self._sizes,
+            **self._constants,
             num_warps=4,
             num_stages=1,
         )
 
     def _launch_chunked(self, sequences: _Sequences, call: LinearCall) -> None:
         spec, config, count = self.spec, self._chunk_config, len(sequences.lens)
-        chunks, chunk = blocks_in(len(call.q), count, config.tokens), config.tokens
-        between_kernels = (
-            self.scratch(chunks, spec.key_heads, chunk, self._key_block, dtype=call.q.dtype),
-            self.scratch(chunks, spec.value_heads, chunk, self._key_block, dtype=call.q.dtype),
-            self.scratch(chunks, spec.value_heads, 2, chunk, chunk, dtype=call.q.dtype),
-            self.scratch(chunks, spec.value_heads, 3, chunk),
-        )
+        chunk_count = blocks_in(len(call.q), count, config.tokens)
+        chunks = self._new_chunks(chunk_count, call.q.dtype)
         self.launch(
-            delta_weights_kernel,
-            (chunks * spec.value_heads,),
+            chunk_weights_kernel,
+            (chunk_count * spec.value_heads,),
             *(call.q, call.k, call.g, call.beta, call.q.stride(), call.k.stride()),
-            *between_kernels,
-            *(sequences.starts, sequences.lens, count, sequences.shortest),
+            chunks,
+            *(sequences.starts, sequences.lens, sequences.targets, count, sequences.shortest_chunked),
+            KEY_HEADS=spec.key_heads,
             L2NORM=spec.l2norm,
-            CHUNK=chunk,
-            **self._sizes,
-            num_warps=4,
+            GATE_BLOCK=config.gates,
+            CHUNK=config.tokens,
+            **self._constants,
+            num_warps=config.weights_warps,
             num_stages=1,
         )
+        rest = self._to_checkpoints(sequences, chunk_count, call) if sequences.has_checkpoints else None
         self.launch(
-            delta_chunked_kernel,
+            chunked_kernel,
             (count * spec.value_heads * cdiv(spec.value_dim, config.values),),
             *(call.v, call.state, call.out),
             *(x.stride() for x in (call.v, call.state, call.out)),
-            *between_kernels,
-            *(sequences.starts, sequences.lens, sequences.sources, sequences.targets, sequences.shortest),
+            chunks,
+            None if rest is None else rest.sources,
+            *(sequences.starts, sequences.lens, sequences.sources, sequences.targets),
+            sequences.shortest_chunked,
             len(call.state),
             spec.scale,
             VALUE_DIM=spec.value_dim,
             VALUE_BLOCK=config.values,
-            CHUNK=chunk,
-            **self._sizes,
+            CHUNK=config.tokens,
+            **self._constants,
             num_warps=config.num_warps,
             num_stages=config.num_stages,
         )
+        if rest is not None:
+            self._launch_recurrent(rest, call, None)
+
+    def _new_chunks(self, count: int, dtype: torch.dtype) -> Chunks:
+        rule, tokens, keys = self._rule, self._chunk_config.tokens, self._key_block
+        heads = count * self.spec.value_heads
+
+        def tiles(columns: int, group: int = 1) -> torch.Tensor:
+            return self.scratch(heads // group, tokens, columns, dtype=dtype)
+
+        return Chunks(
+            keys=tiles(keys, rule.key_group),
+            recalling_keys=tiles(keys) if rule.is_delta and rule.gates_channels else None,
+            queries=tiles(keys, rule.query_group),
+            weights=tiles(rule.weights * tokens),
+            factors=self.scratch(heads, 3 * tokens + keys),
+        )
+
+    def _to_checkpoints(self, sequences: _Sequences, chunk_count: int, call: LinearCall) -> _Sequences:
+        """Gives each chunk's tokens up to its last checkpoint, as sequences for the recurrent kernel."""
+        starts, lens, sources = (self.scratch(chunk_count, dtype=torch.int64) for _ in range(3))
+        tokens = self._chunk_config.tokens
+        self.launch(
+            checkpoints_kernel,
+            (chunk_count,),
+            *(sequences.starts, sequences.lens, sequences.targets, len(sequences.lens)),
+            *(sequences.shortest_chunked, len(call.state), starts, lens, sources),
+            CHUNK=tokens,
+            num_warps=1,
+        )
+        return _Sequences(starts, lens, sources, sequences.targets, None, shortest_chunked=tokens)
 
 
 class TritonConvolution(TritonBackend[ConvSpec]):
-    def prepare(self, plan: StatePlan) -> Replayer[_Sequences]:
-        return Replayer(self.device, _all_of(plan, self.device))
+    def prepare(self, plan: StatePlan) -> Replayer[tuple[_Sequences, int]]:
+        return Replayer(self.device, (_all_of(plan, self.device), plan.max_query_len))
 
-    def attend(self, prepared: Replayer[_Sequences], call: ConvCall) -> None:
+    def attend(self, prepared: Replayer[tuple[_Sequences, int]], call: ConvCall) -> None:
         prepared.run(self._launch, (call,), (call.x, call.weight, call.bias, call.state, call.out))
 
-    def _launch(self, prepared: _Sequences, call: ConvCall) -> None:
-        spec, count = self.spec, len(prepared.lens)
+    def _launch(self, prepared: tuple[_Sequences, int], call: ConvCall) -> None:
+        sequences, longest = prepared
+        spec, count = self.spec, len(sequences.lens)
         columns = power_of_two(max(spec.width - 1, 1))
-        tokens = 1 if prepared.longest == 1 else max(columns, 16)
+        tokens = 1 if longest == 1 else max(columns, 16)
         channels = min(power_of_two(spec.channels), _CONVOLUTION_TILE // max(tokens, columns))
         blocks = count if tokens == 1 else blocks_in(len(call.x), count, tokens)
         self.launch(
@@ -172,9 +213,11 @@ class TritonConvolution(TritonBackend[ConvSpec]):
             *(call.x, call.weight, call.bias, call.state, call.out),
             *(call.x.stride(), call.weight.stride(), 0 if call.bias is None else call.bias.stride(0)),
             *(call.state.stride(), call.out.stride()),
-            *(prepared.starts, prepared.lens, prepared.sources, prepared.targets, count, len(call.state)),
+            *(sequences.starts, sequences.lens, sequences.sources, sequences.targets, sequences.parents),
+            *(count, len(call.state)),
             CHANNELS=spec.channels,
             WIDTH=spec.width,
+            SILU=spec.activation == "silu",
             WIDTH_BLOCK=columns,
             TOKEN_BLOCK=tokens,
             CHANNEL_BLOCK=channels,

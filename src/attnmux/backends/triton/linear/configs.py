@@ -1,4 +1,4 @@
-"""The launch settings of the delta rule's chunked kernel."""
+"""The launch settings of linear attention's chunked kernels."""
 
 from typing import NamedTuple
 
@@ -20,6 +20,10 @@ class ChunkConfig(NamedTuple):
     """The number of value channels of one program."""
     num_warps: int
     num_stages: int
+    weights_warps: int = 4
+    """The warps of the kernel that prepares the chunks."""
+    gates: int = 16
+    """The number of key channels whose decays are made at a time, where each has its own gate."""
 
 
 # These are the largest tiles that stay in registers with keys of 128 channels.
@@ -29,7 +33,7 @@ _CHUNK_CONFIGS: dict[Generation, ChunkConfig] = {
     "sm90": ChunkConfig(64, 64, 4, 2),
     "sm100": ChunkConfig(64, 64, 8, 2),
     "gfx942": ChunkConfig(64, 32, 4, 1),
-    "interpreter": ChunkConfig(64, 128, 4, 1),
+    "interpreter": ChunkConfig(64, 128, 4, 1, gates=128),
 }
 # float32 runs without tensor cores, where a short chunk keeps the sums over its tokens cheap.
 _FLOAT32 = ChunkConfig(16, 16, 8, 1)
@@ -46,7 +50,11 @@ def chunk_config(generation: Generation, spec: LinearSpec) -> ChunkConfig:
         config = _FLOAT32
     elif spec.key_dim > 128:
         config = config._replace(tokens=32, values=min(config.values, 32))
-    return config._replace(values=min(config.values, padded(spec.value_dim)))
+    if spec.gate == "channel" and config.tokens > 16 and generation != "interpreter":
+        # Such gates take several more products of a chunk with itself, and more tiles in shared memory.
+        config = config._replace(tokens=32, weights_warps=2)
+    values, gates = min(config.values, padded(spec.value_dim)), min(config.gates, padded(spec.key_dim))
+    return config._replace(values=values, gates=gates)
 
 
 def padded(size: int) -> int:

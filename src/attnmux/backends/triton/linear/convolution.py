@@ -1,14 +1,14 @@
-"""The causal convolution before the delta rule, with its SiLU.
+"""The causal convolution of the linear family, with its activation.
 
-Its state is a sequence's last WIDTH - 1 inputs. A sequence may write to the slot that it starts from. Only
-its first block of tokens reads that slot, so the same program writes it, last of all. Every other target slot
-is written by the program of its own token.
+Its state is a sequence's last WIDTH - 1 inputs. A chain may write to the slot that it starts from. Only its
+first block of tokens reads that slot, so the same program writes it, last of all. Every other target slot is
+written by the program of its own token. In a tree, a token's earlier inputs are those of its ancestors.
 """
 
 import triton
 import triton.language as tl
 
-from attnmux.backends.triton.linear.common import block_at, is_slot
+from attnmux.backends.triton.linear.common import block_at, is_slot, last_token_with
 
 
 @triton.jit
@@ -46,10 +46,12 @@ def convolution_kernel(
     lens: tl.tensor,
     sources: tl.tensor,
     targets: tl.tensor,
+    parents: tl.tensor,
     sequences: tl.tensor,
     slots: tl.tensor,
     CHANNELS: tl.constexpr,
     WIDTH: tl.constexpr,
+    SILU: tl.constexpr,
     WIDTH_BLOCK: tl.constexpr,
     TOKEN_BLOCK: tl.constexpr,
     CHANNEL_BLOCK: tl.constexpr,
@@ -57,7 +59,7 @@ def convolution_kernel(
     """Each program takes one block of tokens and one block of channels.
 
     TOKEN_BLOCK is 1 if no sequence has more tokens than that. Otherwise it is at least WIDTH - 1, and so is
-    WIDTH_BLOCK.
+    WIDTH_BLOCK. `parents` is None without trees.
     """
     CHANNEL_BLOCKS: tl.constexpr = (CHANNELS + CHANNEL_BLOCK - 1) // CHANNEL_BLOCK
     program = tl.program_id(0).to(tl.int64)
@@ -82,28 +84,34 @@ def convolution_kernel(
     sums = tl.full([TOKEN_BLOCK, CHANNEL_BLOCK], 0.0, tl.float32)
     if bias is not None:
         sums += tl.load(bias + channels * bias_stride, is_channel, other=0.0)
-    weight += channels * weight_strides[0]
-    saved = state + target * state_strides[0] - state_strides[2]
-    for tap in tl.range(WIDTH, loop_unroll_factor=min(WIDTH, 4)):
-        seen = tokens + tap - (WIDTH - 1)
+    weight += channels * weight_strides[0] + tl.cast(WIDTH - 1, tl.int64) * weight_strides[1]
+    saved = state + target * state_strides[0] + tl.cast(WIDTH - 2, tl.int64) * state_strides[2]
+    seen = tokens
+    for age in tl.range(WIDTH, loop_unroll_factor=min(WIDTH, 4)):
         inputs = _inputs_at(seen, wanted, x, x_strides[0], past, state_strides[2], earliest, WIDTH)
         sums += inputs.to(tl.float32) * tl.load(weight, is_channel, other=0.0).to(tl.float32)
-        if tap > 0:
+        if age < WIDTH - 1:
             tl.store(saved, inputs, is_saved)
-        weight += weight_strides[1]
-        saved += state_strides[2]
+        weight -= weight_strides[1]
+        saved -= state_strides[2]
+        if parents is None:
+            seen -= 1
+        else:
+            seen = tl.load(parents + start + seen, (seen >= 0) & (tokens < length), other=seen - 1)
+    if SILU:
+        sums /= 1 + tl.exp(-sums)
     out += (start + tokens) * out_strides[0] + channels * out_strides[1]
-    tl.store(out, sums / (1 + tl.exp(-sums)), wanted)
+    tl.store(out, sums, wanted)
 
     if (before == 0) & has_past:
         last = length - 1  # Find the token whose state goes back to the source. There may be none.
-        while (last > 0) & (tl.load(targets + start + last) != source):
-            last -= 1
+        if tl.load(targets + start + last) != source:
+            last = last_token_with(source, targets + start, last)
         columns = tl.arange(0, WIDTH_BLOCK).to(tl.int64)[:, None]
         kept = (columns < WIDTH - 1) & is_channel
         newest = _inputs_at(
             last + columns - (WIDTH - 2), kept, x, x_strides[0], past, state_strides[2], earliest, WIDTH
         )
         tl.debug_barrier()  # Other threads may still be reading what this one overwrites.
-        if tl.load(targets + start + last) == source:
+        if last >= 0:
             tl.store(past + columns * state_strides[2], newest, kept)
