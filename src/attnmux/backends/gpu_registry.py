@@ -233,6 +233,7 @@ GPU_ENTRIES = (
             features=[
                 *("non_causal", "window", "chunk", "softcap", "alibi", "sinks", "value_dim", "key_ranges"),
                 *("ratio", "indexer", "convolution", "on_device"),
+                *("additive", "channel_gate", "no_activation", "checkpoints"),
             ],
             max_head_dim=576,
             preferred_layout="HND",
