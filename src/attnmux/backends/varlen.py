@@ -70,7 +70,7 @@ class Varlen(CacheWriter[GroupedSpec]):
         self._max_keys = elements // (spec.kv_heads * spec.head_dim)
 
     def prepare(self, plan: Plan) -> list[_Pack]:
-        if plan.on_device or (plan.page_table is None and len(plan.kv_lens) <= _MAX_SEQUENCES):
+        if plan.on_device or (plan.pages is None and len(plan.kv_lens) <= _MAX_SEQUENCES):
             return [_Pack(slice(None), None, self._kernel.prepare(plan))]
         spans = visible_spans(plan)
         sizes = np.maximum(spans.lens, self._max_keys // _MAX_SEQUENCES + 1)

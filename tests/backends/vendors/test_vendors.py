@@ -16,6 +16,7 @@ from attnmux.backends.gpu_registry import GPU_ENTRIES
 from attnmux.backends.limits import PHASES, unmet
 from attnmux.backends.vendors.sequences import Sequences
 from attnmux.plan import Plan
+from attnmux.plan.pages import Pages
 from attnmux.selection.cache_layout import CacheLayout
 from attnmux.selection.probe_runner import ConformanceCase
 from attnmux.specs.softmax import GroupedSpec
@@ -86,8 +87,9 @@ if IS_VENDOR_CHECK:  # `make vendor-check` runs the whole suite, on a GPU that e
     CASES,
     ids=[f"{entry.name} on {gpu}, {title_of(case)}" for entry, gpu, case in CASES],
 )
-def test_conformance(mock_gpu, entry, gpu, case):
+def test_conformance(mock_gpu, monkeypatch, entry, gpu, case):
     mock_gpu(gpu)
+    monkeypatch.delattr(Pages, "dense")  # An adapter makes only the table that its library needs.
     CaseRunner(entry.target, CPU, case).run()
 
 
@@ -148,6 +150,11 @@ def test_flashinfer_plans_again_only_when_another_batch_came_between(mock_gpu, m
     check(attn, (1, 40), (1, 5))
     check(attn, (1, 5), (1, 40), batch=first)
     assert len(plans) == 3
+
+
+def test_flashinfer_lists_the_pages_of_a_plan_on_the_host_without_a_table(mock_gpu, monkeypatch):
+    monkeypatch.delattr(pkgutil.resolve_name("attnmux.backends.vendors.sequences"), "_columns")
+    check(built("flashinfer", dataclasses.replace(PLAIN, window=21)), (1, 5), (0, 9), (3, 90))
 
 
 @pytest.mark.parametrize(

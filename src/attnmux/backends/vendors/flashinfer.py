@@ -27,8 +27,8 @@ from attnmux.backends.vendors.base import (
 )
 from attnmux.backends.vendors.flashinfer_graphs import FixedSchedule, Rescheduled, Schedule
 from attnmux.backends.vendors.latent import VendorMLA
-from attnmux.backends.vendors.page_lists import PageLists, Pages, lengths_within, listed_pages
-from attnmux.backends.vendors.sequences import Sequences
+from attnmux.backends.vendors.page_lists import PageLists, Pages, lengths_within
+from attnmux.backends.vendors.sequences import Sequences, expand_runs, offsets_of
 from attnmux.cache.formats import FP8
 from attnmux.plan import Plan
 from attnmux.specs import DenseSpec, MLASpec
@@ -116,7 +116,9 @@ class _WrapperAdapter(Adapter):
         return torch.get_device_module(self.device).current_stream(self.device)
 
     def prepare(self, plan: Plan) -> Sequences:
-        return _DeviceSequences(plan, self.device) if plan.on_device else super().prepare(plan)
+        if plan.on_device:
+            return _DeviceSequences(plan, self.device)
+        return Sequences(plan, self.device, wants_table=False)
 
     def run(self, sequences: Sequences, inputs: Inputs) -> Result:
         tokens, step = sequences.tokens, self._most_rows(sequences)
@@ -165,10 +167,13 @@ class _WrapperAdapter(Adapter):
 
     def _plan_on_host(self, wrapper: Any, sequences: Sequences, pages: Pages, rows: slice) -> None:
         meta = sequences.host_meta
-        table = meta.table if sequences.is_paged else sequences.table_of_packed_pages(pages.size, meta)
         query_lens, kv_lens = lengths_within(meta, rows)
         counts, is_there = pages.needed_for(kv_lens), query_lens > 0
-        indices = listed_pages(table, counts, int(counts.sum()))
+        owners, columns = expand_runs(counts, int(counts.sum()))
+        if sequences.is_paged:
+            indices = sequences.pages_at(owners, columns)
+        else:  # These are the pages of `keys_in_pages`.
+            indices = offsets_of(pages.needed_for(meta.kv_lens))[owners] + columns
         lists = PageLists.of(query_lens[is_there], kv_lens[is_there], indices, pages)
         self.plan(wrapper, sequences.is_decode, lists, pages)
 

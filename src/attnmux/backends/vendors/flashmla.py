@@ -1,7 +1,6 @@
 """The adapter of FlashMLA, for MLA's decode and for sparse attention."""
 
 import weakref
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -26,8 +25,11 @@ from attnmux.backends.vendors.sequences import Sequences, expand_runs, owners_of
 from attnmux.backends.vendors.writing import CacheWriter
 from attnmux.lse import merge_with_torch
 from attnmux.plan import Plan, SparsePlan
+from attnmux.plan.pages import Pages
+from attnmux.plan.plans import changed
 from attnmux.specs import MLASpec, SparseSpec
 from attnmux.specs.softmax import GroupedSpec
+from attnmux.upload import to_device
 
 _HEADS_STEP, _KEYS_STEP = 64, 128  # The sparse kernels take heads and keys only in such multiples.
 _QUERIES_AT_ONCE = 2048  # The kernel for fp8 rows keeps a float32 output for each query.
@@ -107,17 +109,14 @@ class FlashMLASparse(CacheWriter[SparseSpec]):
             rows = plan.query_starts[owners] + steps
         ranged = None if plans.ranged is None else self._keys(plans.ranged, rows, self.spec.window)
         listed = None if plans.listed is None else self._keys(plans.listed, rows, None)
-        return _Prepared(rows.to(self.device), owners.to(self.device), ranged, listed)
+        return _Prepared(to_device(rows, self.device), to_device(owners, self.device), ranged, listed)
 
     def _keys(self, plan: Plan, rows: torch.Tensor, window: int | None) -> _Keys:
         if plan.on_device:
             return _Keys(plan, min(plan.max_kv_len, window or plan.max_kv_len))
-        moved: dict[str, Any] = {
-            name: x.to(self.device)
-            for name in ("key_starts", "key_lo", "key_hi", "page_table")
-            if (x := getattr(plan, name)) is not None
-        }
-        return _Keys(replace(plan, **moved), int((plan.key_hi - plan.key_lo)[rows].max()))
+        moved = {x: to_device(getattr(plan, x), self.device) for x in ("key_starts", "key_lo", "key_hi")}
+        pages = plan.pages and Pages._make(to_device(x, self.device) for x in plan.pages)
+        return _Keys(changed(plan, **moved, page_table=pages), int((plan.key_hi - plan.key_lo)[rows].max()))
 
     def refresh(self, prepared: _Prepared, plans: SparsePlan) -> None:
         prepared.owners.copy_(owners_of_rows(plans.either))

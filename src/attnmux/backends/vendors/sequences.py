@@ -47,7 +47,7 @@ class Metadata(NamedTuple):
     """int32 [sequences], each at least 1."""
     cu_seqlens_k: torch.Tensor
     table: torch.Tensor
-    """The int32 page table. Without a cache, it is each sequence's first row in `k`."""
+    """The int32 page table. Without a cache, or where none is wanted, each sequence's first row in `k`."""
     rows: torch.Tensor
     """For each packed query, its row in `q`."""
     packed_rows: torch.Tensor
@@ -63,7 +63,7 @@ def _metadata(plan: Plan) -> Metadata:
     # Fully masked rows come first in their sequence, so the others stay aligned with its last key.
     lens, kv_lens = seeing[ends] - seeing[plan.query_starts], plan.kv_lens
     starts, table = ends - lens, plan.key_starts
-    if plan.page_table is not None:
+    if plan.on_device and plan.page_table is not None:
         table = _filled_table(plan, plan.page_table, starts.clamp(max=tokens - 1))
     owners, rows = owners_of_rows(plan), torch.arange(tokens, device=ends.device)
     if plan.on_device:
@@ -80,22 +80,36 @@ def _metadata(plan: Plan) -> Metadata:
     return Metadata(*lengths, table, (starts[runs] + steps).clamp(0, tokens - 1), packed_rows, fully_masked)
 
 
+def _columns(plan: Plan) -> torch.Tensor:
+    """Numbers the columns of the table that the libraries get."""
+    step = max(_TABLE_STEP // plan.page_size, 1)
+    width = -(-max(plan.max_kv_len, 1) // (plan.page_size * step)) * step
+    return torch.arange(width, device=plan.kv_lens.device)
+
+
 def _filled_table(plan: Plan, table: torch.Tensor, first_rows: torch.Tensor) -> torch.Tensor:
     """Fills each entry that no query sees with the nearest seen one, since kernels load pages they mask."""
-    size = plan.page_size
-    step = max(_TABLE_STEP // size, 1)
-    columns = torch.arange(-(-max(plan.max_kv_len, 1) // (size * step)) * step, device=table.device)
+    size, columns = plan.page_size, _columns(plan)
     first, last = plan.key_lo[first_rows].long() // size, (plan.kv_lens - 1) // size
     return table.gather(1, columns.clamp(first[:, None], last[:, None]).clamp(0, table.shape[1] - 1))
 
 
 class Sequences:
-    """What an adapter prepares once for each batch. `meta` holds its tensors on the device."""
+    """What an adapter prepares once for each batch. `meta` holds its tensors on the device.
 
-    def __init__(self, plan: Plan, device: torch.device) -> None:
+    Without `wants_table`, a plan on the host gets no page table, whose size is sequences times the longest.
+    """
+
+    def __init__(self, plan: Plan, device: torch.device, wants_table: bool = True) -> None:
         self.on_device, self.page_size = plan.on_device, plan.page_size
-        self.is_paged = plan.page_table is not None
-        self.host_meta = meta = _metadata(plan)
+        self.is_paged, meta = plan.pages is not None, _metadata(plan)
+        if plan.pages is not None and not plan.on_device:
+            sees_keys = plan.key_hi.numpy()[plan.query_starts.numpy() + plan.query_lens.numpy() - 1] > 0
+            self._pages = plan.pages.of(sees_keys)
+            if wants_table:
+                each = torch.arange(len(meta.kv_lens), device="cpu")[:, None]
+                meta = meta._replace(table=self.pages_at(each, _columns(plan)))
+        self.host_meta = meta
         """It is where the plan is, so it is on the host unless `on_device`."""
         self.meta = Metadata(*(x.to(device, non_blocking=True) for x in meta))
         self.count, self.tokens = len(meta.kv_lens), len(meta.rows)
@@ -121,6 +135,11 @@ class Sequences:
         for pages, table in self._tables.items():
             torch.clamp(self.meta.table, 0, pages - 1, out=table)
 
+    def pages_at(self, sequences: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
+        """Gives some entries of the page table of a plan on the host, filled as by `_filled_table`."""
+        starts, first, end = (x[sequences] for x in self._pages[1:])
+        return self._pages.entries[columns.clamp(first, end - 1).add_(starts)]
+
     def page_table(self, pages: int) -> torch.Tensor:
         """Gives the table for a cache of so many pages. One that was never checked is clamped into it."""
         if not self.on_device:
@@ -141,9 +160,9 @@ class Sequences:
         lens = -(-self.meta.kv_lens // size) * size
         return self._gathered(k, lens, (len(k) // size + self.count) * size).view(-1, size, *k.shape[1:])
 
-    def table_of_packed_pages(self, size: int, meta: Metadata | None = None) -> torch.Tensor:
-        """Gives the page table that goes with `keys_in_pages`. From `host_meta`, it is made on the host."""
-        counts = -(-(meta or self.meta).kv_lens // size)
+    def table_of_packed_pages(self, size: int) -> torch.Tensor:
+        """Gives the page table that goes with `keys_in_pages`."""
+        counts = -(-self.meta.kv_lens // size)
         columns = torch.arange(-(-self.max_kv_len // _TABLE_STEP) * _TABLE_STEP // size, device=counts.device)
         return (offsets_of(counts)[:-1, None] + torch.minimum(columns, counts[:, None] - 1)).int()
 
