@@ -13,6 +13,7 @@ import torch
 from attnmux.backends.protocol import Backend, DenseCall, MLACall
 from attnmux.plan import Plan
 from attnmux.plan.masks import clipped
+from attnmux.plan.pages import Pages
 from attnmux.plan.trees import chain_numbers
 from attnmux.ragged import Integers, ranges
 from attnmux.upload import to_device
@@ -64,6 +65,14 @@ def _pieces(runs: Integers, kv_lens: Integers) -> _Pieces:
     return _Pieces(sequences, begins, ends, groups, np.append(runs[:, 3] * 0, own[:, 3]))
 
 
+def _pages_of(pages: Pages, pieces: _Pieces, size: int) -> Pages:
+    """A row for each piece, with its own pages alone. A piece begins where a page does."""
+    starts, first, end = (x.numpy()[pieces.sequence] for x in pages[1:])
+    skipped = pieces.begin // size
+    first, end = clipped(first - skipped, end - skipped, 0, -(-pieces.end // size) - skipped)
+    return Pages(pages.entries, *map(torch.from_numpy, (starts + skipped, first, end)))
+
+
 class Cascade(Backend[Any]):
     """Serves the sequences of a plan that have `shared_keys`, and leaves the others alone."""
 
@@ -77,13 +86,15 @@ class Cascade(Backend[Any]):
         pieces = _pieces(plan.shared_keys.numpy(), kv_lens)
         lens, first_rows = (x.numpy()[pieces.sequence] for x in (plan.query_lens, plan.query_starts))
         sources, piece_of = ranges(first_rows, lens), np.arange(len(lens)).repeat(lens)
-        visible = (x.numpy()[sources].astype(np.int64) for x in (plan.key_lo, plan.key_hi))
-        lo, hi = clipped(next(visible), next(visible), pieces.begin[piece_of], pieces.end[piece_of])
+        # A piece counts its keys from its own first one, or a backend would split it as if it had them all.
+        sizes = pieces.end - pieces.begin
+        visible = (x.numpy()[sources] - pieces.begin[piece_of] for x in (plan.key_lo, plan.key_hi))
+        lo, hi = clipped(next(visible), next(visible), 0, sizes[piece_of])
 
         leaders = np.flatnonzero(np.diff(pieces.group, prepend=pieces.group[0] - 1))
         query_lens = np.add.reduceat(lens, leaders)
         # The queries of a piece stand right after it, so that none of its keys counts as new.
-        inner_kv_lens = pieces.end[leaders] + query_lens * (1 - pieces.is_last[leaders])
+        inner_kv_lens = sizes[leaders] + query_lens * (1 - pieces.is_last[leaders])
         indices, own_indices = ranges(query_lens * 0, query_lens), ranges(lens * 0, lens)
         is_last, tree = pieces.is_last[piece_of] > 0, None
         depths = own_indices if plan.tree is None else plan.tree.numpy()[0, sources]
@@ -97,7 +108,7 @@ class Cascade(Backend[Any]):
         columns = query_lens.cumsum() - query_lens, query_lens, inner_kv_lens, query_lens * 0
         starts, counts, ends, unused = map(torch.from_numpy, columns)
         key_lo, key_hi = (torch.from_numpy(x.astype(np.int32)) for x in (lo, hi))
-        pages = plan.pages.of(pieces.sequence[leaders])
+        pages = _pages_of(plan.pages, _Pieces._make(x[leaders] for x in pieces), plan.page_size)
         inner = Plan(starts, counts, ends, unused, key_lo, key_hi, pages, plan.page_size, tree=tree)
 
         targets, part_counts = np.unique(sources, return_counts=True)
