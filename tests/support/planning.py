@@ -53,9 +53,7 @@ def random_planning(random, device=CPU):
 
 def assert_the_kernel_plans_as_torch_does(builder, recipe, device=CPU):
     wanted, found = builder.on_device(recipe), builder.on_device(recipe)
-    constant = [plan.key_starts for plan in found.plans() if getattr(plan, "page_table", None) is not None]
     for tensor, right in zip(found.tensors(), wanted.tensors()):
-        if not any(tensor is x for x in constant):
-            tensor.copy_(~right)
+        tensor.copy_(~right)
     load(am.DenseSpec(heads=1, head_dim=16), device)._planning_kernel(recipe, found)()
     assert [x.tolist() for x in found.tensors()] == [x.tolist() for x in wanted.tensors()]

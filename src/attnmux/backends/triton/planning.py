@@ -277,6 +277,7 @@ def _store_sequence(
     if RULE.page_size == 0:
         tl.store(keys.key_starts + sequence, key_start)
     else:
+        tl.store(keys.key_starts + sequence, 0)
         for first in range(0, width, BLOCK):
             columns = first + tl.arange(0, BLOCK).to(tl.int64)
             pages = _load_pages(keys.given_table + sequence * stride + columns * step, columns < width)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from attnmux.backends.triton.base import TritonBackend
-from attnmux.backends.triton.online_softmax import LOG2_E, finalize, softmax_step
+from attnmux.backends.triton.online_softmax import finalize, lse_of, natural_step
 from attnmux.backends.triton.schedule import PlanTensors, locate, this_task
 from attnmux.backends.triton.tensors import power_of_two
 
@@ -26,14 +26,15 @@ class Results(NamedTuple):
     `used_rows` is the most rows that any tile of the launch really has, which in decode is often below
     BLOCK_M.
     """
-    split_lse: torch.Tensor
+    split_totals: torch.Tensor
+    """The row_max and row_sum of each of those rows. An LSE would lose the sum beside a very low score."""
 
     @classmethod
     def of(
         cls, backend: TritonBackend[Any], out: torch.Tensor, lse: torch.Tensor | None, split_rows: int
     ) -> "Results":
         token, head, channel = out.stride()
-        splits = backend.scratch(split_rows, out.shape[2]), backend.scratch(split_rows)
+        splits = backend.scratch(split_rows, out.shape[2]), backend.scratch(split_rows, 2)
         return cls(out, token, head, channel, lse, *splits)
 
 
@@ -57,14 +58,14 @@ def merge_splits(
     """Launches the merge, if there are splits. `constants` are those of the kernel that made them."""
     # Anything that the merge does not read would only make Triton compile it again.
     constants = MergeConstants._make(getattr(constants, name) for name in MergeConstants._fields)
-    plan, kv_heads = plan._replace(page_table=None), constants.heads // constants.group
+    plan, kv_heads = plan._replace(pages=None), constants.heads // constants.group
     if backend.gpu.generation == "interpreter":
         rows, splits, width = max(power_of_two(constants.block_m) // 2, 1), 4, 256
     else:  # Short tiles are split many ways, and tall ones seldom more than a few.
         rows, splits, width = (2, 16, 128) if constants.block_m <= 32 else (16, 2, 128)
     width = min(width, power_of_two(constants.value_dim))
     blocks = -(-used_rows // rows) * -(-constants.value_dim // width)
-    grid = len(results.split_lse) // (kv_heads * used_rows), kv_heads, blocks
+    grid = len(results.split_totals) // (kv_heads * used_rows), kv_heads, blocks
     backend.launch(merge_splits_kernel, grid, results, plan, tasks, used_rows, constants, rows, splits, width)
 
 
@@ -83,7 +84,7 @@ def store_results(
     results: tl.tuple,
     acc: tl.tuple,
     factor: tl.tensor,
-    lse: tl.tensor,
+    totals: tl.tuple,
     token: tl.tensor,
     head: tl.tensor,
     exists: tl.tensor,
@@ -94,11 +95,12 @@ def store_results(
     """Stores `acc * factor` and the LSE in the call's tensors, or for a split where the merge reads."""
     if is_split:
         split_rows = _first_split_row(tl.program_id(0), used_rows) + tl.arange(0, CONST.block_m)
-        tl.store(results.split_lse + split_rows, lse, exists)
+        tl.store(results.split_totals + 2 * split_rows, totals[0], exists)
+        tl.store(results.split_totals + 2 * split_rows + 1, totals[1], exists)
         _store_parts(results.split_out + split_rows * CONST.value_dim, 1, acc, factor, exists, CONST)
     else:
         if results.lse is not None:
-            tl.store(results.lse + token.to(tl.int64) * CONST.heads + head, lse, exists)
+            tl.store(results.lse + token.to(tl.int64) * CONST.heads + head, lse_of(totals), exists)
         _store_parts(_row_of_out(results, token, head), results.channel_stride, acc, factor, exists, CONST)
 
 
@@ -128,7 +130,7 @@ def merge_splits_kernel(
     SPLITS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """Weighs the outputs of a tile's splits by their LSEs, SPLITS at a time.
+    """Weighs the outputs of a tile's splits by their totals, SPLITS at a time.
 
     The grid is tasks, by KV heads, by pieces of ROWS rows and WIDTH channels. Only the programs of a tile's
     first split have work.
@@ -147,13 +149,14 @@ def merge_splits_kernel(
         numbers = start + tl.arange(0, SPLITS)[None, :]
         split_rows = _first_split_row(tl.program_id(0) + numbers, used_rows) + rows[:, None]
         written = exists[:, None] & (numbers < splits)
-        lses = tl.load(results.split_lse + split_rows, written, other=-float("inf"))
+        maxima = tl.load(results.split_totals + 2 * split_rows, written, other=-float("inf"))
+        sums = tl.load(results.split_totals + 2 * split_rows + 1, written, other=0)
         pointers = results.split_out + split_rows[:, :, None] * CONST.value_dim + channels[None]
         outs = tl.load(pointers, written[:, :, None] & (channels < CONST.value_dim)[None], other=0)
-        weights, rescale, row_max, row_sum = softmax_step(lses, LOG2_E, row_max, row_sum)
+        weights, rescale, row_max, row_sum = natural_step(maxima, sums, row_max, row_sum)
         acc = acc * rescale[:, None] + tl.sum(weights[:, :, None] * outs, 1)
-    factor, lse = finalize(row_max, row_sum, None)
+    factor, totals = finalize(row_max, row_sum, None)
     targets = _row_of_out(results, token, head)[:, None] + channels.to(tl.int64) * results.channel_stride
     tl.store(targets, acc * factor[:, None], exists[:, None] & (channels < CONST.value_dim))
     if results.lse is not None and tl.program_id(2) % COLUMNS == 0:
-        tl.store(results.lse + token.to(tl.int64) * CONST.heads + head, lse, exists)
+        tl.store(results.lse + token.to(tl.int64) * CONST.heads + head, lse_of(totals), exists)

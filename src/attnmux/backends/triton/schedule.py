@@ -30,19 +30,37 @@ class PlanTensors(NamedTuple):
     query_lens: torch.Tensor
     kv_lens: torch.Tensor
     key_starts: torch.Tensor
+    """See `first_key`."""
     key_lo: torch.Tensor
     key_hi: torch.Tensor
-    page_table: torch.Tensor | None
+    pages: torch.Tensor | None
+    """On the host the entries of `Plan.pages`, and on the device the dense table."""
 
     @classmethod
     def of(cls, plan: Plan, device: torch.device) -> "PlanTensors":
-        return cls._make(
-            x if (x := getattr(plan, name)) is None else to_device(x, device) for name in cls._fields
-        )
+        starts, pages = plan.key_starts, None
+        if plan.on_device:  # Anything derived from the table would have to be refreshed with it.
+            pages = plan.page_table
+        elif plan.pages is not None:
+            starts, pages = plan.pages.starts, to_device(plan.pages.entries, device)
+        fields = plan.query_starts, plan.query_lens, plan.kv_lens, starts, plan.key_lo, plan.key_hi
+        return cls._make([*(to_device(x, device) for x in fields), pages])
 
     @property
     def table_stride(self) -> int:
-        return 0 if self.page_table is None else self.page_table.stride(0)
+        return self.pages.stride(0) if self.pages is not None and self.pages.dim() == 2 else 0
+
+
+@triton.jit
+def first_key(plan: tl.tuple, table_stride: tl.tensor, sequence: tl.tensor) -> tl.tensor:
+    """Points to the page of a sequence's key 0, which may not be there. Without a cache, gives its row in k.
+
+    A ragged table has a stride of 0, and a dense one has starts of 0, so that one kernel serves both.
+    """
+    start = tl.load(plan.key_starts + sequence)
+    if plan.pages is not None:
+        start = plan.pages + (start + sequence.to(tl.int64) * table_stride)
+    return start
 
 
 @dataclass(frozen=True)

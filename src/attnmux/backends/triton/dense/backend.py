@@ -11,6 +11,7 @@ import triton.language as tl
 
 from attnmux.backends.protocol import DenseCall
 from attnmux.backends.triton.base import Config, TritonBackend
+from attnmux.backends.triton.dense.bias import BiasLayout
 from attnmux.backends.triton.dense.configs import config_for
 from attnmux.backends.triton.dense.kernel import DenseConstants, attend_kernel
 from attnmux.backends.triton.dense.score_mods import ScoreMods
@@ -21,6 +22,7 @@ from attnmux.backends.triton.tensors import Described, describe_cache, describe_
 from attnmux.options import MAX_LENGTH
 from attnmux.plan import Plan
 from attnmux.specs.softmax import GroupedSpec
+from attnmux.upload import to_device
 
 _DECODE_PROGRAMS = 4  # It takes several programs on each SM to keep memory busy.
 
@@ -32,6 +34,8 @@ class PreparedDense(NamedTuple):
     max_rows: int
     """The most query rows that a sequence has for one KV head."""
     has_gaps: bool
+    tree: torch.Tensor | None
+    batch_indices: torch.Tensor | None
 
 
 class TritonDense(TritonBackend[GroupedSpec]):
@@ -69,15 +73,20 @@ class TritonDense(TritonBackend[GroupedSpec]):
         scheduled = {decode: x.schedule(plan, self) for decode, x in self._schedulers.items()}
         phases = [(decode, tasks) for decode, tasks in scheduled.items() if len(tasks.table)]
         tensors = PlanTensors.of(plan, self.device)
-        prepared = PreparedDense(tensors, phases, plan.max_query_len * self._group, _has_gaps(plan))
-        return Replayer(self.device, prepared)
+        tree, indices = None if plan.tree is None else to_device(plan.tree.contiguous(), self.device), None
+        if self.spec.bias and not plan.on_device:  # Were they left out at times, that would compile again.
+            indices = plan.batch_indices
+            indices = torch.arange(len(plan.kv_lens), device="cpu") if indices is None else indices
+            indices = to_device(indices, self.device)
+        max_rows, has_gaps = plan.max_query_len * self._group, self.spec.bias or _has_gaps(plan)
+        return Replayer(self.device, PreparedDense(tensors, phases, max_rows, has_gaps, tree, indices))
 
     def refresh(self, prepared: Replayer[PreparedDense], plan: Plan) -> None:
         for _, tasks in prepared.shared.phases:
             tasks.refresh()
 
     def attend(self, prepared: Replayer[PreparedDense], call: DenseCall) -> None:
-        given = call.q, call.k, call.v, call.out, call.lse, call.sinks, call.alibi_slopes
+        given = call.q, call.k, call.v, call.out, call.lse, call.sinks, call.alibi_slopes, call.bias
         if (cache := call.cache) is None:
             prepared.run(self.launch_phases, (call,), given)
         else:
@@ -90,6 +99,8 @@ class TritonDense(TritonBackend[GroupedSpec]):
         values_in_keys = _is_view(call.v, call.k) and spec.value_dim <= spec.head_dim
         inputs = describe_tokens(call.q)[0], *_with_constant_strides(k), *_with_constant_strides(v)
         barrier = self.needs_layout_barrier and cache is not None
+        tree = prepared.tree, None if prepared.tree is None else prepared.tree.shape[1]
+        bias = call.bias, None if call.bias is None else BiasLayout.of(call.bias, prepared.batch_indices)
         for decode, (_, tasks, split_tasks, _) in prepared.phases:
             config, constants = self._settings[decode, values_in_keys]
             constants = constants._replace(layout_barrier=barrier, has_gaps=prepared.has_gaps)
@@ -107,6 +118,8 @@ class TritonDense(TritonBackend[GroupedSpec]):
                 spec.scale,
                 ScoreMods.of(spec, call),
                 call.sinks,
+                *tree,
+                *bias,
                 constants,
                 num_warps=config.num_warps,
                 num_stages=config.num_stages,

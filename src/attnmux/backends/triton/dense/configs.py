@@ -45,6 +45,8 @@ def config_for(gpu: Gpu, spec: GroupedSpec, decode: bool, values_in_keys: bool) 
             # Converting quantised rows takes registers.
             block_m = config.block_m if spec.value_dim <= 128 else 32
             config = config._replace(block_m=block_m, block_n=min(config.block_n, 32))
+        if spec.bias and not decode:  # A block of the bias takes registers too, and so do its addresses.
+            config = config._replace(block_n=max(config.block_n // 2, 16))
     if decode:
         group = spec.heads // spec.kv_heads
         return config._replace(block_m=min(max(power_of_two(group), 16), config.block_m))

@@ -1,7 +1,6 @@
 """Which blocks of keys a task visits, and where they lie in the cache.
 
-`table` points to the sequence's row of the page table. Without a cache it is the number of the sequence's
-first key in k.
+`table` is what `schedule.first_key` gives.
 """
 
 import triton
@@ -24,14 +23,20 @@ def share_of_keys(
 
 @triton.jit
 def pages_of(
-    table: tl.tensor, FORMAT: tl.constexpr, block: tl.tensor, end: tl.tensor, BLOCK_N: tl.constexpr
+    table: tl.tensor, FORMAT: tl.constexpr, block: tl.tensor, span: tl.tuple, BLOCK_N: tl.constexpr
 ) -> tl.tensor:
-    """Loads the page of each of the block's keys before `end`, or one scalar if a page holds whole blocks."""
+    """Loads the page of each of the block's keys in `span`, or one scalar if a page holds whole blocks.
+
+    The table may have no entry for any other key.
+    """
+    first, end = span
     if FORMAT.page_size == 0:
         pages = tl.zeros((), tl.int32)
+    elif FORMAT.page_size % BLOCK_N == 0:
+        pages = tl.load(table + block.to(tl.uint32) // FORMAT.page_size, block < end, other=0)
     else:
-        keys = block if FORMAT.page_size % BLOCK_N == 0 else block + tl.arange(0, BLOCK_N)
-        pages = tl.load(table + keys.to(tl.uint32) // FORMAT.page_size, keys < end, other=0)
+        keys = block + tl.arange(0, BLOCK_N)
+        pages = tl.load(table + keys.to(tl.uint32) // FORMAT.page_size, (keys >= first) & (keys < end), 0)
     return pages
 
 

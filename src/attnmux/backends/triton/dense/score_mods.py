@@ -1,6 +1,7 @@
 """What changes a score between the product of q and k and the softmax: the softcap and ALiBi.
 
-A new modifier needs only this file: a field of ScoreMods, and its step in `modify_scores`.
+A new modifier needs only this file: a field of ScoreMods, and its step in `modify_scores`. A bias comes after
+them all and has a file of its own, since it also decides which keys are read.
 """
 
 from typing import NamedTuple
@@ -27,19 +28,30 @@ class ScoreMods(NamedTuple):
 
 @triton.jit
 def load_row_terms(
-    mods: tl.tuple, plan: tl.tuple, sequence: tl.tensor, token: tl.tensor, head: tl.tensor, scale: float
+    mods: tl.tuple,
+    plan: tl.tuple,
+    tree: tl.tensor,
+    sequence: tl.tensor,
+    token: tl.tensor,
+    head: tl.tensor,
+    exists: tl.tensor,
+    scale: float,
 ) -> tl.tuple:
-    """Loads what `modify_scores` needs for each row, once for all blocks of keys.
+    """Loads what `modify_scores` needs for each row, once for all blocks of keys. `tree` may be None.
 
-    The first term is the factor that takes modified scores to base 2. Without modifiers it includes the
-    scale, which saves a multiplication for each score.
+    The first term is the factor that modified scores still lack. Without modifiers that is the scale, which
+    the softmax then applies at no cost.
     """
     slope, position = 0.0, 0
     if mods.slopes is not None:
         slope = tl.load(mods.slopes + head)
-        end_token = tl.load(plan.query_starts + sequence) + tl.load(plan.query_lens + sequence)
-        position = token + (tl.load(plan.kv_lens + sequence) - end_token).to(tl.int32)
-    return scale * LOG2_E if mods.softcap is None and mods.slopes is None else LOG2_E, slope, position
+        if tree is None:
+            depth = token - tl.load(plan.query_starts + sequence).to(tl.int32)
+        else:
+            depth = tl.load(tree + token, exists, other=0)
+        old = tl.load(plan.kv_lens + sequence) - tl.load(plan.query_lens + sequence)
+        position = old.to(tl.int32) + depth
+    return scale if mods.softcap is None and mods.slopes is None else 1.0, slope, position
 
 
 @triton.jit
@@ -48,7 +60,8 @@ def modify_scores(
 ) -> tl.tensor:
     """Applies the scale and the modifiers to a block's dot products, or does nothing if there are none.
 
-    `offset_score` is what the cache's key offset adds to all scores of a row. Only a softcap needs it here.
+    `keys` are the keys' positions. `offset_score` is what the cache's key offset adds to all scores of a row.
+    Only a softcap needs it here.
     """
     _, slope, position = terms
     if mods.softcap is not None:

@@ -111,8 +111,8 @@ def attend_listed_kernel(
             acc, row_max, row_sum = _add_block(queries, rows, found[2], scale, acc, row_max, row_sum, CONST)
 
     sink = None if sinks is None else tl.where(split == 0, tl.load(sinks + head, exists), -float("inf"))
-    factor, lse = finalize(row_max, row_sum, sink)
-    store_results(results, acc, factor, lse, token, head, exists, splits > 1, CONST.group, CONST)
+    factor, totals = finalize(row_max / LOG2_E, row_sum, sink)
+    store_results(results, acc, factor, totals, token, head, exists, splits > 1, CONST.group, CONST)
 
 
 @triton.jit

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from attnmux.backends.triton.reading import load_rows, pages_in
+from attnmux.backends.triton.schedule import first_key
 
 
 @triton.jit
@@ -24,11 +25,11 @@ def find_rows(
     valid: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Gives each key's page, its number in that page, and whether it is `valid` and inside the cache."""
+    table = first_key(plan, table_stride, sequence)
     if FORMAT.page_size == 0:
-        page, in_page = 0, tl.load(plan.key_starts + sequence) + keys
+        page, in_page = 0, table + keys
     else:
         keys = keys.to(tl.uint32)  # Dividing is cheaper without a sign.
-        table = plan.page_table + sequence.to(tl.int64) * table_stride
         page = tl.load(table + (keys // FORMAT.page_size).to(tl.int32), valid, other=-1)
         in_page, valid = (keys % FORMAT.page_size).to(tl.int32), (page >= 0) & (page < pages_in(tensor))
     return page, in_page, valid
