@@ -21,7 +21,8 @@ struct Kernels {
   void (*encode)(Dtype, Row from, const Pages&, Index page, Index place, Index head);
   Index (*project)(const Projection&, Range heads, char* scratch);
   Index (*rank_keys)(const IndexerProblem&, const IndexerTask&, char* scratch);
-  Index (*delta_rule)(const DeltaProblem&, const DeltaTask&, char* scratch, Following<DeltaTask>);
+  Index (*attend_linear)(const LinearProblem&, const LinearTask&, char* scratch,
+                         Following<LinearTask>);
   Index (*convolve)(const ConvProblem&, Range channels, char* scratch);
   float (*only_multiply_add)(Dtype, Index operations);
   float (*only_read)(char* data, Index bytes, bool write_back);

@@ -10,10 +10,18 @@
 namespace attnmux {
 namespace {
 
-// Below this, copying the state into the chunked kernel's order costs more than it saves.
+// With fewer tokens for each state that is kept, copying states to and from the chunked kernel's
+// order costs more than it saves. So a tree, which keeps every state, never reaches that kernel.
 constexpr Index kMinChunkedTokens = 4;
+// A chunked task goes through all of its states for each chunk, so they must stay in L2.
+constexpr Index kTaskStateFloats = 1 << 16;
 constexpr Index kTasksPerThread = 4;
 constexpr Index kTaskChannels = 1024;
+
+Index kept_states(const StatePlan& plan, const StateSequence& s) {
+  return std::count_if(plan.targets + s.query_start, plan.targets + s.tokens().end,
+                       [](Index slot) { return slot >= 0; });
+}
 
 // Checks every row and slot of the plan, and returns its number of tokens.
 Index validate_slots(const StatePlan& plan, Index tokens, Index slots) {
@@ -25,12 +33,17 @@ Index validate_slots(const StatePlan& plan, Index tokens, Index slots) {
     require(s.source >= -1 && s.source < slots, "a slot lies outside the cache");
     taken = s.tokens().end;
     total += s.query_len;
-    const bool snapshots = plan.targets[s.query_start] != -1;
     for (Index t = s.query_start; t < taken; ++t) {
       const Index slot = plan.targets[t];
-      require(snapshots || t == taken - 1 ? slot >= 0 && slot < slots : slot == -1,
-              "a slot lies outside the cache");
+      require(slot >= (t == taken - 1 ? 0 : -1) && slot < slots, "a slot lies outside the cache");
     }
+    bool branches = false;
+    for (Index t = s.query_start; plan.parents && t < taken; ++t) {
+      require(plan.parents[t] >= -1 && plan.parents[t] < t - s.query_start,
+              "a token's parent is not an earlier token");
+      branches |= plan.branches_at(s, t);
+    }
+    require(!branches || kept_states(plan, s) == s.query_len, "a tree's token has no slot");
   }
   return total;
 }
@@ -41,23 +54,24 @@ bool same_shape(const Rows& a, const Rows& b) {
 
 }  // namespace
 
-void delta_rule(const DeltaProblem& p, const Kernels& kernels, int max_threads) {
+void attend_linear(const LinearProblem& p, const Kernels& kernels, int max_threads) {
   require_head_dim(p.k.dim);
   require_head_dim(p.v.dim);
   require(same_shape(p.q, p.k) && same_shape(p.v, p.out) && p.v.tokens == p.k.tokens &&
               p.k.heads > 0 && p.v.heads > 0 && p.v.heads % p.k.heads == 0,
-          "the delta rule's shapes do not fit");
+          "linear attention's shapes do not fit");
   const Index tokens = validate_slots(p, p.q.tokens, p.slots);
   const int threads = threads_for(3.0 * tokens * p.v.heads * p.k.dim * p.v.dim, max_threads);
 
   // Heads are independent, so how they are grouped into tasks changes no bit of the result.
-  std::vector<DeltaTask> tasks;
+  std::vector<LinearTask> tasks;
   for (const StateSequence* s = p.sequences; s != p.sequences + p.sequence_count; ++s) {
-    const bool chunked = s->query_len >= kMinChunkedTokens && p.targets[s->query_start] == -1;
+    const bool chunked = s->query_len >= kMinChunkedTokens * kept_states(p, *s);
     const Index share =
         threads == 1 ? 1 : ceil_div(s->query_len * threads * kTasksPerThread, tokens);
     const Index wholes = chunked ? p.k.heads : 1, heads = p.v.heads / wholes;
-    const Index parts = std::min(heads, ceil_div(share, wholes));
+    const Index to_fit = chunked ? ceil_div(heads * p.k.dim * p.v.dim, kTaskStateFloats) : 1;
+    const Index parts = std::min(heads, std::max(to_fit, ceil_div(share, wholes)));
     for (Index whole = 0; whole < wholes; ++whole) {
       for (Index i = 0; i < parts; ++i) {
         tasks.push_back({s, piece({whole * heads, (whole + 1) * heads}, i, parts), chunked});
@@ -70,7 +84,7 @@ void delta_rule(const DeltaProblem& p, const Kernels& kernels, int max_threads) 
   run_tasks(
       threads, max_threads, Index(tasks.size()),
       [&](Index i, char* scratch, Turns* turns) {
-        return kernels.delta_rule(p, tasks[i], scratch, {tasks, turns});
+        return kernels.attend_linear(p, tasks[i], scratch, {tasks, turns});
       },
       0, [](Index) {});
 }

@@ -27,8 +27,9 @@ using PagesArgument = std::tuple<Tensor<4>, bool, std::optional<CodecArgument>>;
 using PlanArgument =
     std::tuple<Array<Index, 2>, Array<std::int32_t, 2>, std::optional<Array<std::int32_t, 1>>,
                std::optional<Array<std::int32_t, 2>>, std::optional<Array<Index, 2>>>;
-// Sequences and targets.
-using StatePlanArgument = std::tuple<Array<Index, 2>, Array<Index, 1>>;
+// Sequences, targets and parents.
+using StatePlanArgument =
+    std::tuple<Array<Index, 2>, Array<Index, 1>, std::optional<Array<Index, 1>>>;
 
 template <class T>
 constexpr Element kElementOf = std::is_same_v<T, float>          ? Element::float32
@@ -164,11 +165,12 @@ inline Bias as_bias(const Tensor<4>& tensor, Dtype dtype) {
 }
 
 inline StatePlan as_state_plan(const StatePlanArgument& argument, Index tokens) {
-  const auto& [sequences, targets] = argument;
+  const auto& [sequences, targets, parents] = argument;
   require(sequences.shape(1) == 3, "sequences must be [count, 3]");
   require(Index(targets.shape(0)) == tokens, "expected one target for each token");
+  require(!parents || Index(parents->shape(0)) == tokens, "expected one parent for each token");
   return {reinterpret_cast<const StateSequence*>(sequences.data()), Index(sequences.shape(0)),
-          targets.data()};
+          targets.data(), parents ? parents->data() : nullptr};
 }
 
 }  // namespace attnmux

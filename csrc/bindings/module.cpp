@@ -88,34 +88,37 @@ class Runner {
         Projection{dtype_, as_rows(x, dtype_), as_rows(out, dtype_), as_rows(weights, dtype_)});
   }
 
-  void delta_rule(int threads, const StatePlanArgument& plan, const Tensor<3>& q,
-                  const Tensor<3>& k, const Tensor<3>& v, const Tensor<2>& g, const Tensor<2>& beta,
-                  const Tensor<4>& state, const Tensor<3>& out, float scale, bool l2norm) const {
+  void attend_linear(int threads, const StatePlanArgument& plan, const Tensor<3>& q,
+                     const Tensor<3>& k, const Tensor<3>& v, const Tensor<2>& g,
+                     const Tensor<2>& beta, const Tensor<4>& state, const Tensor<3>& out,
+                     float scale, bool l2norm, bool additive, bool channel_gate) const {
     const Rows keys = as_rows(k, dtype_), values = as_rows(v, dtype_);
     const auto &n = state.shape, &stride = state.strides;
     require(n[1] == values.heads && n[2] == keys.dim && n[3] == values.dim,
             "the state has the wrong shape");
     constexpr Index kFloat = sizeof(float);
-    const DeltaProblem p{as_state_plan(plan, keys.tokens),
-                         dtype_,
-                         as_rows(q, dtype_),
-                         keys,
-                         values,
-                         as_rows(out, dtype_),
-                         per_row(g, keys.tokens, values.heads),
-                         per_row(beta, keys.tokens, values.heads),
-                         {state.data(Element::float32), stride[2] * kFloat, stride[3] * kFloat},
-                         n[0],
-                         stride[0] * kFloat,
-                         stride[1] * kFloat,
-                         scale,
-                         l2norm};
-    run(attnmux::delta_rule, threads, p);
+    const LinearProblem p{as_state_plan(plan, keys.tokens),
+                          dtype_,
+                          as_rows(q, dtype_),
+                          keys,
+                          values,
+                          as_rows(out, dtype_),
+                          per_row(g, keys.tokens, values.heads * (channel_gate ? keys.dim : 1)),
+                          per_row(beta, keys.tokens, values.heads),
+                          {state.data(Element::float32), stride[2] * kFloat, stride[3] * kFloat},
+                          n[0],
+                          stride[0] * kFloat,
+                          stride[1] * kFloat,
+                          scale,
+                          l2norm,
+                          additive,
+                          channel_gate};
+    run(attnmux::attend_linear, threads, p);
   }
 
   void convolve(int threads, const StatePlanArgument& plan, const Tensor<3>& x,
                 const Tensor<3>& weight, const std::optional<Tensor<3>>& bias,
-                const Tensor<3>& state, const Tensor<3>& out) const {
+                const Tensor<3>& state, const Tensor<3>& out, bool silu) const {
     const Rows inputs = as_rows(x, dtype_);
     const ConvProblem p{as_state_plan(plan, inputs.tokens),
                         dtype_,
@@ -123,7 +126,8 @@ class Runner {
                         as_rows(out, dtype_),
                         as_rows(weight, dtype_),
                         bias ? as_rows(*bias, dtype_) : Rows{},
-                        as_rows(state, dtype_)};
+                        as_rows(state, dtype_),
+                        silu};
     run(attnmux::convolve, threads, p);
   }
 
@@ -240,9 +244,9 @@ NB_MODULE(_native, m) {
            "sizes"_a, "head_major"_a, "scale"_a, "softcap"_a)
       .def("choose_keys", &Runner::choose_keys)
       .def("project", &Runner::project)
-      .def("delta_rule", &Runner::delta_rule)
+      .def("attend_linear", &Runner::attend_linear)
       .def("convolve", &Runner::convolve, "threads"_a, "plan"_a, "x"_a, "weight"_a, "bias"_a.none(),
-           "state"_a, "out"_a)
+           "state"_a, "out"_a, "silu"_a)
       .def("only_multiply_add", &Runner::only_multiply_add)
       .def("only_read", &Runner::only_read)
       .def("write", &Runner::write);

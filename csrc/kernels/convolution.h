@@ -1,4 +1,4 @@
-// The kernel of the causal convolution and its SiLU. A task takes some channels of all sequences.
+// The kernel of the causal convolution, with any SiLU. A task takes some channels of all sequences.
 #pragma once
 
 #include "../linear.h"
@@ -45,17 +45,23 @@ class Convolution {
   // The last `width` inputs lie in a ring buffer. Number 0 is the oldest input of the state.
   float* input(Index number) const { return inputs_ + number % width_ * stride_; }
 
-  void run_sequence(const StateSequence& s) {
-    std::fill_n(inputs_, width_ * stride_, 0.f);
-    for (Index i = 0; s.source >= 0 && i < width_ - 1; ++i) {
-      read_row(p_.dtype, mine(p_.states, s.source, i), input(i));
+  // Puts a slot's inputs before a sequence's token `n`. Slot -1 holds zeros.
+  void read_state(Index slot, Index n) {
+    if (slot < 0) std::fill_n(inputs_, width_ * stride_, 0.f);
+    for (Index i = 0; slot >= 0 && i < width_ - 1; ++i) {
+      read_row(p_.dtype, mine(p_.states, slot, i), input(n + i));
     }
+  }
+
+  void run_sequence(const StateSequence& s) {
+    read_state(s.source, 0);
     for (Index n = 0; n < s.query_len; ++n) {
       const Index t = s.query_start + n, later = std::min(t + kTokensAhead, p_.x.tokens - 1);
       for (const Rows* rows : {&p_.x, &p_.out}) {
         const Stretch row{mine(*rows, later, 0).data, channels_.size() * element_bytes(p_.dtype)};
         Lookahead(&row, 1, 1).step();
       }
+      if (p_.branches_at(s, t)) read_state(p_.parent_slot(s, t), n);
       read_row(p_.dtype, mine(p_.x, t, 0), input(n + width_ - 1));
       convolve(n);
       write_row(p_.dtype, out_, mine(p_.out, t, 0));
@@ -75,6 +81,7 @@ class Convolution {
         store(out + c, multiply_add(load(x + c), load(weight + c), load(sums + c)));
       }
     }
+    if (!p_.silu) return;
     for (Index c = 0; c < count; c += kLanes) store(out + c, silu(load(out + c)));
   }
 

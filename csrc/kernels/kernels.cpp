@@ -2,11 +2,11 @@
 // file is compiled once for each instruction set, in that set's namespace.
 #include "../kernel_table.h"
 #include "convolution.h"
-#include "delta_chunked.h"
-#include "delta_recurrent.h"
 #include "encode.h"
 #include "indexer.h"
 #include "limits.h"
+#include "linear_chunked.h"
+#include "linear_recurrent.h"
 #include "merge.h"
 #include "narrow.h"
 #include "projection.h"
@@ -65,12 +65,12 @@ Index rank_keys(const IndexerProblem& p, const IndexerTask& task, char* memory) 
                       [&](auto t) { return run<IndexerKernel<decltype(t)>>(p, task, memory); });
 }
 
-Index delta_rule(const DeltaProblem& p, const DeltaTask& task, char* memory,
-                 Following<DeltaTask> following) {
-  if (!task.chunked) return run<RecurrentDelta>(p, task, memory);
+Index attend_linear(const LinearProblem& p, const LinearTask& task, char* memory,
+                    Following<LinearTask> following) {
+  if (!task.chunked) return run<RecurrentLinear>(p, task, memory);
   return p.dtype == Dtype::bfloat16
-             ? run<ChunkedDelta<kPaired<BFloat16>>>(p, task, memory, following)
-             : run<ChunkedDelta<false>>(p, task, memory, following);
+             ? run<ChunkedLinear<kPaired<BFloat16>>>(p, task, memory, following)
+             : run<ChunkedLinear<false>>(p, task, memory, following);
 }
 
 Index convolve(const ConvProblem& p, Range channels, char* memory) {
@@ -85,8 +85,8 @@ float multiply_adds(Dtype dtype, Index operations) {
 
 }  // namespace
 
-extern const Kernels kernels{kMaxNarrowRows, kTileRows,     wide_task_rows, attend,    merge_splits,
-                             merge,          encode,        project,        rank_keys, delta_rule,
-                             convolve,       multiply_adds, only_read};
+extern const Kernels kernels{
+    kMaxNarrowRows, kTileRows, wide_task_rows, attend,   merge_splits,  merge,    encode,
+    project,        rank_keys, attend_linear,  convolve, multiply_adds, only_read};
 
 }  // namespace attnmux::ATTNMUX_ISA

@@ -33,7 +33,7 @@ Plan: TypeAlias = tuple[
     NDArray[np.int64] | None,
 ]
 # [sequences, 3] of query_start, query_len and source; each token's target.
-StatePlan: TypeAlias = tuple[NDArray[np.int64], NDArray[np.int64]]
+StatePlan: TypeAlias = tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int64] | None]
 
 def instruction_sets() -> list[str]: ...
 
@@ -100,7 +100,7 @@ class Runner:
         self, threads: int, plan: Plan, q: Tensor, k: Pages, weights: Tensor, out: Tensor, /
     ) -> None: ...
     def project(self, threads: int, x: Tensor, weights: Tensor, out: Tensor, /) -> None: ...
-    def delta_rule(
+    def attend_linear(
         self,
         threads: int,
         plan: StatePlan,
@@ -113,6 +113,8 @@ class Runner:
         out: Tensor,
         scale: float,
         l2norm: bool,
+        additive: bool,
+        channel_gate: bool,
         /,
     ) -> None: ...
     def convolve(
@@ -124,6 +126,7 @@ class Runner:
         bias: Tensor | None,
         state: Tensor,
         out: Tensor,
+        silu: bool,
         /,
     ) -> None: ...
     def write(self, threads: int, parts: Sequence[tuple[Tensor, Pages]], locations: Tensor, /) -> None: ...

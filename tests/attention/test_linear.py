@@ -1,4 +1,6 @@
-"""The gated delta rule and its convolution, with slots, snapshots and rollback."""
+"""Linear attention by each rule, and its convolution, with slots, snapshots, checkpoints and trees."""
+
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,6 +12,13 @@ from oracle import DTYPES, NAN, assert_close, strided
 import attnmux as am
 
 SIZES = {"key_heads": 2, "value_heads": 4, "key_dim": 32, "value_dim": 48}
+RULES = {
+    "delta": {},
+    "kda": {"gate": "channel"},
+    "mamba2": {"rule": "additive", "l2norm": False},
+    "gla": {"rule": "additive", "gate": "channel", "l2norm": False},
+}
+each_rule = pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
 
 
 class Delta:
@@ -27,7 +36,9 @@ class Delta:
             torch.randn(tokens, spec.value_heads, spec.value_dim),
             torch.rand(2, tokens, spec.value_heads),
         )
-        return [q.to(dtype), k.to(dtype), v.to(dtype), -(gates[0] ** 4), gates[1].to(dtype)]
+        g = gates[0] if spec.gate == "head" else torch.rand(tokens, spec.value_heads, spec.key_dim)
+        beta = gates[1] * (1 if spec.rule == "delta" else 5)
+        return [q.to(dtype), k.to(dtype), v.to(dtype), -(g**4), beta.to(dtype)]
 
     def define(self, inputs, state):
         spec, state, out, states = self.attn.spec, state.double().numpy(), [], []
@@ -35,8 +46,9 @@ class Delta:
             if spec.l2norm:
                 q, k = (x / np.sqrt((x * x).sum(1, keepdims=True) + 1e-6) for x in (q, k))
             q, k = (x.repeat(len(v) // len(x), 0)[:, :, None] for x in (q, k))
-            state = np.exp(g)[:, None, None] * state
-            state = state + k * beta[:, None, None] * (v[:, None] - (k * state).sum(1, keepdims=True))
+            state = np.exp(g).reshape(len(v), -1, 1) * state
+            recalled = (k * state).sum(1, keepdims=True) if spec.rule == "delta" else 0
+            state = state + k * beta[:, None, None] * (v[:, None] - recalled)
             out.append(spec.scale * (q * state).sum(1))
             states.append(state)
         return torch.from_numpy(np.array(out)), torch.from_numpy(np.array(states))
@@ -60,7 +72,7 @@ class Conv:
             torch.cat([state, inputs[0].T], 1).double().unfold(1, self.weight.shape[1], 1).transpose(0, 1)
         )
         y = (windows * self.weight.double()).sum(2) + (0 if self.bias is None else self.bias.double())
-        return y / (1 + (-y).exp()), windows[:, :, 1:]
+        return y / (1 + (-y).exp()) if self.attn.spec.activation else y, windows[:, :, 1:]
 
     def call(self, inputs, batch, cache, **options):
         return self.attn(*inputs, self.weight, batch, cache, bias=self.bias, **options)
@@ -68,36 +80,56 @@ class Conv:
 
 each_operation = pytest.mark.parametrize("operation", [Delta, Conv])
 STATE_ORDERS = [torch.clone, strided, lambda x: x.contiguous(), lambda x: x.mT.contiguous().mT]
-# Each is (new tokens, past tokens, kind).
-sequences = st.lists(
-    st.tuples(
-        st.sampled_from([0, 1, 2, 5, 16, 39]),
-        st.sampled_from([0, 7]),
-        st.sampled_from(["plain", "plain", "snapshots", "padding"]),
-    ),
-    min_size=1,
-    max_size=4,
-)
+KINDS = "plain", "plain", "snapshots", "padding", "checkpoints", "tree", "chain"
 
 
-def check(op, sequences, order=torch.clone, view=torch.clone):
+def sequences_of(*kinds):
+    """Each sequence is (new tokens, past tokens, kind). A "chain" has parents, but no snapshots."""
+    one = st.tuples(st.sampled_from([0, 1, 2, 5, 16, 39]), st.sampled_from([0, 7]), st.sampled_from(kinds))
+    return st.lists(one, min_size=1, max_size=4)
+
+
+sequences = sequences_of(*KINDS[:4])
+
+
+def along_paths(op, inputs, state, parents):
+    """Each token's output and state, as if its path from the root were the only new tokens."""
+    outs, states = [], []
+    for i, parent in enumerate(parents):
+        out, after = op.define([x[i : i + 1] for x in inputs], state if parent < 0 else states[parent])
+        outs.append(out[0])
+        states.append(after[0])
+    return torch.stack(outs), torch.stack(states)
+
+
+def check(op, sequences, order=torch.clone, view=torch.clone, make_batch=am.Batch):
     lens, fresh = (
         [new for new, _, _ in sequences],
         iter(torch.randperm(sum(new + 1 for new, _, _ in sequences)).tolist()),
     )
     state = order(op.attn.new_cache(sum(lens) + len(lens)).state.normal_())
-    inputs, expected_state, expected, slots, snapshots = op.inputs(sum(lens)), state.double(), [], [], []
+    inputs, expected_state, expected = op.inputs(sum(lens)), state.double(), []
+    slots, snapshots, parents = [], [], []
     for (new, past, kind), *parts in zip(sequences, *(x.split(lens) for x in inputs)):
         slots.append(-1 if kind == "padding" else next(fresh))
-        snapshots.append([next(fresh) for _ in range(new)] if kind == "snapshots" else [])
+        snapshots.append(
+            [next(fresh) for _ in range(new)] if kind in ("snapshots", "checkpoints", "tree") else []
+        )
+        if kind == "checkpoints":
+            snapshots[-1][:-1] = [slot if torch.rand(()) < 0.15 else -1 for slot in snapshots[-1][:-1]]
+        tree = [int(torch.randint(-1, i, ())) for i in range(new)] if kind == "tree" else None
+        parents.append(range(-1, new - 1) if kind == "chain" else tree)
         if new:
-            out, states = op.define(parts, state[slots[-1]] * bool(past))
+            start = state[slots[-1]] * bool(past)
+            out, states = along_paths(op, parts, start, tree) if tree else op.define(parts, start)
             expected.append(torch.zeros_like(out) if kind == "padding" else out)
         if new and kind != "padding":
-            expected_state[snapshots[-1] or slots[-1:]] = states if snapshots[-1] else states[-1:]
+            targets = torch.tensor(snapshots[-1] or [-1] * (new - 1) + slots[-1:])
+            expected_state[targets[targets >= 0]] = states[targets >= 0]
         if new and kind == "plain" and not past:
             state[slots[-1]] = NAN
-    batch = am.Batch(lens, [new + past for new, past, _ in sequences], slots=slots, snapshots=snapshots)
+    kv_lens = [new + past for new, past, _ in sequences]
+    batch = make_batch(lens, kv_lens, slots=slots, snapshots=snapshots, parents=parents)
     out = op.call(map(view, inputs), batch, am.StateCache(state))
     assert len(out) == sum(lens)
     if expected:
@@ -105,23 +137,25 @@ def check(op, sequences, order=torch.clone, view=torch.clone):
     assert_close(state.float(), expected_state)
 
 
-@settings(max_examples=40)
+@settings(max_examples=70)
 @given(
     st.fixed_dictionaries(
         {
             "value_heads": st.sampled_from([2, 6]),
             "key_dim": st.sampled_from([11, 32]),
-            "value_dim": st.sampled_from([7, 16, 80, 128]),
+            "value_dim": st.sampled_from([7, 16, 32, 80, 128]),
             "scale": st.sampled_from([None, 2.0]),
             "l2norm": st.booleans(),
+            "rule": st.sampled_from(["delta", "additive"]),
+            "gate": st.sampled_from(["head", "channel"]),
             "dtype": st.sampled_from(DTYPES),
         }
     ),
-    sequences,
+    sequences_of(*KINDS),
     st.sampled_from(STATE_ORDERS),
     st.sampled_from([torch.clone, strided]),
 )
-def test_any_delta_rule_matches_the_definition(build_native, fields, sequences, order, view):
+def test_any_rule_matches_the_definition(build_native, fields, sequences, order, view):
     torch.manual_seed(0)
     check(Delta(build_native, **fields), sequences, order, view)
 
@@ -133,10 +167,11 @@ def test_any_delta_rule_matches_the_definition(build_native, fields, sequences, 
             "channels": st.sampled_from([21, 64, 300]),
             "width": st.sampled_from([1, 2, 4, 7]),
             "biased": st.booleans(),
+            "activation": st.sampled_from(["silu", None]),
             "dtype": st.sampled_from(DTYPES),
         }
     ),
-    sequences,
+    sequences_of(*KINDS),
     st.sampled_from(STATE_ORDERS),
     st.sampled_from([torch.clone, strided]),
 )
@@ -151,6 +186,7 @@ def test_phases_on_different_backends(operation):
         return am.build(spec(**fields), backend="prefill=reference", strict=True)
 
     check(operation(build), [(1, 4, "plain"), (9, 0, "plain"), (1, 0, "padding"), (3, 3, "snapshots")])
+    check(operation(build), [(1, 4, "tree"), (9, 0, "checkpoints"), (1, 2, "plain"), (6, 3, "tree")])
 
 
 @each_operation
@@ -186,7 +222,35 @@ def test_any_gate_is_stable(build_native, gates, beta):
     assert_close(cache.state, states[-1:])
 
 
-@each_operation
+@each_rule
+@pytest.mark.parametrize("steps", [[50], [1, 2, 47]], ids=str)
+def test_neighbouring_gates_may_be_as_far_apart_as_any(build_native, rule, steps):
+    op = Delta(build_native, **rule)
+    cache, inputs, done = op.attn.new_cache(1), op.inputs(50), 0
+    gates = torch.tensor([0, 0, -1e-6, -0.01, -6, -90, -1e30, -torch.inf])
+    inputs[3] = gates[torch.randint(len(gates), inputs[3].shape)]
+    if "rule" in rule:  # Mamba2's steps have no bound, and a large one comes with a strong gate.
+        inputs[4] = 10 ** (8 * torch.rand(inputs[4].shape) - 4)
+    expected, states = op.define(inputs, cache.state[0])
+    for count in steps:
+        rows = slice(done, done := done + count)
+        out = op.call([x[rows] for x in inputs], am.Batch([count], [done], slots=[0]), cache)
+        assert_close(out, expected[rows])
+    assert_close(cache.state, states[-1:])
+
+
+@pytest.mark.parametrize("gate", ["head", "channel"])
+def test_a_group_of_more_heads_than_one_task_takes(build_cpu, set_threads, gate):
+    set_threads(1)
+    op = Delta(
+        build_cpu, **RULES["mamba2"], gate=gate, key_heads=1, value_heads=11, key_dim=128, value_dim=64
+    )
+    check(op, [(18, 7, "plain")])
+
+
+@pytest.mark.parametrize(
+    "operation", [*(partial(Delta, **x) for x in RULES.values()), Conv], ids=[*RULES, "conv"]
+)
 def test_nan_never_reaches_an_earlier_token_or_another_sequence(build_native, operation):
     op = operation(build_native)
     inputs = op.inputs(30)
@@ -205,8 +269,9 @@ def test_out_may_be_an_input(build_native, operation):
     assert_close(out, expected)
 
 
-def test_bits_depend_on_neither_batch_mates_nor_threads(build_cpu, set_threads):
-    op = Delta(build_cpu)
+@each_rule
+def test_bits_depend_on_neither_batch_mates_nor_threads(build_cpu, set_threads, rule):
+    op = Delta(build_cpu, **rule)
     inputs, lens, cache = op.inputs(141), [100, 1, 40], op.attn.new_cache(3)
     expected = op.call(inputs, am.Batch(lens, slots=[0, 1, 2]), cache).split(lens)
     set_threads(7)
@@ -231,6 +296,9 @@ def test_bits_depend_on_neither_batch_mates_nor_threads(build_cpu, set_threads):
         ({"slots": [0, 1], "snapshots": [[2, 1], None]}, "written to one slot: 1"),
         ({"slots": [0, 1], "snapshots": [[2, 9], []]}, "names slot 9"),
         ({"slots": [0, 1], "snapshots": [[2, 1], [3]]}, "starts from slot 1, which sequence 0 overwrites"),
+        ({"slots": [0, 1], "parents": [[-1, -1], None]}, r"parents\[0\] is a tree, so snapshots\[0\] must"),
+        ({"slots": [0, 1], "parents": [[-1, -1], None], "snapshots": [[-1, 2], []]}, "for each of its new"),
+        ({"slots": [0, 1], "parents": [[-1, -1], None], "snapshots": [[2, 0], []]}, "none may be slots"),
     ],
 )
 def test_bad_slots_are_refused_before_any_write(operation, options, cause):
@@ -254,3 +322,24 @@ def test_bad_states(state, cause):
     op = Delta(lambda spec, **fields: am.build(spec(**fields)))
     with pytest.raises(am.InputError, match=cause):
         op.call(op.inputs(1), am.Batch([1], slots=[0]), am.StateCache(state))
+
+
+@pytest.mark.parametrize(
+    ("gate", "shape"),
+    [("head", (3, 4, 32)), ("head", (3, 4, 1)), ("channel", (3, 4)), ("channel", (3, 2, 32))],
+)
+def test_a_gate_of_the_wrong_shape_is_refused_before_any_write(gate, shape):
+    op = Delta(lambda spec, **fields: am.build(spec(**fields)), gate=gate)
+    cache, inputs = op.attn.new_cache(1), op.inputs(3)
+    inputs[3] = torch.zeros(shape)
+    with pytest.raises(am.InputError, match="g must have shape"):
+        op.call(inputs, am.Batch([3], slots=[0]), cache)
+    assert not cache.state.any()
+
+
+def test_unknown_rules_gates_and_activations_are_refused():
+    for field in ("rule", "gate"):
+        with pytest.raises(am.InputError, match=f"{field} must be one of"):
+            am.LinearSpec(**SIZES, **{field: "mamba"})
+    with pytest.raises(am.InputError, match="activation must be one of silu"):
+        am.ConvSpec(channels=4, width=2, activation="gelu")

@@ -1,4 +1,4 @@
-// delta_rule and convolve.
+// attend_linear and convolve.
 #include <map>
 
 #include "batch.h"
@@ -18,18 +18,25 @@ Sums as_sums(const Values& x) {
 // Which slot each sequence starts from, and which take its states.
 struct Slots {
   std::vector<StateSequence> sequences;
-  std::vector<Index> targets;
+  std::vector<Index> targets, parents;
   Index count = 1;
+  bool has_parents = false;
 
   Slots() = default;
-  Slots(Random& random, const std::vector<Range>& queries) : targets(queries.back().end, -1) {
+  Slots(Random& random, const std::vector<Range>& queries)
+      : targets(queries.back().end, -1), parents(targets), has_parents(random.one_in(2)) {
     constexpr Index kShared = 0;  // Any sequence may start from it, and none writes it.
     for (const Range tokens : queries) {
       const Index first = count;
-      const bool snapshots = tokens.size() <= 8 && random.one_in(3);
-      for (Index t = snapshots ? tokens.begin : tokens.end - 1; t < tokens.end; ++t)
-        targets[t] = count++;
-      const Index own = random.between(first, count - 1);
+      const bool snapshots = tokens.size() <= 8 && random.one_in(2);
+      const bool is_tree = snapshots && has_parents && !random.one_in(3);
+      const int between_checkpoints = random.pick({0, 0, 3, 20});
+      for (Index t = tokens.begin; t < tokens.end; ++t) {
+        const bool checkpoint = between_checkpoints && random.one_in(between_checkpoints);
+        if (snapshots || checkpoint || t == tokens.end - 1) targets[t] = count++;
+        parents[t] = is_tree ? random.between(-1, t - tokens.begin - 1) : t - tokens.begin - 1;
+      }
+      const Index own = is_tree ? count++ : random.between(first, count - 1);
       sequences.push_back(
           {tokens.begin, tokens.size(), random.pick<Index>({-1, kShared, own, own})});
     }
@@ -43,25 +50,31 @@ struct Slots {
 void check(RandomCase& test, const Slots& slots, Tensor& states, Dtype state_dtype, Tensor& out,
            const std::function<Sums(Index, Sums&)>& step,
            const std::function<void(const StatePlan&, const Kernels&)>& call) {
+  test.note("targets", slots.targets);
+  if (slots.has_parents) test.note("parents", slots.parents);
   std::map<Index, Values> initial;
   std::map<Index, Sums> expected_states, expected_out;
   for (const StateSequence& s : slots.sequences) {
-    test.note("first token, tokens, source, first target",
-              {s.query_start, s.query_len, s.source, slots.targets[s.query_start]});
+    test.note("first token, tokens, source", {s.query_start, s.query_len, s.source});
     if (s.source >= 0 && !initial.count(s.source)) {
       states.set(s.source, test.values(states.item_size()));
       expected_states[s.source] = as_sums(initial[s.source] = states.get(s.source));
     }
-    Sums state = s.source < 0 ? Sums(states.item_size()) : as_sums(initial[s.source]);
+    std::map<Index, Sums> after;  // By a token's index in its sequence, while a child may follow.
+    after[-1] = s.source < 0 ? Sums(states.item_size()) : as_sums(initial[s.source]);
     for (Index t = s.query_start; t < s.tokens().end; ++t) {
+      const Index parent = slots.parents[t];
+      Sums& state = after[t - s.query_start] = after.at(parent);
+      if (parent >= 0 && slots.targets[s.query_start + parent] < 0) after.erase(parent);
       expected_out[t] = step(t, state);
       if (slots.targets[t] >= 0) expected_states[slots.targets[t]] = state;
     }
   }
-  const Buffer sequences(slots.sequences), targets(slots.targets);
+  const Buffer sequences(slots.sequences), targets(slots.targets), parents(slots.parents);
   test.on_each_instruction_set([&](const Kernels& kernels) {
     for (const auto& [slot, state] : initial) states.set(slot, state);
-    call({sequences.as<StateSequence>(), Index(slots.sequences.size()), targets.as<Index>()},
+    call({sequences.as<StateSequence>(), Index(slots.sequences.size()), targets.as<Index>(),
+          slots.has_parents ? parents.as<Index>() : nullptr},
          kernels);
     for (const auto& [t, sums] : expected_out)
       expect_close(out.take(t), sums, test.dtype, "token", t);
@@ -73,7 +86,7 @@ void check(RandomCase& test, const Slots& slots, Tensor& states, Dtype state_dty
   });
 }
 
-Values direction(const DeltaProblem& p, const Values& token, Index head, double factor) {
+Values direction(const LinearProblem& p, const Values& token, Index head, double factor) {
   Values x(token.begin() + head * p.k.dim, token.begin() + (head + 1) * p.k.dim);
   if (p.l2norm) factor /= std::sqrt(std::inner_product(x.begin(), x.end(), x.begin(), 1e-6));
   for (double& value : x) value *= factor;
@@ -81,25 +94,28 @@ Values direction(const DeltaProblem& p, const Values& token, Index head, double 
 }
 
 // For one value channel, whose part of the state is column[d * stride].
-Sum delta_step(const Values& q, const Values& k, double v, double decay, double beta, Sum* column,
-               Index stride) {
+Sum linear_step(const LinearProblem& p, const Values& q, const Values& k, double v,
+                const double* decays, double beta, Sum* column, Index stride) {
+  const auto decayed = [&](std::size_t d) {
+    return decays[p.channel_gate ? d : 0] * column[d * stride].value;
+  };
   double recalled = 0;
-  for (std::size_t d = 0; d < k.size(); ++d) recalled += decay * column[d * stride].value * k[d];
+  for (std::size_t d = 0; !p.additive && d < k.size(); ++d) recalled += decayed(d) * k[d];
   Sum out;
-  for (std::size_t d = 0; d < k.size(); ++d, column += stride) {
+  for (std::size_t d = 0; d < k.size(); ++d) {
     Sum next;
-    for (const double term : {decay * column->value, beta * k[d] * v, -beta * k[d] * recalled}) {
+    for (const double term : {decayed(d), beta * k[d] * v, -beta * k[d] * recalled}) {
       next.add(term);
       out.add(q[d] * term);
     }
-    *column = next;
+    column[d * stride] = next;
   }
   return out;
 }
 
 }  // namespace
 
-void try_delta_rule(RandomCase& test) {
+void try_attend_linear(RandomCase& test) {
   Slots slots;
   Index tokens, key_heads, heads, key_dim, value_dim;
   do {
@@ -112,12 +128,15 @@ void try_delta_rule(RandomCase& test) {
   } while ((tokens + 4 * slots.count) * heads * key_dim * value_dim * 4 > test.budget);
 
   const bool l2norm = test.one_in(2), transposed = test.one_in(3);
-  test.note("l2norm, transposed", {l2norm, transposed});
+  const bool additive = test.one_in(2), channel_gate = test.one_in(2);
+  const Index gates = channel_gate ? key_dim : 1;
+  test.note("l2norm, transposed, additive, channel_gate",
+            {l2norm, transposed, additive, channel_gate});
   Tensor q(test, "q", test.dtype, {tokens, key_heads, key_dim}, Strides::repeating);
   Tensor k(test, "k", test.dtype, {tokens, key_heads, key_dim});
   Tensor v(test, "v", test.dtype, {tokens, heads, value_dim}, Strides::repeating);
   Tensor out(test, "out", test.dtype, {tokens, heads, value_dim});
-  Tensor g(test, "g", Dtype::float32, {tokens, heads}, Strides::dense);
+  Tensor g(test, "g", Dtype::float32, {tokens, heads, gates}, Strides::dense);
   Tensor beta(test, "beta", Dtype::float32, {tokens, heads}, Strides::dense);
   Tensor states(test, "states", Dtype::float32,
                 transposed ? Axes{slots.count, heads, value_dim, key_dim}
@@ -127,35 +146,46 @@ void try_delta_rule(RandomCase& test) {
   v.fill(test);
   const double mean_gate = test.pick({0.0, 0.02, 0.5, 40.0});
   g.fill(test, mean_gate / 2, -mean_gate);
-  beta.fill(test, 0.28, 0.5);
-  DeltaProblem p{{},
-                 test.dtype,
-                 q.rows(),
-                 k.rows(),
-                 v.rows(),
-                 out.rows(),
-                 g.floats(),
-                 beta.floats(),
-                 {states.data(), states.stride(2), states.stride(3)},
-                 slots.count,
-                 states.stride(0),
-                 states.stride(1),
-                 float(1 / std::sqrt(key_dim)),
-                 l2norm};
+  for (Index t = test.one_in(3) ? 0 : tokens; t < tokens; ++t) {
+    Values mixed = g.get(t);  // Neighbouring gates may be as far apart as gates can be.
+    for (double& gate : mixed) gate = test.pick({gate, gate, gate, 0.0, -90.0, -HUGE_VAL});
+    g.set(t, mixed);
+  }
+  const double most_beta = additive ? test.pick({1.0, 20.0}) : 1;
+  beta.fill(test, 0.28 * most_beta, 0.5 * most_beta);
+  LinearProblem p{{},
+                  test.dtype,
+                  q.rows(),
+                  k.rows(),
+                  v.rows(),
+                  out.rows(),
+                  g.floats(),
+                  beta.floats(),
+                  {states.data(), states.stride(2), states.stride(3)},
+                  slots.count,
+                  states.stride(0),
+                  states.stride(1),
+                  float(1 / std::sqrt(key_dim)),
+                  l2norm,
+                  additive,
+                  channel_gate};
   if (transposed) std::swap(p.states.key_stride, p.states.value_stride);
 
   const auto step = [&](Index t, Sums& state) {
     const Values queries = q.get(t), keys = k.get(t), values = v.get(t);
+    Values decays = g.get(t);
+    for (double& gate : decays) gate = std::exp(gate);
     Sums result;
     for (Index head = 0; head < heads; ++head) {
       const Index key_head = head * key_heads / heads;
       const Values query = direction(p, queries, key_head, p.scale),
                    key = direction(p, keys, key_head, 1);
-      const double decay = std::exp(g.get(t)[head]), strength = beta.get(t)[head];
+      const double strength = beta.get(t)[head];
       for (Index c = 0; c < value_dim; ++c) {
         Sum* const column = &state[head * key_dim * value_dim + (transposed ? c * key_dim : c)];
-        result.push_back(delta_step(query, key, values[head * value_dim + c], decay, strength,
-                                    column, transposed ? 1 : value_dim));
+        result.push_back(linear_step(p, query, key, values[head * value_dim + c],
+                                     &decays[head * gates], strength, column,
+                                     transposed ? 1 : value_dim));
       }
     }
     return result;
@@ -163,7 +193,7 @@ void try_delta_rule(RandomCase& test) {
   check(test, slots, states, Dtype::float32, out, step,
         [&](const StatePlan& plan, const Kernels& kernels) {
           static_cast<StatePlan&>(p) = plan;
-          delta_rule(p, kernels, test.threads);
+          attend_linear(p, kernels, test.threads);
         });
 }
 
@@ -183,8 +213,8 @@ void try_convolve(RandomCase& test) {
   Tensor out(test, "out", test.dtype, {tokens, 1, channels});
   Tensor states(test, "states", test.dtype, {slots.count, width - 1, channels});
   for (Tensor* input : {&x, &weight, &bias}) input->fill(test);
-  const bool biased = test.one_in(2);
-  test.note("biased", {biased});
+  const bool biased = test.one_in(2), silu = test.one_in(2);
+  test.note("biased, silu", {biased, silu});
 
   const Values weights = weight.get(0), biases = biased ? bias.get(0) : Values(channels);
   const auto step = [&](Index t, Sums& inputs) {
@@ -194,7 +224,7 @@ void try_convolve(RandomCase& test) {
       Sum& sum = result[c];
       sum.add(biases[c]);
       for (Index i = c; i < width * channels; i += channels) sum.add(weights[i] * inputs[i].value);
-      sum = sum.times(1 / (1 + std::exp(-sum.value)));
+      if (silu) sum = sum.times(1 / (1 + std::exp(-sum.value)));
     }
     inputs.erase(inputs.begin(), inputs.begin() + channels);
     return result;
@@ -202,7 +232,7 @@ void try_convolve(RandomCase& test) {
   check(test, slots, states, test.dtype, out, step,
         [&](const StatePlan& plan, const Kernels& kernels) {
           convolve({plan, test.dtype, x.rows(), out.rows(), weight.rows(),
-                    biased ? bias.rows() : Rows{}, states.rows()},
+                    biased ? bias.rows() : Rows{}, states.rows(), silu},
                    kernels, test.threads);
         });
 }

@@ -28,7 +28,7 @@ constexpr struct {
               {"choose_keys", try_choose_keys},
               {"project", try_project},
               {"attend", try_attend},
-              {"delta_rule", try_delta_rule},
+              {"attend_linear", try_attend_linear},
               {"convolve", try_convolve},
               {"attend", try_attend},
               {"merge", try_merge}};

@@ -45,7 +45,7 @@ void try_attend(RandomCase&);
 void try_attend_sparse(RandomCase&);
 void try_choose_keys(RandomCase&);
 void try_convolve(RandomCase&);
-void try_delta_rule(RandomCase&);
+void try_attend_linear(RandomCase&);
 void try_flush_to_zero(RandomCase&);
 void try_merge(RandomCase&);
 void try_project(RandomCase&);

@@ -129,7 +129,7 @@ def find(name: str, family: str) -> Entry | None:
 register(
     "cpu",
     TRUSTED["cpu"],
-    families=["dense", "neo", "vision", "mla", "sparse"],
+    families=["dense", "neo", "vision", "mla", "sparse", "linear"],
     priority=500,
     limits=Limits(
         devices=["cpu"],
@@ -138,18 +138,12 @@ register(
         features=[
             *("non_causal", "window", "chunk", "softcap", "alibi", "sinks", "value_dim", "key_ranges"),
             *("bias", "trees", "shared_keys", "ratio", "indexer", "convolution"),
+            *("additive", "channel_gate", "no_activation", "checkpoints"),
         ],
         max_head_dim=576,
         preferred_layout="HND",
         preferred_page_size=64,
     ),
-)
-register(
-    "cpu",
-    TRUSTED["cpu"],
-    families=["linear"],
-    priority=500,
-    limits=Limits(devices=["cpu"], max_decode_len=MAX_LENGTH, features=["convolution"], max_head_dim=576),
 )
 register(
     "sdpa",

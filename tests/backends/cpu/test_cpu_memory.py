@@ -206,22 +206,28 @@ def test_the_native_indexer_checks_its_pages_itself():
 
 
 @pytest.mark.parametrize(
-    ("sequence", "targets"),
+    ("sequence", "targets", "parents", "cause"),
     [
-        ((0, 2, 3), (-1, 0)),
-        ((0, 2, -2), (-1, 0)),
-        ((0, 2, 0), (-1, 3)),
-        ((0, 2, 0), (3, 0)),
-        ((1, 2, 0), (-1, 0)),
+        ((0, 2, 3), (-1, 0), None, "outside"),
+        ((0, 2, -2), (-1, 0), None, "outside"),
+        ((0, 2, 0), (-1, 3), None, "outside"),
+        ((0, 2, 0), (3, 0), None, "outside"),
+        ((0, 2, 0), (-2, 0), None, "outside"),
+        ((0, 2, 0), (0, -1), None, "outside"),
+        ((1, 2, 0), (-1, 0), None, "outside"),
+        ((0, 2, 0), (1, 2), (-1, 1), "not an earlier token"),
+        ((0, 2, 0), (1, 2), (-2, 0), "not an earlier token"),
+        ((0, 2, 0), (1, 2), (-1,), "one parent for each token"),
+        ((0, 2, 0), (-1, 2), (-1, -1), "has no slot"),
     ],
 )
-def test_native_code_checks_slots_itself(sequence, targets):
-    plan = np.array([sequence]), np.array(targets)
+def test_native_code_checks_slots_itself(sequence, targets, parents, cause):
+    plan = np.array([sequence]), np.array(targets), parents and np.array(parents)
     x, gate, out, state = torch.ones(2, 1, 8), torch.ones(2, 1), torch.zeros(2, 1, 8), torch.zeros(3, 1, 8, 8)
-    with pytest.raises(ValueError, match="outside"):
-        RUNNER.delta_rule(1, plan, x, x, x, gate, gate, state, out, 1.0, True)
-    with pytest.raises(ValueError, match="outside"):
-        RUNNER.convolve(1, plan, x, x.view(1, 2, 8), None, state[:, :, 0], out)
+    with pytest.raises(ValueError, match=cause):
+        RUNNER.attend_linear(1, plan, x, x, x, gate, gate, state, out, 1.0, True, False, False)
+    with pytest.raises(ValueError, match=cause):
+        RUNNER.convolve(1, plan, x, x.view(1, 2, 8), None, state[:, :, 0], out, True)
     assert not out.any() and not state.any()
 
 
@@ -234,7 +240,7 @@ def without_its_end(x):
 @pytest.mark.parametrize("kind", [torch.Tensor.detach, torch.nn.Parameter], ids=["plain", "subclass"])
 def test_native_code_checks_each_tensors_dtype_and_storage_itself(spoil, kind):
     plan = native_plan([[0, 1, 0, 2, 0]], [[0], [2]])
-    states = np.array([[0, 1, 0]]), np.array([0])
+    states = np.array([[0, 1, 0]]), np.array([0]), None
 
     def attend(q, k, v, out, lse, sinks, bias):
         RUNNER.attend(1, plan, q, (k, False, None), (v, False, None), out, 1.0, 0.0, lse, sinks, None, bias)
@@ -244,9 +250,9 @@ def test_native_code_checks_each_tensors_dtype_and_storage_itself(spoil, kind):
         (attend, [row, pages, pages, row, (1, 1), (1,), (1, 1, 1, 2)]),
         (lambda x, to: RUNNER.write(1, [(x, (to, False, None))], torch.tensor([0])), [row, pages]),
         (lambda *x: RUNNER.project(1, *x), [row, (1, 8, 8), row]),
-        (lambda *x: RUNNER.convolve(1, states, *x), [row, (1, 2, 8), row, row, row]),
+        (lambda *x: RUNNER.convolve(1, states, *x, True), [row, (1, 2, 8), row, row, row]),
         (
-            lambda *x: RUNNER.delta_rule(1, states, *x, 1.0, True),
+            lambda *x: RUNNER.attend_linear(1, states, *x, 1.0, True, False, False),
             [row, row, row, (1, 1), (1, 1), (1, 1, 8, 8), row],
         ),
     ]:

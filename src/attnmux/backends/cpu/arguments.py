@@ -58,4 +58,5 @@ def plan(plan: Plan) -> native.Plan:
 
 
 def state_plan(plan: StatePlan) -> native.StatePlan:
-    return _columns(plan.query_starts, plan.query_lens, plan.sources), plan.targets.numpy()
+    parents = None if plan.parents is None else plan.parents.numpy()
+    return _columns(plan.query_starts, plan.query_lens, plan.sources), plan.targets.numpy(), parents

@@ -1,4 +1,4 @@
-"""The convolution and the gated delta rule."""
+"""The convolution and linear attention."""
 
 from __future__ import annotations
 
@@ -16,19 +16,22 @@ class CpuLinear(CpuBackend[LinearSpec]):
         return arguments.state_plan(plan)
 
     def attend(self, prepared: native.StatePlan, call: LinearCall) -> None:
+        spec = self.spec
         launch(
-            self._runner.delta_rule,
+            self._runner.attend_linear,
             (call.state, call.out),
             prepared,
             call.q,
             call.k,
             call.v,
-            call.g,
+            call.g if spec.gate == "head" else call.g.flatten(1),
             call.beta,
             call.state,
             call.out,
-            self.spec.scale,
-            self.spec.l2norm,
+            spec.scale,
+            spec.l2norm,
+            spec.rule == "additive",
+            spec.gate == "channel",
         )
 
 
@@ -47,4 +50,5 @@ class CpuConvolution(CpuBackend[ConvSpec]):
             call.weight.T[None],
             None if call.bias is None else call.bias[None, None],
             *written,
+            self.spec.activation == "silu",
         )
