@@ -165,7 +165,9 @@ def test_the_suite_covers_all_that_a_backend_declares_and_no_more():
     cases = cases_for(entry, "cpu")
     assert {case.spec.family for case in cases} == set(entry.families)
     features = {name for case in cases for name in case.spec._features()}
-    assert features | {"key_ranges"} == set(entry.limits.features)
+    of_batches = {"key_ranges", "trees", "shared_keys"}
+    assert all(getattr(case, name) for case in cases for name in of_batches)
+    assert features | of_batches == set(entry.limits.features)
     for field in ("dtype", "kv_dtype"):
         assert {getattr(case.spec, field) for case in cases} == set(getattr(entry.limits, f"{field}s"))
     assert {case.layout for case in cases} == {"NHD", "HND"}

@@ -1,6 +1,5 @@
 """`build`, and the attentions that it returns."""
 
-from dataclasses import replace
 from typing import Any, TypedDict, Unpack, overload
 
 import torch
@@ -13,7 +12,7 @@ from attnmux.attention.sparse import Indexer, SparseAttention
 from attnmux.backends.protocol import Backend
 from attnmux.errors import InputError
 from attnmux.hardware import local_platform
-from attnmux.options import flag, positive_int
+from attnmux.options import flag
 from attnmux.selection import Options, Selection, resolve
 from attnmux.specs import (
     ConvSpec,
@@ -127,11 +126,12 @@ def build(
         >>> attn.new_cache(4).page_size
         16
     """
-    platform, max_decode_len = local_platform(device), positive_int("max_decode_len", max_decode_len)
+    platform = local_platform(device)
     if flag("share_prefixes", share_prefixes) and not isinstance(spec, DenseSpec | MLASpec):
         raise InputError(f"share_prefixes is for the dense, neo and mla families; got {type(spec).__name__}")
-    selection, loaded = resolve(spec, platform, Options(backend, layout, page_size, strict, validate))
-    selection = replace(selection, _max_decode_len=max_decode_len, _share_prefixes=share_prefixes)
+    options = Options(backend, layout, page_size, strict, validate)
+    options = options._replace(max_decode_len=max_decode_len, share_prefixes=share_prefixes)
+    selection, loaded = resolve(spec, platform, options)
     assert platform.device is not None
     return assemble(spec, platform.device, selection, loaded)
 

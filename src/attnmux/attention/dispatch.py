@@ -51,6 +51,7 @@ class Dispatch:
 
     Attributes:
         on_device: The backends in use that declare "on_device".
+        sharing: Those that declare "shared_keys".
         without_key_ranges: The phases whose backend does not declare "key_ranges".
         store: The decode backend's write, for checked locations.
     """
@@ -60,6 +61,7 @@ class Dispatch:
         self.names = {phase: getattr(selection, phase).backend for phase in PHASES}
         self.chosen = {phase: loaded[name] for phase, name in self.names.items()}
         self.on_device: list[Backend[Any]] = []
+        self.sharing: list[Backend[Any]] = []
         self._entries: dict[Backend[Any], Entry] = {}
         for phase, backend in self.chosen.items():
             self._note(backend, self.names[phase])
@@ -74,6 +76,7 @@ class Dispatch:
         if (entry := registry.find(name, self._selection._spec.family)) is not None:
             self._entries[backend] = entry
             self.on_device += [backend] if "on_device" in entry.limits.features else []
+            self.sharing += [backend] if "shared_keys" in entry.limits.features else []
 
     def _lacks(self, backend: Backend[Any], feature: str) -> bool:
         """A backend that is not in the registry is one under test. It lacks nothing, and gets every batch."""
@@ -126,7 +129,7 @@ class Dispatch:
         """Serve one phase's sequences so that the pages which several of them hold are read once."""
         if (shared := with_shared_keys(plan)).shared_keys is None:
             return [(backend, plan)]
-        if backend in self._entries and not self._lacks(backend, "shared_keys"):
+        if backend in self.sharing:
             return [(backend, shared)]
         if getattr(self._selection._spec, "bias", False):
             self.warn_unshared(backend, "cannot join the queries of sequences that each have a bias")

@@ -55,6 +55,7 @@ class Prober:
         device: Where they are to serve it. With None, for absent hardware, nothing is probed or loaded.
         validate: True to probe every backend afresh, False to probe none, and None to probe those that are
             not trusted and have no remembered verdict.
+        share_prefixes: Whether the backends are to serve with that option of `build`.
 
     Attributes:
         failures: The reason why a backend must not serve a phase, by its name and that phase.
@@ -63,8 +64,11 @@ class Prober:
         loaded: The backends that have been loaded, by name.
     """
 
-    def __init__(self, spec: Spec, device: "torch.device | None", validate: bool | None) -> None:
+    def __init__(
+        self, spec: Spec, device: "torch.device | None", validate: bool | None, share_prefixes: bool = False
+    ) -> None:
         self._spec, self._device, self._validate = spec, device, validate
+        self._share_prefixes = share_prefixes
         self._passed: set[tuple[str, str, int, str]] = set()
         self.failures: dict[tuple[str, str], str] = {}
         self.remembered: set[str] = set()
@@ -128,7 +132,9 @@ class Prober:
         if missing := missing_package(entry.target):
             return dict.fromkeys(phases, missing)
         pickled, stages = pickle_if_unimportable(entry.target), stages_for(phases)
-        case = ConformanceCase.for_backend(entry, self._spec, setup.layout, setup.page_size, MIXED)
+        case = ConformanceCase.for_backend(
+            entry, self._spec, setup.layout, setup.page_size, MIXED, self._share_prefixes
+        )
         record = Record("verdicts", _key(entry.target, pickled, case, device))
 
         verdicts, _ = self._recall(record)

@@ -38,6 +38,10 @@ class ConformanceCase:
         long: Whether to add the batches of thousands of tokens, which a probe runs. `thorough` implies it.
         long_prompt: The length of a prompt at which the backend takes another path, or 0.
         strict: As in the backend's `Entry`.
+        trees: Whether the backend declares this feature.
+        shared_keys: The same.
+        share_prefixes: Whether to add batches with that option of `build`, if the backend can serve them.
+        max_decode_len: As in the backend's `Limits`.
     """
 
     spec: Spec
@@ -51,22 +55,35 @@ class ConformanceCase:
     long: bool = False
     long_prompt: int = 0
     strict: bool = False
+    trees: bool = False
+    shared_keys: bool = False
+    share_prefixes: bool = False
+    max_decode_len: int = 1
 
     @classmethod
-    def for_backend(cls, entry: Entry, spec: Spec, layout: str, page_size: int, stage: str) -> Self:
-        """The case that a probe runs, given what the backend declares."""
-        key_ranges, on_device = (name in entry.limits.features for name in ("key_ranges", "on_device"))
+    def for_backend(
+        cls, entry: Entry, spec: Spec, layout: str, page_size: int, stage: str, share_prefixes: bool = False
+    ) -> Self:
+        """The case that a probe runs, given what the backend declares.
+
+        Sharing through key ranges is more than a plugin has declared, so it is tried only where it is wanted.
+        """
+        features = entry.limits.features
         return cls(
             spec,
             layout,
             page_size,
             stage,
-            key_ranges,
-            on_device=on_device,
+            "key_ranges" in features,
+            on_device="on_device" in features,
             large_batch=entry.large_batch,
             long=True,
             long_prompt=entry.long_prompt,
             strict=entry.strict,
+            trees="trees" in features,
+            shared_keys="shared_keys" in features,
+            share_prefixes=share_prefixes or entry.strict or "shared_keys" in features,
+            max_decode_len=entry.limits.max_decode_len,
         )
 
     @property

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any
 
-from attnmux.backends.limits import OTHER_DEVICE
+from attnmux.backends.limits import OTHER_DEVICE, Limits
 from attnmux.selection.names import Wishes
 from attnmux.specs import Spec
 
@@ -93,6 +93,7 @@ class Selection:
     _needs_gpu_kernel: bool = field(default=False, compare=False)
     _max_decode_len: int = field(default=1, compare=False)
     _share_prefixes: bool = field(default=False, compare=False)
+    _decode_limits: Limits | None = field(default=None, compare=False)
     _wishes: Wishes = field(default_factory=lambda: Wishes({}, {}), compare=False)
 
     def to_dict(self) -> dict[str, Any]:
@@ -103,6 +104,8 @@ class Selection:
             "layout_source", "page_size" and "page_size_source". Each phase is a dict with "backend",
             "detail", "source", "probe" and "rejected". "probe" is "probed", or "not probed: " and the
             reason, or empty for a backend that needs no probe. "rejected" maps names to lists of reasons.
+            Where `build` had them, there are also "max_decode_len", as far as the decode backend takes it,
+            and "share_prefixes".
         """
         return {
             "family": self._spec.family,
@@ -122,6 +125,7 @@ class Selection:
             "layout_source": self._layout_source,
             "page_size": self.page_size,
             "page_size_source": self._page_size_source,
+            **{name: value for name, value, _ in self._build_options()},
         }
 
     def __repr__(self) -> str:
@@ -135,11 +139,32 @@ class Selection:
         for phase, choice in phases.items():
             lines += [f"  {phase}: {choice}", *(f"    {line}" for line in choice._rejection_lines())]
         lines += [f"  {what}: {value} (by {source})" for what, value, source in self._cache_settings()]
+        lines += [f"  {name}: {value} ({remark})" for name, value, remark in self._build_options()]
         return "\n".join(lines)
 
     def _summary(self) -> str:
-        cache = "".join(f", {what} {value}" for what, value, _ in self._cache_settings())
-        return f"{self._spec} on {self._platform}: prefill {self.prefill}, decode {self.decode}{cache}"
+        rest = "".join(f", {what} {x}" for what, x, _ in self._cache_settings() + self._build_options())
+        return f"{self._spec} on {self._platform}: prefill {self.prefill}, decode {self.decode}{rest}"
+
+    def _build_options(self) -> list[tuple[str, object, str]]:
+        """The options that only `build` has, where they are set, as (name, value in effect, remark)."""
+        name, limits, wanted = self.decode.backend, self._decode_limits, self._max_decode_len
+        options: list[tuple[str, object, str]] = []
+        if limits is not None and wanted > 1:
+            most = min(wanted, limits.max_decode_len)
+            remark = "by argument" if most == wanted else f"{name} takes no more; the argument is {wanted}"
+            options.append(("max_decode_len", most, remark))
+        if limits is not None and self._share_prefixes:
+            if "shared_keys" in limits.features:
+                remark = f"in {name}'s own decode"
+            elif getattr(self._spec, "bias", False):
+                remark = f"without effect on decode, since {name} cannot combine it with a bias"
+            elif "key_ranges" in limits.features:
+                remark = f"through {name}'s key ranges"
+            else:
+                remark = f"through another backend, since {name} lacks key ranges"
+            options.append(("share_prefixes", True, remark))
+        return options
 
     def _cache_settings(self) -> list[tuple[str, object, str]]:
         """The layout and the page size, where the spec's cache has them, as (label, value, source)."""

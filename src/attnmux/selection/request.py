@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from attnmux.options import (
     MAX_PAGE_SIZE,
+    flag,
     fold,
     parse_layout,
     positive_int,
@@ -28,6 +29,8 @@ class Options(NamedTuple):
     strict: bool | None = None
     validate: bool | None = None
     needs_gpu_kernel: bool = False
+    max_decode_len: int = 1
+    share_prefixes: bool = False
 
 
 class Request(NamedTuple):
@@ -41,7 +44,7 @@ class Request(NamedTuple):
             code may rely on the shape of its cache.
         tunable_page_size: The same for the page size.
         features: Those that a batch needs, on top of those of the spec.
-        needs_gpu_kernel: As in `Options`.
+        needs_gpu_kernel, max_decode_len, share_prefixes: As in `Options`.
     """
 
     wishes: Wishes
@@ -54,11 +57,13 @@ class Request(NamedTuple):
     tunable_page_size: bool = False
     features: tuple[str, ...] = ()
     needs_gpu_kernel: bool = False
+    max_decode_len: int = 1
+    share_prefixes: bool = False
 
 
 def read_request(family: str, options: Options) -> Request:
     """Raises InputError for an invalid option or variable."""
-    backend, layout, page_size, strict, validate, needs_gpu_kernel = options
+    backend, layout, page_size, strict, validate, needs_gpu_kernel, max_decode_len, share_prefixes = options
     from_variable = variable("ATTNMUX_KV_LAYOUT") if _is_auto(layout) else None
     return Request(
         wishes=read_wishes(family, backend),
@@ -70,6 +75,8 @@ def read_request(family: str, options: Options) -> Request:
         tunable_layout=layout is not None and _is_auto(layout) and _is_auto(from_variable),
         tunable_page_size=page_size is not None and _is_auto(page_size),
         needs_gpu_kernel=needs_gpu_kernel,
+        max_decode_len=positive_int("max_decode_len", max_decode_len),
+        share_prefixes=flag("share_prefixes", share_prefixes),
     )
 
 

@@ -120,6 +120,7 @@ def resolve_fallback(selection: Selection, device: "torch.device", features: tup
     wishes = Wishes(lists, selection._wishes.excluded)
     request = Request(wishes, selection.layout, selection.page_size, selection._validate, selection._strict)
     request = request._replace(features=features, needs_gpu_kernel=selection._needs_gpu_kernel)
+    request = request._replace(share_prefixes=selection._share_prefixes)
     return _Resolver(selection._spec, local_platform(device), request).run(warn_fallback)
 
 
@@ -161,7 +162,7 @@ class _Resolver:
         self.broken_plugins = plugins.broken()  # This also adds the other plugins to the registry.
         self.entries = registry.entries(spec.family)
         self.ranked = {phase: self._by_priority(phase) for phase in _PHASE_ORDER}
-        self.prober = Prober(spec, platform.device, request.validate)
+        self.prober = Prober(spec, platform.device, request.validate, request.share_prefixes)
         self.tuning = None if platform.device is None else Tuning.stored_for(spec, platform.device)
 
     def run(self, warn: Callable[[str], None]) -> Resolved:
@@ -177,10 +178,18 @@ class _Resolver:
         prefill, decode = map(self._explain, PHASES)
         cache = self.setup.layout, self.setup.page_size
         sources = self.layout_source, self.page_size_source
-        options = self.request.strict, self.request.validate
+        request = self.request
+        options = request.strict, request.validate
         selection = Selection(prefill, decode, *cache, self.spec, self.platform.name, *sources, *options)
-        selection = replace(selection, _needs_gpu_kernel=self.request.needs_gpu_kernel)
-        return replace(selection, _wishes=self.request.wishes), self.prober.loaded
+        selection = replace(
+            selection,
+            _needs_gpu_kernel=request.needs_gpu_kernel,
+            _max_decode_len=request.max_decode_len,
+            _share_prefixes=request.share_prefixes,
+            _decode_limits=self.setup.backends["decode"].limits,
+            _wishes=request.wishes,
+        )
+        return selection, self.prober.loaded
 
     def _attempt(self) -> bool:
         self._choose()

@@ -5,6 +5,7 @@ The probe, `attnmux tune` and `attnmux bench` share the modules below it:
     suite              the conformance cases that cover what a backend declares
     scenarios          the batches that a case runs, as sequence lengths and switches
     modifiers          the table of spec fields that change the scores or the mask
+    biases, trees      random ones
     problems           a scenario's random inputs, and the check of a backend's results on them
     comparing          tolerances
     chunked_reference  the delta rule for long prompts

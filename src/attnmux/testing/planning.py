@@ -65,7 +65,12 @@ def _faulty_batch(problem: Problem[Any], like: DeviceBatch, page_size: int) -> D
     slots[6:-1:5] = -1
     table[:, ::3] += 1 << 32  # In int64 these pages are invalid, although their lower halves are not.
 
-    given = like._device_tensors
+    given, parents = like._device_tensors, None
+    if given.parents is not None:
+        indices = torch.cat([torch.arange(length) for length in (*query_lens.tolist(), 3)])
+        parents = (indices - draw(1, 4, len(indices))).clamp(min=-1)
+        parents[starts[3:-2:8]], parents[starts[5:-2:10]] = 0, -2  # These are invalid.
+        parents = problem.as_input(parents, given.parents.dtype)
     starts, kv_lens, table, slots = (
         problem.as_input(x, given.kv_lens.dtype) for x in (starts, kv_lens, table, slots)
     )
@@ -76,6 +81,7 @@ def _faulty_batch(problem: Problem[Any], like: DeviceBatch, page_size: int) -> D
         max_query_len=int(query_lens.max()),
         max_kv_len=int(kv_lens.max()),
         slots=None if given.slots is None else slots,
+        parents=parents,
     )
     assert isinstance(batch, DeviceBatch)
     return batch

@@ -1,9 +1,10 @@
 """Running conformance cases, with `CaseRunner` in this process or with `run_in_child` in a child."""
 
+import functools
 import pickle
 import pkgutil
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -30,7 +31,7 @@ _ODD_LAYER = ", in a second layer with other options and strided inputs"
 
 
 class _Loaded(NamedTuple):
-    attn: Attention[Any]
+    attention: Callable[..., Attention[Any]]  # It takes the options of `build` that a scenario sets.
     reference: Attention[Any]
     may_fuse: bool
 
@@ -55,9 +56,10 @@ class CaseRunner:
     @torch.no_grad()
     def run_scenario(self, spec: Spec, scenario: Scenario) -> None:
         """Like `run`, for one of `scenarios`."""
-        attn, reference, may_fuse = self._loaded[spec] = self._loaded.get(spec) or self._load(spec)
+        attention, reference, may_fuse = self._loaded[spec] = self._loaded.get(spec) or self._load(spec)
         if scenario.for_fusing and not may_fuse:
             return
+        attn = attention(max_decode_len=scenario.max_decode_len, share_prefixes=bool(scenario.prefixes))
         self._last_scenario, batch = scenario, None
         earlier: list[object] = []  # While these live, a later layer's tensors have other addresses.
         for layer in scenario.layers:
@@ -90,8 +92,9 @@ class CaseRunner:
         backends = dict.fromkeys(PHASES if case.stage == MIXED else [case.stage], backend)
         # Only the backend that writes, which is the decode backend, is ever asked to fuse.
         has_fuse = getattr(backend.prepare_fused, "__func__", None) is not Backend.prepare_fused
+        arguments = backends, spec, device, case.layout, case.page_size, case.on_device
         return _Loaded(
-            attention_on(backends, spec, device, case.layout, case.page_size, case.on_device),
+            functools.cache(functools.partial(attention_on, *arguments, shared_keys=case.shared_keys)),
             reference_for(spec, device, case.layout, case.page_size),
             may_fuse=has_fuse and isinstance(spec, DenseSpec) and "decode" in backends,
         )

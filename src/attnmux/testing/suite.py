@@ -43,7 +43,7 @@ def cases_for(entry: Entry, device_type: str, gpu: str | None = None) -> list[Co
             for cache in [default, *others] if is_main else [default]:
                 thorough = is_main and cache == default
                 for stage in stages_for(phases):
-                    case = ConformanceCase.for_backend(entry, spec, *cache, stage)
+                    case = ConformanceCase.for_backend(entry, spec, *cache, stage, True)
                     large_batch = case.large_batch if thorough else 0
                     cases.append(replace(case, thorough=thorough, long=False, large_batch=large_batch))
     return cases
@@ -74,6 +74,7 @@ def _specs(family: str, limits: Limits) -> Iterator[Spec]:
     elif family == "vision":
         yield VisionSpec(heads=4, head_dim=dim)
         yield VisionSpec(heads=4, kv_heads=2, head_dim=72, scale=0.2)
+        yield VisionSpec(heads=4, head_dim=dim, bias=True)
     elif family == "mla":
         yield MLASpec(heads=16, latent_dim=512, rope_dim=64, nope_dim=128, value_dim=128, scale=0.1)
         yield MLASpec(heads=3, latent_dim=half, rope_dim=dim // 4, nope_dim=half, value_dim=dim, scale=0.2)
@@ -98,6 +99,7 @@ def _with_features(plain: DenseSpec, limits: Limits) -> Iterator[Spec]:
     for fields in (
         *({name: declared[name]} for name in declared),
         non_causal,
+        declared | {"bias": False},  # A bias may take a kernel off its usual path.
         declared,
         declared | non_causal,
     ):

@@ -15,6 +15,7 @@ from attnmux.batch import Batch
 from attnmux.specs import Spec
 from attnmux.testing.comparing import TOLERANCE, Mismatch, compare, compare_bits
 from attnmux.testing.scenarios import Scenario
+from attnmux.testing.trees import random_parents
 
 SpecT = TypeVar("SpecT", bound=Spec)
 Ints = NDArray[np.int64]
@@ -36,6 +37,7 @@ class Problem(abc.ABC, Generic[SpecT]):
     Attributes:
         tokens: The number of queries in the batch.
         positions: Each query's position in its sequence. It is negative where queries outnumber keys.
+        parents: The batch's argument of that name.
         checked_rows: The rows of the result that are compared with the reference's. In a long scenario they
             are a sample, which has each sequence's first and last.
     """
@@ -48,6 +50,7 @@ class Problem(abc.ABC, Generic[SpecT]):
         self.past_lens = [keys - queries for queries, keys in scenario.lens]
         self.tokens = sum(self.query_lens)
         self.positions: Ints = np.concatenate(list(map(np.arange, self.past_lens, self.kv_lens)))
+        self.parents = random_parents(scenario.lens) if scenario.trees else None
         step = _SAMPLE_STEP if scenario.long else 1
         bounds = itertools.pairwise([0, *itertools.accumulate(self.query_lens)])
         self.checked_rows = [
@@ -124,7 +127,7 @@ class Problem(abc.ABC, Generic[SpecT]):
         def tensor(values: Any) -> torch.Tensor:
             return self.as_input(torch.tensor(values), torch.int64 if self.is_strided else torch.int32)
 
-        table, slots = None, batch._slots
+        table, slots, parents = None, batch._slots, batch._parents
         if (rows := batch._page_table) is not None:
             table = np.full((len(rows.lens), rows.lens.max(initial=1)), -1)
             table[np.arange(table.shape[1]) < rows.lens[:, None]] = rows.values
@@ -133,13 +136,16 @@ class Problem(abc.ABC, Generic[SpecT]):
             tensor(batch._kv_lens[:-1]),
             None if table is None else tensor(np.where(table < 0, FAR_OUTSIDE, table)[:-1]),
             max_query_len=max(1, *batch.query_lens[:-1]),
-            max_kv_len=max(batch.kv_lens) + 1000,
+            max_kv_len=max(batch.kv_lens) + self.scenario.spare_keys,
             slots=None if slots is None else tensor(slots[:-1]),
+            parents=None if parents is None else tensor(np.where(self.positions < 0, 9, parents)),
         )
 
 
 class Pages:
     """A shuffled page table for sequences of these lengths, with two pages to spare.
+
+    `prefixes` is as in `Scenario`.
 
     Attributes:
         count: The number of pages that the cache needs.
@@ -147,11 +153,13 @@ class Pages:
         everywhere: Every location of the cache.
     """
 
-    def __init__(self, lens: Sequence[int], page_size: int) -> None:
+    def __init__(self, lens: Sequence[int], page_size: int, prefixes: Sequence[int] = ()) -> None:
         counts = [-(-length // page_size) for length in lens]
         self.count = sum(counts) + 2
         order = iter(random.Random(0).sample(range(self.count), self.count))
         self.table = [list(itertools.islice(order, count)) for count in counts]
+        for row, shared in zip(self.table, prefixes):
+            row[: shared // page_size] = self.table[0][: shared // page_size]
         self.everywhere = torch.arange(self.count * page_size)
         by_page = self.everywhere.view(self.count, page_size)
         self.locations = torch.cat([by_page[row].flatten()[:length] for row, length in zip(self.table, lens)])

@@ -24,7 +24,7 @@ from attnmux.testing.comparing import (
     compare_lse,
     compare_stored,
 )
-from attnmux.testing.modifiers import MODIFIERS, modifiers_of
+from attnmux.testing.modifiers import MODIFIERS, Layer, modifiers_of
 from attnmux.testing.problems.base import Ints, Pages, Problem, SpecT
 
 SoftmaxSpecT = TypeVar("SoftmaxSpecT", bound=GroupedSpec | MLASpec | SparseSpec)
@@ -51,6 +51,9 @@ class PagedProblem(Problem[SpecT]):
     def make_rows(self, *shapes: tuple[int, ...]) -> None:
         self.counts = [length // self.ratio for length in self.kv_lens]
         self.rows: Rows = tuple(self.normal(sum(self.counts), *shape) for shape in shapes)
+        for start, shared in zip(np.cumsum(self.counts).tolist(), self.scenario.prefixes[1:]):
+            for x in self.rows:
+                x[start : start + shared] = x[:shared]
         self.is_new = self._keys_from([past // self.ratio for past in self.past_lens])
         self.written_rows = self.new_rows = tuple(self.as_input(x[self.is_new]) for x in self.rows)
         if self.scenario.on_device and self.ratio == 1:
@@ -68,8 +71,12 @@ class PagedProblem(Problem[SpecT]):
         """The keys and values that a call takes: all without a cache, else the new ones, or None to read."""
         return self.rows if cache is None else self.written_rows if write else (None,) * len(self.rows)
 
+    def pages(self, page_size: int) -> Pages:
+        return Pages(self.counts, page_size, self.scenario.prefixes)
+
     def batch(self, page_size: int) -> Batch:
-        batch = Batch(self.query_lens, self.kv_lens, Pages(self.counts, page_size).table, spans=self.spans())
+        table = self.pages(page_size).table
+        batch = Batch(self.query_lens, self.kv_lens, table, spans=self.spans(), parents=self.parents)
         return with_key_ranges(batch, *self.key_ranges()) if self.scenario.key_ranges else batch
 
     def spans(self) -> list[list[tuple[int, int]]] | None:
@@ -85,6 +92,8 @@ class PagedProblem(Problem[SpecT]):
         if not self.scenario.key_ranges:
             return np.zeros_like(ends), ends
         lo, hi = np.sort(np.random.default_rng(0).integers(0, ends + 1, (2, len(ends))), axis=0)
+        if self.scenario.prefixes:  # Only pages that lie within a sequence's ranges can be shared.
+            lo, hi = lo // 3, ends - (ends - hi) // 3
         return lo * (lo < hi), hi * (lo < hi)
 
     def first_visible(self) -> list[int]:
@@ -95,9 +104,9 @@ class PagedProblem(Problem[SpecT]):
         if not self.scenario.cached:
             return None
         seen = self._keys_in_ranges() if self.scenario.key_ranges else self._keys_from(self.first_visible())
-        return self.filled_cache(
-            reference, Pages(self.counts, reference.page_size), self.rows, seen & ~self.is_new
-        )
+        pages, kept = self.pages(reference.page_size), (seen & ~self.is_new).nonzero()[:, 0]
+        _, once = np.unique(pages.locations[kept], return_index=True)  # Shared keys are written only once.
+        return self.filled_cache(reference, pages, self.rows, kept[once])
 
     def _keys_in_ranges(self) -> torch.Tensor:
         """A mask over all keys, which is true for those in any query's range."""
@@ -126,7 +135,7 @@ class PagedProblem(Problem[SpecT]):
         """Raises Mismatch unless the new tokens are stored, and nothing else in the cache has changed."""
         if not self.scenario.cached:
             return
-        pages, wanted = Pages(self.counts, reference.page_size), PagedProblem.cache(self, reference)
+        pages, wanted = self.pages(reference.page_size), PagedProblem.cache(self, reference)
         wanted.write(*self.new_rows, pages.locations[self.is_new])
         if all(map(torch.equal, self.stored(cache), self.stored(wanted))):
             return
@@ -152,11 +161,16 @@ class SoftmaxProblem(PagedProblem[SoftmaxSpecT]):
             self.q[:, int(self.is_strided) :: 2] /= 32
 
     def make_modifier_tensors(self) -> None:
-        keys = 2 * max(self.kv_lens) if self.scenario.long else 10
+        layer = Layer(self.spec.heads, self.scenario, self.is_strided, self.generator)
         self._modifier_tensors = {
-            name: MODIFIERS[name].tensors(self.normal(self.spec.heads, dtype=torch.float32), keys)
+            name: {key: self._as_modifier(x) for key, x in MODIFIERS[name].tensors(layer).items()}
             for name in modifiers_of(self.spec)
         }
+
+    def _as_modifier(self, values: torch.Tensor) -> torch.Tensor:
+        """A float bias has the spec's dtype in a usual layer. The other tensors keep theirs."""
+        is_usual_bias = values.dim() > 1 and values.is_floating_point() and not self.is_strided
+        return self.as_input(values, None if is_usual_bias else values.dtype)
 
     def modifier_arguments(self, spec: SoftmaxSpecT) -> dict[str, torch.Tensor]:
         """The keyword arguments for the modifiers of `spec`, which may have fewer than this problem's."""
@@ -177,15 +191,25 @@ class SoftmaxProblem(PagedProblem[SoftmaxSpecT]):
             self._compare_rows(out[rows], expected[rows], rows)
         except Mismatch as mismatch:
             faults = () if self.scenario.on_device else self.known_faults(reference, batch)
+            rows = self._rows_of_wrong_phases(out, expected)
             for words, faulty, faulty_batch in faults:
                 with contextlib.suppress(InputError):
-                    wrong = self.call(faulty, faulty_batch, cache, write=False)
-                    if all(agrees(out[rows, x], wrong[rows, x], self.tolerance) for x in self._head_sets()):
+                    if self._agrees(out, self.call(faulty, faulty_batch, cache, write=False), rows):
                         raise Mismatch(f"it {words}: {mismatch}") from None
             raise
         if self.is_strided:
             compare_lse(result[1][rows], lse[rows], self.tolerance, rows)
         return out
+
+    def _rows_of_wrong_phases(self, out: torch.Tensor, expected: torch.Tensor) -> list[int]:
+        """The reference may have served one phase, whose rows then show no fault."""
+        is_decode = np.repeat(self.query_lens, self.query_lens) <= self.scenario.max_decode_len
+        phases = ([row for row in self.checked_rows if is_decode[row] == x] for x in (True, False))
+        wrong = [row for rows in phases if not self._agrees(out, expected, rows) for row in rows]
+        return wrong or self.checked_rows
+
+    def _agrees(self, out: torch.Tensor, other: torch.Tensor, rows: list[int]) -> bool:
+        return all(agrees(out[rows, x], other[rows, x], self.tolerance) for x in self._head_sets())
 
     def compare(self, result: torch.Tensor, expected: torch.Tensor) -> None:
         self._compare_rows(result, expected, None)

@@ -33,6 +33,8 @@ class GroupedProblem(SoftmaxProblem[GroupedSpec]):
             [(0, past // 2), (past, past + new // 3), (past + new - new // 2, past + new)]
             for past, new in zip(self.past_lens, self.query_lens)
         ]
+        for row, parents in zip(spans, self.parents or ()):
+            row[1:] = row[1:] if parents is None else []  # A span must not reach the tokens of a tree.
         return [[(start, end) for start, end in row if 0 <= start < end] for row in spans]
 
     def range_ends(self) -> Ints:
@@ -54,6 +56,8 @@ class GroupedProblem(SoftmaxProblem[GroupedSpec]):
 
     def call(self, attn: Any, batch: Batch, cache: Any, write: bool = True, **options: Any) -> Any:
         options |= self.modifier_arguments(attn.spec)
+        if "bias" in options:  # A known fault's batch may have fewer sequences.
+            options["bias"] = options["bias"][: batch._sizes[0]]
         options |= {} if cache is None else {"cache": cache}  # The vision family has no such parameter.
         return attn(self.q, *self.given_rows(cache, write), batch, **options)
 
@@ -64,8 +68,18 @@ class GroupedProblem(SoftmaxProblem[GroupedSpec]):
         top_left = np.concatenate([np.arange(length) for length in self.query_lens])
         ranges = visible_range(top_left, self.range_ends(), spec.causal, spec.window, spec.chunk)
         yield "aligns causality top-left, not with the last key", reference, with_key_ranges(batch, *ranges)
-        plain = Batch(self.query_lens, self.kv_lens, batch._page_table and batch._page_table.rows())
-        yield f"ignores the batch's {'key ranges' if self.scenario.key_ranges else 'spans'}", reference, plain
+        yield from _faults_with_batches(self, reference, batch)
+        if spec.bias and 0 in self.query_lens:
+            assert batch._page_table is not None
+            columns = (
+                self.query_lens,
+                self.kv_lens,
+                batch._page_table.rows(),
+                self.spans() or [[]] * len(self.kv_lens),
+            )
+            *kept, spans = zip(*(row for row in zip(*columns) if row[0]))
+            words = "finds a sequence's bias by its place in the plan, not by the plan's batch_indices"
+            yield words, reference, Batch(*kept, spans=spans)
 
 
 class MLAProblem(SoftmaxProblem[MLASpec]):
@@ -81,3 +95,26 @@ class MLAProblem(SoftmaxProblem[MLASpec]):
 
     def call(self, attn: Any, batch: Batch, cache: Any, write: bool = True, **options: Any) -> Any:
         return attn(self.q, *self.given_rows(cache, write), batch, cache, up_proj=self.up_proj, **options)
+
+    def known_faults(self, reference: Attention[Any], batch: Batch) -> Iterator[Fault]:
+        return _faults_with_batches(self, reference, batch)
+
+
+def _faults_with_batches(
+    problem: SoftmaxProblem[Any], reference: Attention[Any], batch: Batch
+) -> Iterator[Fault]:
+    """The faults of a backend that leaves out something which the batch says."""
+    scenario, table = problem.scenario, problem.pages(reference.page_size).table
+    plain = Batch(problem.query_lens, problem.kv_lens, table)
+    dropped = "trees" if scenario.trees else "key ranges" if scenario.key_ranges else "spans"
+    yield f"ignores the batch's {dropped}", reference, plain
+    ends = np.repeat(problem.kv_lens, problem.query_lens)
+    if scenario.max_decode_len > 1:
+        yield (
+            "takes only one query in decode, and so has no mask",
+            reference,
+            with_key_ranges(plain, 0 * ends, ends),
+        )
+    if scenario.prefixes and not scenario.key_ranges:
+        own = np.repeat(scenario.prefixes, problem.query_lens) // reference.page_size * reference.page_size
+        yield "leaves out the shared keys", reference, with_key_ranges(batch, own, problem.positions + 1)

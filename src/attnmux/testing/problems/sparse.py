@@ -92,7 +92,7 @@ class IndexerProblem(PagedProblem[IndexerSpec]):
         cache, out = self.cache(reference), self.unwritten()
         self.call(attn, batch, cache, out=out)
         self.check_writes(cache, reference)
-        locations = Pages(self.counts, reference.page_size).locations.to(self.device)
+        locations = self.pages(reference.page_size).locations.to(self.device)
         self._check_choice(out, self.rows[0] if cache is None else cache._gather(locations))
         return out
 
