@@ -13,6 +13,7 @@ from attnmux import testing
 from attnmux.backends import registry
 from attnmux.batch import with_key_ranges
 from attnmux.selection.probe_runner import ConformanceCase
+from attnmux.specs import FAMILIES
 from attnmux.testing.modifiers import MODIFIERS
 from attnmux.testing.runner import CaseRunner
 from attnmux.testing.suite import cases_for
@@ -161,11 +162,12 @@ def test_a_backend_that_mishandles_a_batch_on_the_device_fails(fault, cause):
 
 
 def test_the_suite_covers_all_that_a_backend_declares_and_no_more():
-    entry = registry.find("cpu", "dense")
+    faulty.add("Fuses", families=list(FAMILIES))
+    entry = registry.find("fuses", "dense")
     cases = cases_for(entry, "cpu")
     assert {case.spec.family for case in cases} == set(entry.families)
     features = {name for case in cases for name in case.spec._features()}
-    of_batches = {"key_ranges", "trees", "shared_keys"}
+    of_batches = {"key_ranges", "trees", "shared_keys", "checkpoints"}
     assert all(getattr(case, name) for case in cases for name in of_batches)
     assert features | of_batches == set(entry.limits.features)
     for field in ("dtype", "kv_dtype"):

@@ -1,4 +1,4 @@
-"""A backend that declares a bias, trees, shared keys or several queries in decode is held to it."""
+"""A backend that declares a feature, such as trees or a gate for each channel, is held to it."""
 
 import dataclasses
 import math
@@ -20,7 +20,10 @@ CPU = torch.device("cpu")
 DENSE = am.DenseSpec(heads=4, kv_heads=2, head_dim=16, dtype="bfloat16")
 BIASED, NEO = replace(DENSE, bias=True), am.NeoSpec(**vars(DENSE))
 MLA = am.MLASpec(heads=2, latent_dim=16, rope_dim=4, nope_dim=8, value_dim=8, scale=0.3, dtype="bfloat16")
-ALL = {"trees": True, "shared_keys": True, "share_prefixes": True, "max_decode_len": 8}
+DELTA = am.LinearSpec(key_heads=1, value_heads=2, key_dim=8, value_dim=8, dtype="bfloat16")
+MAMBA2, KDA = replace(DELTA, rule="additive", l2norm=False, scale=1), replace(DELTA, gate="channel")
+CONV = am.ConvSpec(channels=8, width=4, activation=None, dtype="bfloat16")
+ALL = {"checkpoints": True, "trees": True, "shared_keys": True, "share_prefixes": True, "max_decode_len": 8}
 
 
 def run(backend, spec, stage, named, **fields):
@@ -208,3 +211,76 @@ def test_the_cpu_backend_passes(spec, shared_keys):
     for stage in ("decode", "prefill"):
         if shared_keys or spec is MLA or not spec.bias:
             run(target, spec, stage, "" if shared_keys else "shared", shared_keys=shared_keys)
+
+
+def by_differences(g):
+    """The gates as a kernel gets them back from their running sums in float32."""
+    sums = g.clamp(min=-1e30).cumsum(0)
+    return sums.diff(dim=0, prepend=0 * sums[:1])
+
+
+def with_inner_targets(change, base=faulty.Right):
+    def changed(plan):
+        is_last = torch.isin(torch.arange(len(plan.targets)), plan.query_starts + plan.query_lens - 1)
+        return {"targets": plan.targets.where(is_last, change(plan.targets))}
+
+    return with_plan(changed, base)
+
+
+NoParents, NoCheckpoints = with_plan(lambda _: {"parents": None}), with_inner_targets(lambda _: -1)
+
+
+@pytest.mark.parametrize("stage", ["prefill", "decode"])
+@pytest.mark.parametrize(
+    ("fault", "spec", "cause"),
+    [
+        (faulty._with_spec(rule="delta"), MAMBA2, "ignores the spec's rule"),
+        (faulty._with_spec(l2norm=True), MAMBA2, "ignores the spec's l2norm"),
+        (faulty._with_spec(activation="silu"), CONV, "ignores the spec's activation"),
+        (faulty._with_call(beta=lambda x: x.clamp(max=1)), MAMBA2, "takes no beta above 1"),
+        (faulty._with_call(beta=lambda x: x.clamp(max=20)), MAMBA2, "with large steps"),
+        (faulty._with_call(g=lambda g: g[..., 0]), KDA, "gives all channels the first one's gate"),
+        (faulty._with_call(g=lambda g: g + 0 * g), KDA, "NaN.*with gates from 0 to -inf"),
+        (faulty._with_call(g=by_differences), KDA, "with gates from 0 to -inf"),
+        (faulty._with_call(g=lambda g: g + 0 * g), MAMBA2, "with gates from 0 to -inf"),
+        (NoParents, KDA, "ignores the batch's trees"),
+        (NoParents, CONV, "ignores the batch's trees"),
+        (NoCheckpoints, DELTA, "does not store every snapshot"),
+    ],
+)
+def test_a_fault_in_the_linear_family_is_found(fault, spec, cause, stage):
+    with pytest.raises(Mismatch, match=cause):
+        run(fault, spec, stage, "")
+
+
+@pytest.mark.parametrize("named", ["with checkpoints", "checkpoints in a long prompt"])
+def test_snapshots_with_gaps_are_tried(named):
+    with pytest.raises(Mismatch, match=f"does not store every snapshot.*{named}"):
+        run(NoCheckpoints, MAMBA2, "prefill", named, long=True)
+
+
+@pytest.mark.parametrize("stage", ["prefill", "decode"])
+@pytest.mark.parametrize("spec", [KDA, CONV], ids=str)
+def test_parents_and_snapshots_on_the_device_are_tried(spec, stage):
+    run(unchecked.Refreshes, spec, stage, "", on_device=True)
+    for fault, cause in [
+        (with_plan(lambda _: {"parents": None}, unchecked.Masking), "with trees on the device"),
+        (with_inner_targets(lambda _: -1, unchecked.Masking), "with snapshots on the device"),
+        (
+            with_inner_targets(lambda x: x.where(x < 1000, 1), unchecked.Masking),
+            "slots that lie outside it .with snapshots on the device",
+        ),
+    ]:
+        with pytest.raises(Mismatch, match=cause):
+            run(fault, spec, stage, "s on the device", on_device=True)
+
+
+@pytest.mark.parametrize("spec", [DENSE, KDA], ids=str)
+def test_a_planning_kernel_that_forgets_parents_or_snapshots_is_found(spec):
+    class Forgets(unchecked.Masking):
+        def _planning_kernel(self, recipe, metadata):
+            return lambda: None
+
+    run(unchecked.Masking, spec, "prefill", "planning parents", on_device=True, strict=True, long=True)
+    with pytest.raises(Mismatch, match="planning kernel"):
+        run(Forgets, spec, "prefill", "planning parents", on_device=True, strict=True, long=True)

@@ -109,10 +109,13 @@ def test_an_indexer_must_not_pass_over_its_best_key():
         problem.compare(chosen[chosen != first][None], expected)
 
 
-@pytest.mark.parametrize("l2norm", [True, False])
-def test_the_chunked_reference_is_the_reference(l2norm):
-    spec = replace(LINEAR, dtype="float32", l2norm=l2norm)
-    problem, reference = problem_of(spec, (230, 240), (3, 9), (2, 2), (7, 7), (100, 100), long=False)
+@pytest.mark.parametrize("gate", ["head", "channel"])
+@pytest.mark.parametrize("rule", ["delta", "additive"])
+@pytest.mark.parametrize("is_usual", [True, False])
+def test_the_chunked_reference_is_the_reference(is_usual, rule, gate):
+    spec = replace(LINEAR, dtype="float32", l2norm=is_usual, rule=rule, gate=gate)
+    fields = {"long": False, "extreme_gates": not is_usual, "checkpoints": not is_usual}
+    problem, reference = problem_of(spec, (230, 240), (3, 9), (2, 2), (7, 7), (100, 100), **fields)
     problem.tolerance = 1e-6
     chunked = attention_on({"prefill": ChunkedReference(spec, CPU)}, spec, CPU, "NHD", 16)
     problem.check(chunked, reference, problem.batch(16))

@@ -39,7 +39,7 @@ class ConformanceCase:
         long_prompt: The length of a prompt at which the backend takes another path, or 0.
         strict: As in the backend's `Entry`.
         trees: Whether the backend declares this feature.
-        shared_keys: The same.
+        shared_keys, checkpoints: The same.
         share_prefixes: Whether to add batches with that option of `build`, if the backend can serve them.
         max_decode_len: As in the backend's `Limits`.
     """
@@ -57,6 +57,7 @@ class ConformanceCase:
     strict: bool = False
     trees: bool = False
     shared_keys: bool = False
+    checkpoints: bool = False
     share_prefixes: bool = False
     max_decode_len: int = 1
 
@@ -82,6 +83,7 @@ class ConformanceCase:
             strict=entry.strict,
             trees="trees" in features,
             shared_keys="shared_keys" in features,
+            checkpoints="checkpoints" in features,
             share_prefixes=share_prefixes or entry.strict or "shared_keys" in features,
             max_decode_len=entry.limits.max_decode_len,
         )

@@ -8,7 +8,7 @@ The probe, `attnmux tune` and `attnmux bench` share the modules below it:
     biases, trees      random ones
     problems           a scenario's random inputs, and the check of a backend's results on them
     comparing          tolerances
-    chunked_reference  the delta rule for long prompts
+    chunked_reference  linear attention for long prompts
     planning           the check of a backend's planning kernel
     attentions         attentions on given backends, without selection
     runner             runs a case, in this process or in a child

@@ -65,9 +65,13 @@ def _faulty_batch(problem: Problem[Any], like: DeviceBatch, page_size: int) -> D
     slots[6:-1:5] = -1
     table[:, ::3] += 1 << 32  # In int64 these pages are invalid, although their lower halves are not.
 
-    given, parents = like._device_tensors, None
+    given, parents, snapshots = like._device_tensors, None, None
+    indices = torch.cat([torch.arange(length) for length in (*query_lens.tolist(), 3)])
+    if given.snapshots is not None:
+        snapshots = draw(100, 999, len(indices))
+        snapshots[starts[3:-2:4] - 1], snapshots[starts[8:-2:12]] = -1, -2  # These are invalid.
+        snapshots = problem.as_input(snapshots, given.snapshots.dtype)
     if given.parents is not None:
-        indices = torch.cat([torch.arange(length) for length in (*query_lens.tolist(), 3)])
         parents = (indices - draw(1, 4, len(indices))).clamp(min=-1)
         parents[starts[3:-2:8]], parents[starts[5:-2:10]] = 0, -2  # These are invalid.
         parents = problem.as_input(parents, given.parents.dtype)
@@ -81,6 +85,7 @@ def _faulty_batch(problem: Problem[Any], like: DeviceBatch, page_size: int) -> D
         max_query_len=int(query_lens.max()),
         max_kv_len=int(kv_lens.max()),
         slots=None if given.slots is None else slots,
+        snapshots=snapshots,
         parents=parents,
     )
     assert isinstance(batch, DeviceBatch)

@@ -158,6 +158,8 @@ def check_on_device(problem: Problem[Any], attn: Attention[Any], reference: Atte
         before = [x.clone() for x in problem.stored(cache)]
         outside = torch.tensor([len(before[0]), -2, FAR_OUTSIDE], device=problem.device)
         pages_or_slots.view(-1).copy_(outside[torch.arange(pages_or_slots.numel()) % len(outside)])
+        if (snapshots := given.snapshots) is not None:
+            snapshots.copy_(torch.where(snapshots < 0, snapshots, outside[snapshots % 2 * 2]))
         attn.plan(batch)
         problem.call(attn, batch, cache)
         if not all(map(torch.equal, before, problem.stored(cache))):

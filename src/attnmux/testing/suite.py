@@ -28,17 +28,17 @@ from attnmux.testing.modifiers import MODIFIERS
 def cases_for(entry: Entry, device_type: str, gpu: str | None = None) -> list[ConformanceCase]:
     """The backend's conformance cases. `gpu` is the device's generation, such as "sm90".
 
-    Every combination would take too long. So only the first spec of each class runs in every dtype and
+    Every combination would take too long. So only the first spec of each kind runs in every dtype and
     kv_dtype. In the first of those types it also runs thoroughly, and on other layouts and page sizes. The
     remaining specs run once.
     """
-    limits, cases, covered = entry.limits, [], set[type[Spec]]()
+    limits, cases, covered = entry.limits, [], set[object]()
     for shape in dict.fromkeys(spec for family in entry.families for spec in _specs(family, limits)):
         # DeepSeek V4's heads of 512 have a quantised format of their own, so that spec counts as a first too.
-        is_first = type(shape) not in covered or getattr(shape, "head_dim", 0) == 512
+        is_first = _kind(shape) not in covered or getattr(shape, "head_dim", 0) == 512
         for index, spec in enumerate(dict.fromkeys(_with_types(shape, limits, device_type, is_first))):
             phases = [phase for phase in PHASES if not unmet(limits, spec, device_type, phase, gpu)]
-            covered |= {type(spec)} if phases else set()
+            covered |= {_kind(spec)} if phases else set()
             is_main, (default, *others) = is_first and index == 0, _cache_layouts(entry, spec)
             for cache in [default, *others] if is_main else [default]:
                 thorough = is_main and cache == default
@@ -47,6 +47,11 @@ def cases_for(entry: Entry, device_type: str, gpu: str | None = None) -> list[Co
                     large_batch = case.large_batch if thorough else 0
                     cases.append(replace(case, thorough=thorough, long=False, large_batch=large_batch))
     return cases
+
+
+def _kind(spec: Spec) -> object:
+    """Specs of different kinds are likely to run in different kernels."""
+    return (spec.rule, spec.gate) if isinstance(spec, LinearSpec) else type(spec)
 
 
 def samples_for(entry: Entry, device_type: str, gpu: str | None = None) -> list[ConformanceCase]:
@@ -88,7 +93,16 @@ def _specs(family: str, limits: Limits) -> Iterator[Spec]:
     else:
         yield LinearSpec(key_heads=2, value_heads=4, key_dim=128, value_dim=128)
         yield LinearSpec(key_heads=3, value_heads=3, key_dim=dim, value_dim=half, scale=0.2, l2norm=False)
+        # These are Mamba2, KDA and gated linear attention.
+        yield LinearSpec(
+            key_heads=1, value_heads=4, key_dim=128, value_dim=64, scale=1, l2norm=False, rule="additive"
+        )
+        yield LinearSpec(key_heads=2, value_heads=2, key_dim=128, value_dim=128, gate="channel")
+        yield LinearSpec(
+            key_heads=1, value_heads=3, key_dim=half, value_dim=dim, rule="additive", gate="channel"
+        )
         yield from (ConvSpec(channels=128, width=4), ConvSpec(channels=37, width=2))
+        yield ConvSpec(channels=96, width=3, activation=None)
 
 
 def _with_features(plain: DenseSpec, limits: Limits) -> Iterator[Spec]:

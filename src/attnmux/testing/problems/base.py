@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from attnmux.attention import Attention
 from attnmux.batch import Batch
 from attnmux.specs import Spec
-from attnmux.testing.comparing import TOLERANCE, Mismatch, compare, compare_bits
+from attnmux.testing.comparing import TOLERANCE, Mismatch, agrees, compare, compare_bits
 from attnmux.testing.scenarios import Scenario
 from attnmux.testing.trees import random_parents
 
@@ -109,6 +109,16 @@ class Problem(abc.ABC, Generic[SpecT]):
         """Raises Mismatch unless a call's result is as good as the reference's."""
         compare("the output", result, expected, self.tolerance)
 
+    def agrees(self, out: torch.Tensor, other: torch.Tensor, rows: list[int]) -> bool:
+        return agrees(out[rows], other[rows], self.tolerance)
+
+    def rows_of_wrong_phases(self, out: torch.Tensor, expected: torch.Tensor) -> list[int]:
+        """The reference may have served one phase, whose rows then show no fault."""
+        is_decode = np.repeat(self.query_lens, self.query_lens) <= self.scenario.max_decode_len
+        phases = ([row for row in self.checked_rows if is_decode[row] == x] for x in (True, False))
+        wrong = [row for rows in phases if not self.agrees(out, expected, rows) for row in rows]
+        return wrong or self.checked_rows
+
     def normal(self, *shape: int, scale: float = 1, dtype: torch.dtype | None = None) -> torch.Tensor:
         return self.as_input(torch.randn(shape, generator=self.generator).mul_(scale), dtype)
 
@@ -131,6 +141,10 @@ class Problem(abc.ABC, Generic[SpecT]):
         if (rows := batch._page_table) is not None:
             table = np.full((len(rows.lens), rows.lens.max(initial=1)), -1)
             table[np.arange(table.shape[1]) < rows.lens[:, None]] = rows.values
+        snapshots = None
+        if self.scenario.checkpoints:  # The rows of padding name slot 0, which must stay as it is.
+            by_row = [x for row, n in zip(batch._snapshots, self.query_lens) for x in row or [-1] * n]
+            snapshots = tensor(np.where(self.positions < 0, 0, by_row))
         return Batch.on_device(
             tensor(np.cumsum([0, *batch._query_lens[:-1]])),
             tensor(batch._kv_lens[:-1]),
@@ -138,6 +152,7 @@ class Problem(abc.ABC, Generic[SpecT]):
             max_query_len=max(1, *batch.query_lens[:-1]),
             max_kv_len=max(batch.kv_lens) + self.scenario.spare_keys,
             slots=None if slots is None else tensor(slots[:-1]),
+            snapshots=snapshots,
             parents=None if parents is None else tensor(np.where(self.positions < 0, 9, parents)),
         )
 

@@ -191,24 +191,17 @@ class SoftmaxProblem(PagedProblem[SoftmaxSpecT]):
             self._compare_rows(out[rows], expected[rows], rows)
         except Mismatch as mismatch:
             faults = () if self.scenario.on_device else self.known_faults(reference, batch)
-            rows = self._rows_of_wrong_phases(out, expected)
+            rows = self.rows_of_wrong_phases(out, expected)
             for words, faulty, faulty_batch in faults:
                 with contextlib.suppress(InputError):
-                    if self._agrees(out, self.call(faulty, faulty_batch, cache, write=False), rows):
+                    if self.agrees(out, self.call(faulty, faulty_batch, cache, write=False), rows):
                         raise Mismatch(f"it {words}: {mismatch}") from None
             raise
         if self.is_strided:
             compare_lse(result[1][rows], lse[rows], self.tolerance, rows)
         return out
 
-    def _rows_of_wrong_phases(self, out: torch.Tensor, expected: torch.Tensor) -> list[int]:
-        """The reference may have served one phase, whose rows then show no fault."""
-        is_decode = np.repeat(self.query_lens, self.query_lens) <= self.scenario.max_decode_len
-        phases = ([row for row in self.checked_rows if is_decode[row] == x] for x in (True, False))
-        wrong = [row for rows in phases if not self._agrees(out, expected, rows) for row in rows]
-        return wrong or self.checked_rows
-
-    def _agrees(self, out: torch.Tensor, other: torch.Tensor, rows: list[int]) -> bool:
+    def agrees(self, out: torch.Tensor, other: torch.Tensor, rows: list[int]) -> bool:
         return all(agrees(out[rows, x], other[rows, x], self.tolerance) for x in self._head_sets())
 
     def compare(self, result: torch.Tensor, expected: torch.Tensor) -> None:

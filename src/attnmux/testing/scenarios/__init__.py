@@ -89,6 +89,7 @@ def _scenarios(case: ConformanceCase) -> Iterator[Scenario]:
         if case.thorough and has_cache and serves_uncached(spec):
             yield Scenario("with a batch on the device and no cache", padded, cached=False, on_device=True)
     yield from (*features.with_drafts(case), *features.with_trees(case), *features.with_shared_keys(case))
+    yield from features.with_states(case)
     if case.long or case.thorough:  # A backend may reuse what it worked out for a layer of the same form.
         yield Scenario("in two layers of one form", lens[1:3], cached=has_cache, layers=(0, 2))
     if case.thorough:

@@ -32,6 +32,9 @@ class Scenario:
             of this many sequences.
         bias: The form of the bias, if the spec has one.
         trees: Whether the batch has parents, which make trees of most sequences and chains of the others.
+        checkpoints: Whether the batch's snapshots have gaps, or are there at all if it is on the device.
+        extreme_gates: Whether linear attention's `g` takes values from 0 down to -inf.
+        large_steps: Whether the additive rule's `beta` is far above 1.
         max_decode_len: The option of `build` for this batch.
         prefixes: For each sequence, how many of its first keys are those of the first sequence, and lie in
             the same pages. With these, the attention has `share_prefixes`.
@@ -52,6 +55,9 @@ class Scenario:
     planned_sequences: int = 0
     bias: BiasForm = BiasForm()  # noqa: RUF009
     trees: bool = False
+    checkpoints: bool = False
+    extreme_gates: bool = False
+    large_steps: bool = False
     max_decode_len: int = 1
     prefixes: tuple[int, ...] = ()
 

@@ -1,4 +1,4 @@
-"""The batches for biases, trees, several queries in decode, and shared prefixes.
+"""The batches for biases, trees, drafts in decode, shared prefixes, and the linear family's features.
 
 Each kind of call may need a kernel of its own, so a probe gives most of these one layer. The suite gives two.
 """
@@ -8,11 +8,12 @@ from functools import partial
 from typing import Any
 
 from attnmux.selection.probe_runner import ConformanceCase
-from attnmux.specs import DenseSpec, MLASpec, VisionSpec
+from attnmux.specs import ConvSpec, DenseSpec, LinearSpec, MLASpec, VisionSpec
 from attnmux.testing.biases import HEADS, QUERIES, SEQUENCES, BiasForm
 from attnmux.testing.scenarios.base import Lens, Scenario
 
 _MOST_DRAFTS = 64  # A decode that takes any number of queries is tried with this many.
+_MAX_STATE = 1 << 17  # Each token of a tree keeps a state, so larger ones than this get smaller trees.
 
 
 def _scenario(case: ConformanceCase, name: str, lens: Lens, layer: int, **fields: Any) -> Scenario:
@@ -54,7 +55,10 @@ def with_drafts(case: ConformanceCase) -> Iterator[Scenario]:
     if (most := _drafts(case)) == 1:
         return
     scenario, few = partial(_scenario, case), _queries(case, 5)
-    name, lens = f"with up to {most} queries in decode", ((2, 2), (most, most + 37), (1, 9), (few, 300))
+    name, lens = (
+        f"with up to {most} queries in decode",
+        ((most, most + 37), (few, 300), (2, 9), (1, 9), (2, 2)),
+    )
     yield scenario(name, lens, 0)
     if case.on_device:
         padded = ((few, 0), (few, 300), (1, 40), (2, 2), (2, 0))
@@ -96,8 +100,37 @@ def with_shared_keys(case: ConformanceCase) -> Iterator[Scenario]:
         yield scenario(f"{name}, in a batch with {others}", lens, 1, **fields)
 
 
+def with_states(case: ConformanceCase) -> Iterator[Scenario]:
+    spec, scenario, few = case.spec, partial(_scenario, case), _queries(case, 7)
+    if not isinstance(spec, LinearSpec | ConvSpec):
+        return
+    many = 140 if case.stage == "prefill" else few
+    lens = ((many, many + 30), (few, few), (few, 40), (_queries(case, 3), 9))
+    # A plugin for the plain delta rule may be older than the gates' stated range, so its probe spares it.
+    if isinstance(spec, LinearSpec) and (spec._features() or case.strict or case.thorough):
+        yield scenario("with gates from 0 to -inf", lens, 0, extreme_gates=True)
+    if isinstance(spec, LinearSpec) and spec.rule == "additive":
+        yield scenario("with large steps", lens, 0, large_steps=True)
+    padded = ((few, 0), (few, 70), (1, 40), (0, 3), (few, few), (few, 2 * few + 17), (few, 9), (2, 0))
+    if case.checkpoints:
+        yield scenario("with checkpoints", (*lens, (min(many, 70), 99)), 0, checkpoints=True)
+        if case.on_device:
+            yield scenario("with snapshots on the device", padded, 0, checkpoints=True, on_device=True)
+    if case.trees:
+        is_small = (
+            isinstance(spec, ConvSpec) or spec.value_heads * spec.key_dim * spec.value_dim <= _MAX_STATE
+        )
+        most = 70 if is_small and case.stage == "prefill" else 18
+        trees = ((1, 9), (7, 70), (0, 4), (max(2, _queries(case, 4)),) * 2, (5, 40), (most, most + 9))
+        yield scenario("with trees", trees, 0, trees=True, checkpoints=case.checkpoints)
+        if case.on_device and case.checkpoints:
+            yield scenario(
+                "with trees on the device", padded, 0, trees=True, checkpoints=True, on_device=True
+            )
+
+
 def in_both_phases(case: ConformanceCase) -> Iterator[Scenario]:
-    if has_trees(case):
+    if has_trees(case) or (case.trees and case.spec.family == "linear"):
         yield _scenario(case, "with trees", ((1, 9), (7, 40), (0, 4), (1, 70), (3, 3)), 0, trees=True)
 
 
@@ -111,6 +144,11 @@ def long(case: ConformanceCase) -> Iterator[Scenario]:
         yield scenario("with trees after many keys", lens, 0, trees=True)
     elif _drafts(case) > 1:
         yield scenario(f"with {few} queries in decode over many keys", ((few, 4096 + few // 2),), 0)
-    if has_trees(case) and case.on_device and case.strict and case.stage == "prefill":
-        fields = {"on_device": True, "trees": True, "planned_sequences": 24}
-        yield _scenario(case, "in planning trees", ((6, 40), (2, 0)), 0, **fields)
+    has_checkpoints = case.checkpoints and case.spec.family == "linear"
+    if has_checkpoints and case.stage == "prefill":
+        yield scenario("with checkpoints in a long prompt", ((1100, 1109),), 0, checkpoints=True)
+    if (has_trees(case) or has_checkpoints) and case.on_device and case.strict and case.stage == "prefill":
+        fields = {"on_device": True, "trees": case.trees, "checkpoints": has_checkpoints}
+        yield _scenario(
+            case, "in planning parents or snapshots", ((6, 40), (2, 0)), 0, planned_sequences=24, **fields
+        )
