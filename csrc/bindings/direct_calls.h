@@ -16,10 +16,11 @@ bool read_ordinary(nb::handle object, Dtype dtype, Tensor<kDims>& to) {
   return TorchTensors::read_typed(object, dtype, to) && TorchTensors::is_ordinary(object, to);
 }
 
-// Reads a bias of four axes, in which any of the first three may have a size of 1.
+// Reads a bias, in which the axes before the keys' may have a size of 1, and the first two may be
+// left out.
 inline bool read_bias(nb::handle object, Dtype dtype, const std::array<Index, 3>& sizes, Bias& to) {
   Tensor<4> bias;
-  if (!TorchTensors::read_plain(object, bias) || !TorchTensors::is_ordinary(object, bias)) {
+  if (!TorchTensors::read_plain(object, bias, 2) || !TorchTensors::is_ordinary(object, bias)) {
     return false;
   }
   for (int axis = 0; axis < 3; ++axis) {

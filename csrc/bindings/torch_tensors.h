@@ -66,10 +66,11 @@ class TorchTensors {
     return true;
   }
 
-  // Accepts only a plain CPU tensor that has an address. This runs no Python.
+  // Accepts only a plain CPU tensor that has an address. This runs no Python. One with fewer
+  // axes, but at least `fewest`, gets leading axes of size 1.
   template <std::size_t kDims>
-  static bool read_plain(nb::handle object, Tensor<kDims>& to) {
-    return describe(object, to) && to.address && !to.empty();
+  static bool read_plain(nb::handle object, Tensor<kDims>& to, int fewest = kDims) {
+    return describe(object, to, fewest) && to.address && !to.empty();
   }
 
   template <std::size_t kDims>
@@ -114,18 +115,20 @@ class TorchTensors {
   }
 
   template <std::size_t kDims>
-  static bool describe(nb::handle object, Tensor<kDims>& to) noexcept {
+  static bool describe(nb::handle object, Tensor<kDims>& to, int fewest = kDims) noexcept {
     // A subclass may have its own idea of its memory.
     if (!exchange_ || !object.type().is(type_)) return false;
     nb::dlpack::dltensor found;
-    if (exchange_->describe(object.ptr(), &found) != 0 || found.ndim != kDims || !found.strides ||
+    if (exchange_->describe(object.ptr(), &found) != 0 || found.ndim < fewest ||
+        found.ndim > int(kDims) || !found.strides ||
         found.device.device_type != nb::device::cpu::value) {
       PyErr_Clear();
       return false;
     }
     to.address = found.data ? static_cast<char*>(found.data) + found.byte_offset : nullptr;
-    std::copy_n(found.shape, kDims, to.shape.begin());
-    std::copy_n(found.strides, kDims, to.strides.begin());
+    to.shape.fill(1), to.strides.fill(0);
+    std::copy_n(found.shape, found.ndim, to.shape.end() - found.ndim);
+    std::copy_n(found.strides, found.ndim, to.strides.end() - found.ndim);
     to.element = element_in(found.dtype);
     return true;
   }

@@ -64,18 +64,21 @@ def scaled_dot_product_attention(
         torch.Size([2, 8, 50, 64])
     """
     is_plain = not dropout_p and (scale is None or (type(scale) is float and 1e-15 <= scale <= 1e15))
-    if is_plain and is_eager() and not _is_any_autocast_enabled():
-        out = _attend_natively(query, key, value, attn_mask, is_causal, scale, enable_gqa)
+    q, k, v, mask = query, key, value, attn_mask
+    if torch.compiler.is_compiling() or _is_any_autocast_enabled():
+        q, k, v, mask = [_as_autocast_would(x) for x in (q, k, v, mask)]
+    if is_plain and is_eager():
+        out = _attend_natively(q, k, v, mask, is_causal, scale, enable_gqa)
         if out is not None:
             return out
-    given = [_as_autocast_would(x) for x in (query, key, value, attn_mask) if x is not None]
+    given = [q, k, v] if mask is None else [q, k, v, mask]
     reason = _unsupported(given, dropout_p, is_causal, scale, enable_gqa)
     if reason is None and (tensors := _with_four_axes(given, enable_gqa)) is not None:
         attend = _attend if is_eager() else torch.ops.attnmux.sdpa
         out = attend(tensors, is_causal, None if scale is None else float(scale))
         return out if query.dim() == 4 else out.reshape(*query.shape[:-1], -1)
     # torch goes first, so that bad arguments get its error and no warning.
-    out = _torchs(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+    out = _torchs(q, k, v, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
     if out.numel():
         _warn_once(reason or "the query broadcasts, or there are no keys")
     return out
@@ -131,7 +134,7 @@ def _unsupported(
 ) -> str | None:
     """Why torch must serve the call, or None. The tensors are q, k, v and perhaps a mask."""
     is_ordinary = (type(x) in (torch.Tensor, torch.nn.Parameter) and x.layout is torch.strided for x in given)
-    if len(given) < 3 or not all(is_ordinary) or any(x.is_nested for x in given):
+    if not all(is_ordinary) or any(x.is_nested for x in given):
         return "an argument is not an ordinary tensor"
     q, k, v = given[:3]
     if torch.is_grad_enabled() and any(x.requires_grad for x in given):
