@@ -14,11 +14,12 @@ Lens = Sequence[tuple[int, int]]
 PREFILL, DECODE = (700, 900), (1, 5000)
 
 
-def _batch(lens: Lens, page_size: int) -> tuple[am.Batch, int]:
+def _batch(lens: Lens, page_size: int, trees: bool = False) -> tuple[am.Batch, int]:
     """Gives a batch, and the number of pages that it uses."""
     counts = [-(-n // page_size) for _, n in lens]
     table = [x.tolist() for x in torch.arange(sum(counts)).split(counts)]
-    return am.Batch(*zip(*lens), table), sum(counts)
+    parents = [[i // 2 - 1 for i in range(m)] for m, _ in lens] if trees else None
+    return am.Batch(*zip(*lens), table, parents=parents), sum(counts)
 
 
 def dense(
@@ -27,23 +28,32 @@ def dense(
     cached: bool = True,
     dtype: str = "bfloat16",
     page_size: int = 64,
+    trees: bool = False,
+    bias: torch.dtype | None = None,
+    key_stride: int = 1,
     **fields: Any,
 ) -> None:
-    attn = build(page_size=page_size, dtype=dtype, **{"heads": 32, "kv_heads": 8} | fields)
-    spec, (query_lens, kv_lens), (batch, pages) = attn.spec, zip(*lens), _batch(lens, page_size)
+    """`bias` is the type of the call's bias, if it has one, and `key_stride` is that of its last axis."""
+    fields = {"heads": 32, "kv_heads": 8, "bias": bias is not None} | fields
+    attn = build(page_size=page_size, dtype=dtype, **fields)
+    spec, (query_lens, kv_lens), (batch, pages) = attn.spec, zip(*lens), _batch(lens, page_size, trees)
     new = partial(torch.zeros, dtype=getattr(torch, dtype))
     q, rows = new(sum(query_lens), spec.heads, spec.head_dim), sum(query_lens if cached else kv_lens)
     k, v = (new(rows, spec.kv_heads, dim) for dim in (spec.head_dim, spec.value_dim))
     options = {"sinks": new(spec.heads)} if spec.sinks else {}
     options |= {"alibi_slopes": new(spec.heads)} if spec.alibi else {}
     options |= {"cache": attn.new_cache(pages)} if cached else {}
+    if bias is not None:
+        options["bias"] = torch.empty(1, 1, 1, max(kv_lens) * key_stride, dtype=bias)[..., ::key_stride]
     attn(q, k, v, batch, **options)
 
 
-def mla(build: Build, lens: Lens, heads: int, dtype: str = "bfloat16", **fields: Any) -> None:
+def mla(
+    build: Build, lens: Lens, heads: int, dtype: str = "bfloat16", trees: bool = False, **fields: Any
+) -> None:
     sizes = {"latent_dim": 512, "rope_dim": 64, "nope_dim": 128, "value_dim": 128}
     attn = build(spec=am.MLASpec, page_size=64, heads=heads, scale=0.1, dtype=dtype, **sizes, **fields)
-    (batch, pages), tokens = _batch(lens, 64), sum(m for m, _ in lens)
+    (batch, pages), tokens = _batch(lens, 64, trees), sum(m for m, _ in lens)
     new = partial(torch.zeros, dtype=getattr(torch, dtype))
     attn(
         new(tokens, heads, 192), new(tokens, 576), batch, attn.new_cache(pages), up_proj=new(heads * 256, 512)
@@ -70,6 +80,12 @@ CALLS = [
     _call("mla absorbed, 16 heads", mla, MAIN_GPUS, heads=16, lens=[DECODE]),
     _call("mla absorbed, 16 heads, fp8", mla, ["sm80"], heads=16, lens=[DECODE], kv_dtype="fp8"),
     _call("mla absorbed, 128 heads", mla, heads=128, lens=_SOME_TOKENS),
+    _call("trees 128", dense, head_dim=128, trees=True),
+    _call("trees, mla absorbed", mla, heads=16, lens=[(4, 5000)], trees=True),
+    _call("bias 64", dense, head_dim=64, kv_heads=32, bias=torch.bfloat16),
+    _call("bias 128, float32", dense, head_dim=128, bias=torch.float32),
+    _call("bias 128, boolean", dense, head_dim=128, bias=torch.bool),
+    _call("bias 256", dense, head_dim=256, bias=torch.bfloat16),
     # On sm80 these two spill a few bytes outside the loops. Blocks that do not would take a fifth more steps.
     _call("dense 128, pages of 16, NHD", dense, may_spill=True, head_dim=128, page_size=16, layout="NHD"),
     _call(
@@ -93,6 +109,19 @@ CALLS = [
         head_dim=64,
         kv_dtype="int4",
         lens=[DECODE],
+        **_FEATURES,
+    ),
+    _call(
+        "unusual: features, trees and a strided bias",
+        dense,
+        ["sm90"],
+        True,
+        head_dim=64,
+        kv_dtype="int8",
+        lens=[(3, 5000)],
+        trees=True,
+        bias=torch.bfloat16,
+        key_stride=2,
         **_FEATURES,
     ),
     _call("unusual: float32 16", dense, ["sm90"], True, head_dim=16, dtype="float32", lens=[DECODE]),

@@ -38,6 +38,11 @@ def _dense(new: New, tokens: int) -> Any:
     return (new(tokens, 32, 128), new(tokens, 8, 128), new(tokens, 8, 128)), {}
 
 
+def _biased(new: New, tokens: int) -> Any:
+    """The strides of the bias change with the batch, as a model's do."""
+    return _dense(new, tokens)[0], {"bias": new(1, 32, 1, 40_000 + tokens)}
+
+
 def _mla(new: New, tokens: int) -> Any:
     return (new(tokens, 16, 192), new(tokens, 576)), {"up_proj": new(16 * 256, 512).div_(16)}
 
@@ -66,6 +71,7 @@ _TYPE = {"dtype": "bfloat16"}
 _MLA_SIZES = {"latent_dim": 512, "rope_dim": 64, "nope_dim": 128, "value_dim": 128}
 MODELS = {
     "dense": Model(am.DenseSpec(heads=32, kv_heads=8, head_dim=128, **_TYPE), _dense),
+    "bias": Model(am.DenseSpec(heads=32, kv_heads=8, head_dim=128, bias=True, **_TYPE), _biased),
     "mla": Model(am.MLASpec(heads=16, scale=0.07, **_MLA_SIZES, **_TYPE), _mla),
     "sparse": Model(
         am.SparseSpec(heads=16, head_dim=576, value_dim=512, topk=2048, scale=0.07, **_TYPE), _sparse

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from attnmux.backends.limits import NO_CACHE, Condition, Entry, Limits, parse_condition
-from attnmux.options import MAX_PAGE_SIZE
+from attnmux.options import MAX_LENGTH, MAX_PAGE_SIZE
 
 # Probes run with these set, so that a library does not download the kernels that it lacks.
 OFFLINE = {"FLASHINFER_NO_DOWNLOAD": "1"}
@@ -20,6 +20,7 @@ _SMALL_BLACKWELL = ["sm120", "sm121"]
 _NVIDIA = [*_AMPERE, *_HOPPER, *_BLACKWELL, *_SMALL_BLACKWELL]
 
 _PREFILL, _DECODE, _FP8 = {"phase": ["prefill"]}, {"phase": ["decode"]}, {"kv_dtype": ["fp8"]}
+_ADDITIVE = {"rule": ["additive"]}
 _STEPS_OF_8 = {"head_dim": range(8, 257, 8)}
 _USUAL_HEADS = {"head_dim": [64, 128, 256]}
 _ABSORBED = {"latent_dim": [512], "rope_dim": [64]}
@@ -200,6 +201,7 @@ GPU_ENTRIES = (
         450,
         long_prompt=32_900,  # Its `auto_cp` splits prompts this long wherever it splits any of 32K.
         phases=["prefill"],
+        features=["checkpoints"],
         requires=[
             {"gpu": [*_HOPPER, *_BLACKWELL, *_SMALL_BLACKWELL], "key_dim": [128], "value_dim": [128]},
             {"when": {"gpu": _SMALL_BLACKWELL}, "dtype": ["bfloat16"]},
@@ -210,9 +212,15 @@ GPU_ENTRIES = (
         ["linear"],
         400,
         (_DECODE, 250),  # It knows no slots, so each state is copied out and back.
+        (_ADDITIVE, 250),  # Queries and keys are copied for each head, and Mamba2 has many for each group.
         dtypes=["float16", "bfloat16", "float32"],
-        # Its chunks would multiply float32 as TF32.
-        requires=[{"when": _PREFILL, "dtype": ["float16", "bfloat16"], "key_dim": range(1, 257)}],
+        features=["additive", "channel_gate", "checkpoints"],
+        requires=[
+            # Its chunks would multiply float32 as TF32.
+            {"when": _PREFILL, "dtype": ["float16", "bfloat16"], "key_dim": range(1, 257)},
+            # They keep states in the inputs' type, and the additive rule's may outgrow float16.
+            {"when": _PREFILL | _ADDITIVE, "dtype": ["bfloat16"]},
+        ],
     ),
     _varlen("vision", 310, features=["on_device"]),
     _varlen(
@@ -229,10 +237,11 @@ GPU_ENTRIES = (
         300,
         Limits(
             devices=["cuda"],
+            max_decode_len=MAX_LENGTH,
             kv_dtypes=["auto", "fp8", "int8", "int4"],
             features=[
                 *("non_causal", "window", "chunk", "softcap", "alibi", "sinks", "value_dim", "key_ranges"),
-                *("ratio", "indexer", "convolution", "on_device"),
+                *("bias", "trees", "ratio", "indexer", "convolution", "on_device"),
                 *("additive", "channel_gate", "no_activation", "checkpoints"),
             ],
             max_head_dim=576,

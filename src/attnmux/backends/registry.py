@@ -153,7 +153,10 @@ register(
     limits=Limits(
         max_decode_len=MAX_LENGTH,
         kv_dtypes=["auto", "fp8", "int8", "int4"],
-        features=["non_causal", "window", "chunk", "softcap", "alibi", "sinks", "value_dim", "key_ranges"],
+        features=[
+            *("non_causal", "window", "chunk", "softcap", "alibi", "sinks", "value_dim", "key_ranges"),
+            *("bias", "trees"),
+        ],
     ),
 )
 register(

@@ -1,4 +1,4 @@
-"""The base of the adapters of the gated delta rule.
+"""The base of the adapters of the delta rule and its relatives.
 
 These libraries know no slots: they take one state for each sequence, and give one back. So a sequence is cut
 into pieces, after each token whose state is kept. Its pieces run in successive calls, and each starts from

@@ -1,6 +1,6 @@
 """A mock of flash-linear-attention's gated delta rule."""
 
-from mock_delta_rule import delta_rule
+from mock_recurrence import recurrence
 from mock_support import HALF, recorded
 
 
@@ -22,7 +22,7 @@ def chunk_gated_delta_rule(
     assert k.shape[-1] <= 256
     assert cu_seqlens_cpu is None or cu_seqlens_cpu.tolist() == cu_seqlens.tolist()
     options = (scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, cu_seqlens)
-    return delta_rule(q, k, v, g, beta, *options, chunk=64)
+    return recurrence(q, k, v, g, beta, *options, chunk=64)
 
 
 @recorded
@@ -39,4 +39,4 @@ def fused_recurrent_gated_delta_rule(
     cu_seqlens=None,
 ):
     options = (scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, cu_seqlens)
-    return delta_rule(q, k, v, g, beta, *options)
+    return recurrence(q, k, v, g, beta, *options)

@@ -1,0 +1,44 @@
+"""A mock of flash-linear-attention's Kimi delta attention."""
+
+import torch
+from mock_recurrence import recurrence
+from mock_support import HALF, recorded
+
+
+@recorded
+def chunk_kda(
+    q,
+    k,
+    v,
+    g,
+    beta,
+    scale=None,
+    initial_state=None,
+    output_final_state=False,
+    use_qk_l2norm_in_kernel=False,
+    cu_seqlens=None,
+    cu_seqlens_cpu=None,
+):
+    assert q.dtype in HALF, "float32 is multiplied as TF32"
+    assert k.shape[-1] <= 256
+    assert initial_state is None or initial_state.dtype is torch.float32
+    assert cu_seqlens_cpu is None or cu_seqlens_cpu.tolist() == cu_seqlens.tolist()
+    options = (scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, cu_seqlens)
+    return recurrence(q, k, v, g, beta, *options, chunk=64, gate="channel")
+
+
+@recorded
+def fused_recurrent_kda(
+    q,
+    k,
+    v,
+    g,
+    beta,
+    scale=None,
+    initial_state=None,
+    output_final_state=False,
+    use_qk_l2norm_in_kernel=False,
+    cu_seqlens=None,
+):
+    options = (scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, cu_seqlens)
+    return recurrence(q, k, v, g, beta, *options, gate="channel")
