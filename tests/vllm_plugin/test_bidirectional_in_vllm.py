@@ -104,6 +104,52 @@ def test_cross_attention(tmp_path):
     assert any(not spec.causal and cache is not None for spec, cache in calls)
 
 
+@pytest.mark.parametrize("window", [None, 48, 5])
+def test_causal_and_bidirectional_requests_in_one_step(window):
+    """Only a diffusion model makes such steps, so this one goes straight to both backends' own classes."""
+    from vllm.config import DeviceConfig, VllmConfig, set_current_vllm_config
+    from vllm.v1.attention.backend import CommonAttentionMetadata
+    from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
+    from vllm.v1.kv_cache_interface import FullAttentionSpec
+
+    from attnmux.vllm.dense import DenseBackend
+
+    table, lens = torch.tensor([[0, 1], [2, 3], [4, 5], [6, 7]]).int(), torch.tensor([60, 40, 33, 12]).int()
+    starts, (k, v), q = (
+        torch.tensor([0, 16, 25, 26, 38]).int(),
+        torch.randn(2, 256, 2, 32),
+        torch.randn(38, 4, 32),
+    )
+    step = CommonAttentionMetadata(
+        query_start_loc=starts,
+        query_start_loc_cpu=starts,
+        seq_lens=lens,
+        num_reqs=4,
+        num_actual_tokens=38,
+        max_query_len=16,
+        max_seq_len=60,
+        block_table_tensor=table,
+        slot_mapping=torch.zeros(38, dtype=torch.long),
+        causal=torch.tensor([False, True, False, False]),
+    )
+    config = VllmConfig(device_config=DeviceConfig("cpu"))
+    config.model_config = SimpleNamespace(
+        dtype=torch.float32, rswa_window=None, get_num_attention_heads=lambda _: 4
+    )
+    spec, results = FullAttentionSpec(block_size=32, num_kv_heads=2, head_size=32, dtype=torch.float32), []
+    for backend in (CPUAttentionBackend, DenseBackend):
+        with set_current_vllm_config(config):
+            impl = backend.get_impl_cls()(4, 32, 32**-0.5, 2, None, window, "auto")
+            builder = backend.get_builder_cls()(spec, [], config, torch.device("cpu"))
+        builder.window_size, cache = window or -1, torch.zeros(8, 2, 32, 64)
+        layer = SimpleNamespace(
+            _k_scale_float=1.0, _v_scale_float=1.0, head_size_v=32, isa=getattr(builder, "isa", None)
+        )
+        impl.do_kv_cache_update(layer, k, v, cache, torch.arange(256))
+        results.append(impl.forward(layer, q, k, v, cache, builder.build(0, step), torch.empty_like(q)))
+    torch.testing.assert_close(results[1], results[0], atol=1e-4, rtol=0)
+
+
 def test_an_encoder_with_windows(tmp_path):
     model = make("modernbert", hidden_size=64)
     model.save_pretrained(tmp_path)

@@ -1,4 +1,4 @@
-"""The vLLM plugin's switch, which needs no vLLM. The other tests in this folder need it."""
+"""The vLLM plugin's switch, which needs no vLLM. Most tests in this folder need it."""
 
 import importlib
 import subprocess
@@ -36,10 +36,12 @@ def test_a_misspelt_switch_is_an_error(register, monkeypatch):
 @pytest.mark.parametrize(
     ("version", "device", "reason"),
     [
-        ("0.35.0", "cpu", r"supports vLLM 0\.32 and this is 0\.35\.0"),
+        ("0.37.0", "cpu", r"supports vLLM 0\.31 to 0\.36 and this is 0\.37\.0"),
+        ("0.30.0", "cpu", r"this is 0\.30\.0"),
         ("0.320.1", "cpu", r"this is 0\.320\.1"),
         ("dev", "cpu", "this is dev"),
-        ("0.32.1+cu130", "cuda", "only vLLM's CPU platform and this is cuda"),
+        ("0.31.1+cu130", "cuda", "only vLLM's CPU platform and this is cuda"),
+        ("0.36.0", "cuda", "only vLLM's CPU platform and this is cuda"),
     ],
 )
 def test_another_version_or_platform_is_left_alone(version, device, reason, register, monkeypatch):

@@ -1,7 +1,8 @@
 """The vLLM plugin. vLLM calls `register` in each of its processes, and ATTNMUX_VLLM=1 switches it on.
 
 This module imports neither vLLM nor torch until then. `dense` and `latent` are the attention backends that
-vLLM loads, and `common` is what they share. They use only attnmux's public API, as any engine would.
+vLLM loads, and `common` and `batches` are what they share. They use only attnmux's public API, as any engine
+would.
 """
 
 from attnmux.errors import SelectionError, warn_fallback
@@ -9,7 +10,8 @@ from attnmux.options import strict_mode, switched_on
 
 __all__: list[str] = []
 
-_SUPPORTED = "0.32"  # vLLM's interface for attention backends changes with every minor release.
+# vLLM's interface for attention backends changes with every minor release. `make vllm-check` binds these.
+_RELEASES = ("0.31", "0.32", "0.33", "0.34", "0.35", "0.36")
 # vLLM's CPU platform cannot be given a backend under a new name, so ours replace its own.
 _BACKENDS = {
     "CPU_ATTN": "attnmux.vllm.dense.DenseBackend",
@@ -45,8 +47,8 @@ def register() -> None:
 def _unsupported_reason() -> str | None:
     import vllm
 
-    if vllm.__version__.split(".")[:2] != _SUPPORTED.split("."):
-        return f"attnmux supports vLLM {_SUPPORTED} and this is {vllm.__version__}"
+    if ".".join(vllm.__version__.split(".")[:2]) not in _RELEASES:
+        return f"attnmux supports vLLM {_RELEASES[0]} to {_RELEASES[-1]} and this is {vllm.__version__}"
 
     from vllm.platforms import current_platform
 

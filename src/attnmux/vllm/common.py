@@ -9,34 +9,34 @@ from vllm.logger import init_logger
 from vllm.v1.attention.backend import AttentionMetadataBuilder, CommonAttentionMetadata, MultipleOf
 from vllm.v1.kv_cache_interface import KVCacheSpec
 
-from attnmux import Batch, SelectionError
+from attnmux import SelectionError
 from attnmux.attention import Attention
+from attnmux.vllm.batches import Batches, Ranges
 
 AttentionT = TypeVar("AttentionT", bound=Attention[Any])
-_Ranges = list[tuple[int, int]]
 _KV_DTYPES = {"auto": "auto", "fp8": "fp8", "fp8_e4m3": "fp8"}
 
 
 @dataclass
 class Metadata:
-    """One step of the layers that share a block table. vLLM's own code reads or sets all but `batch`.
+    """One step of the layers that share a block table. vLLM's own code reads or sets all but `batches`.
 
     Attributes:
-        batch: The step's lengths and block table.
-        causal: Whether a query sees no later key.
+        batches: The step's lengths, block table and spans.
+        causal: Whether a query sees no later key, outside its span.
         num_actual_tokens: The number of real tokens. Any rows after them are padding.
         slot_mapping: Where each new token is stored, which attnmux calls its location.
-        mm_prefix_range: None unless the tokens of an image all see each other. Gemma 4 sets it to None for
-            the layers in which they do not.
+        mm_prefix_range: None unless the tokens of an image all see each other. Up to vLLM 0.35, Gemma 4
+            sets it to None for the layers in which they do not. From then on it clears their `use_mm_prefix`.
         num_decodes: This and the other two counts stay 0. vLLM's MLA layer would absorb the projection for
             whatever it is told are decodes, and attnmux makes that choice itself for each sequence.
     """
 
-    batch: Batch
+    batches: Batches
     causal: bool
     num_actual_tokens: int
     slot_mapping: torch.Tensor
-    mm_prefix_range: list[_Ranges] | None
+    mm_prefix_range: list[Ranges] | None
     num_decodes: int = 0
     num_decode_tokens: int = 0
     num_prefills: int = 0
@@ -58,21 +58,13 @@ class MetadataBuilder(AttentionMetadataBuilder):
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
     ) -> Metadata:
         step = common_attn_metadata
-        if isinstance(step.causal, torch.Tensor):
-            refuse("causal and bidirectional requests in one step")
-        spans = _spans(step.mm_req_doc_ranges or {}, step.seq_lens)
-        batch = Batch(step.query_start_loc.diff(), step.seq_lens, step.block_table_tensor, spans=spans)
-        return Metadata(batch, step.causal, sum(batch.query_lens), step.slot_mapping, spans)
-
-
-def _spans(images: dict[int, _Ranges], kv_lens: torch.Tensor) -> list[_Ranges] | None:
-    """Each sequence's spans. vLLM's ranges include their last token, and list later chunks' images too."""
-    if not any(images.values()):
-        return None
-    return [
-        [(first, min(last + 1, kv_len)) for first, last in images.get(i, ()) if first < kv_len]
-        for i, kv_len in enumerate(kv_lens.tolist())
-    ]
+        # Where vLLM says for each request whether it is causal, the layers are, and spans open the others.
+        causal, by_request = (
+            (True, step.causal) if isinstance(step.causal, torch.Tensor) else (step.causal, None)
+        )
+        query_lens, images = step.query_start_loc.diff(), step.mm_req_doc_ranges or {}
+        batches = Batches(query_lens, step.seq_lens, step.block_table_tensor, images, by_request)
+        return Metadata(batches, causal, sum(batches.plain.query_lens), step.slot_mapping, batches.images)
 
 
 class BackendMixin:
@@ -85,6 +77,10 @@ class BackendMixin:
     @classmethod
     def get_supported_head_sizes(cls) -> list[int]:
         return []  # To vLLM, this means any size.
+
+    @classmethod
+    def supports_kv_cache_dtype(cls, kv_cache_dtype: str | None) -> bool:
+        return True  # vLLM's own answer depends on the CPU. A layer refuses what attnmux cannot serve.
 
     @staticmethod
     def get_builder_cls() -> type[MetadataBuilder]:

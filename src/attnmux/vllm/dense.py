@@ -97,8 +97,10 @@ class DenseImpl(AttentionImpl):
             refuse("a quantised output")
         if attn_metadata is None:  # vLLM is only warming up.
             return output.zero_()
-        tokens, batch = attn_metadata.num_actual_tokens, attn_metadata.batch
-        q, out, has_spans = query[:tokens], output[:tokens], attn_metadata.mm_prefix_range is not None
+        tokens = attn_metadata.num_actual_tokens
+        q, out = query[:tokens], output[:tokens]
+        sees_images = attn_metadata.mm_prefix_range is not None and layer.use_mm_prefix
+        batch, has_spans = attn_metadata.batches.for_layer(sees_images, self._spec_fields["window"])
         if self._has_cache:  # The new tokens are already in the cache.
             k, v, cache, page_size = None, None, self._cache(layer, kv_cache), kv_cache.shape[2]
         else:

@@ -4,6 +4,7 @@ import functools
 from typing import NoReturn
 
 import torch
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
 from vllm.v1.attention.backend import MLAAttentionImpl
 from vllm.v1.attention.backends.mla.cpu_mla import CPUMLABackend
@@ -58,6 +59,9 @@ class LatentImpl(MLAAttentionImpl):
             refuse("MLA whose kv_b_proj has a bias")
         self.num_heads, self.head_size, self.scale = num_heads, head_size, float(scale)
         self._projection = kv_b_proj
+        lora = get_current_vllm_config().lora_config
+        adapted = [] if lora is None else lora.target_modules or ["kv_b_proj"]
+        self._may_be_adapted = any(name.endswith("kv_b_proj") for name in adapted)
         self._spec = MLASpec(
             heads=num_heads,
             latent_dim=kv_lora_rank,
@@ -70,6 +74,9 @@ class LatentImpl(MLAAttentionImpl):
         self._wrapped: tuple[torch.Tensor, MLAAttention, LatentCache] | None = None
 
     def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
+        # From 0.35, vLLM marks the projection and applies its adapters, which `_up_proj` would leave out.
+        if self._may_be_adapted and getattr(self._projection, "is_mla_kv_b_proj", False):
+            refuse("MLA with LoRA, unless --lora-target-modules leaves out kv_b_proj,")
         self._up_proj = get_and_maybe_dequant_weights(self._projection, out_dtype=act_dtype).detach()
 
     def do_kv_cache_update(
@@ -80,6 +87,7 @@ class LatentImpl(MLAAttentionImpl):
         slot_mapping: torch.Tensor,
         kv_cache_dtype: str,
         k_scale: torch.Tensor,
+        skip_scale: bool = False,  # It concerns only a quantised cache, which is refused.
     ) -> None:
         if kv_cache.numel():
             tokens = min(len(k_pe), slot_mapping.numel())  # Either may be padded.
@@ -98,11 +106,12 @@ class LatentImpl(MLAAttentionImpl):
         output_scale: torch.Tensor | None = None,
     ) -> None:
         """Attend for the whole step. vLLM means this for prefills, but `Metadata` reports no decodes."""
-        if not attn_metadata.causal or attn_metadata.mm_prefix_range is not None:
+        batches = attn_metadata.batches
+        if not attn_metadata.causal or batches.images is not None or batches.longest_bidirectional:
             refuse("bidirectional MLA")
         attn, cache = self._attention_and_cache(kv_c_and_k_pe_cache)
         out = output.unflatten(1, (self.num_heads, -1))
-        attn(q, None, attn_metadata.batch, cache, up_proj=self._up_proj, out=out)
+        attn(q, None, batches.plain, cache, up_proj=self._up_proj, out=out)
 
     def forward_mqa(self, *arguments: object, **keywords: object) -> NoReturn:
         refuse("a model that absorbs MLA's projection itself")
