@@ -22,8 +22,8 @@ OLDEST_TRANSFORMERS := 5.19.0
 OLDEST := build/transformers-$(OLDEST_TRANSFORMERS)
 NATIVE := $(shell find csrc tests/emulation -name '*.cpp' -o -name '*.h')
 CXX_FILES := $(NATIVE) $(wildcard tests/native/*.cpp tests/native/*.h)
-VLLM_VERSION := 0.32.0
-VLLM := build/vllm
+VLLM_VERSION ?= 0.32.0
+VLLM := build/vllm-$(VLLM_VERSION)
 VLLM_PIP := $(VLLM)/bin/python -m pip install --quiet --no-warn-conflicts --constraint $(ANY_TRANSFORMERS)
 
 SEED ?= 0
@@ -31,7 +31,7 @@ RANDOM_CASES := cmake -S . -G Ninja --log-level=WARNING -DATTNMUX_RANDOM_CASES=O
 SANITIZERS := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
 
 .PHONY: demo test test-all ready lint format bench sanitize neon compile-check mutation-check host-time \
-	vendor-check gpu-check gpu-check-stage test-vllm bench-vllm clean
+	vendor-check gpu-check gpu-check-stage test-vllm vllm-check bench-vllm clean
 
 demo: $(VENV)/installed
 	{ cat LICENSE; echo; echo 'Summarise the text above in two sentences.'; } | \
@@ -41,7 +41,7 @@ test: ready
 	$(PYTEST) -m 'not extended'
 
 test-all: ready
-	$(MAKE) $(OLDEST)/installed $(VENV)/recipes
+	$(MAKE) $(OLDEST)/installed $(VENV)/extras
 	$(PYTEST)
 	PYTHONPATH=$(OLDEST) $(PYTEST) tests/hf tests/cli tests/model_specs
 
@@ -105,6 +105,9 @@ gpu-check-stage:
 test-vllm: $(VLLM)/installed
 	$(VLLM)/bin/pytest tests/vllm_plugin
 
+vllm-check: $(VENV)/installed
+	$(VENV)/bin/python tools/vllm_contract.py build/vendors
+
 bench-vllm: $(VLLM)/installed
 	$(VLLM)/bin/python benchmarks/serving.py vllm $(MODEL)
 
@@ -130,9 +133,9 @@ $(VENV)/tools: $(VENV)/build-tools Makefile pyproject.toml
 	$(PIP) --requirement $(VENV)/requirements.txt build clang-format hypothesis mypy pytest pytest-xdist ruff
 	touch $@
 
-# Only docs/recipes.md needs these, which bring SciPy and scikit-learn.
-$(VENV)/recipes: $(VENV)/tools
-	$(PIP) diffusers sentence-transformers
+# Only docs/recipes.md and a baseline of `attnmux bench` need these, which bring SciPy and scikit-learn.
+$(VENV)/extras: $(VENV)/tools
+	$(PIP) diffusers sentence-transformers onnx onnxruntime
 	touch $@
 
 $(ANY_TRANSFORMERS): constraints.txt

@@ -28,6 +28,12 @@ MODELS = {
     "speech": (AutoModelForSpeechSeq2Seq, "openai/whisper-base"),
     "t5": (AutoModelForSeq2SeqLM, "google/flan-t5-small"),
 }
+# These get random weights, in three recurrent layers and one of attention.
+HYBRIDS = {
+    "delta": ("qwen3_5_text", {"num_key_value_heads": 2, "linear_num_value_heads": 16}),
+    "mamba2": ("granitemoehybrid", {"num_local_experts": 0, "mamba_n_heads": 32, "mamba_d_state": 128}),
+    "kda": ("kimi_linear", {"linear_num_heads": 16, "mlp_layer_types": ["dense"] * 4}),
+}
 _SHORTEST_SAMPLE = 0.3
 """A quicker job is repeated for about this many seconds in each round."""
 
@@ -97,7 +103,24 @@ JOBS = {
     "speech-greedy": Job(partial(transcribe, 1)),
     "speech-beams": Job(partial(transcribe, 5)),
     "t5-beams": Job(partial(chat, [1024], 24, beams=4)),
+    **{f"hybrid-{name}": Job(partial(chat, [1024], 16)) for name in HYBRIDS},
 }
+
+
+def model_for(name: str, dtype: torch.dtype) -> PreTrainedModel:
+    kind, _, variant = name.partition("-")
+    if kind != "hybrid":
+        auto, checkpoint = MODELS[kind]
+        # Six layers keep the two compilations short.
+        changes = {"num_hidden_layers": 6} if name == "chat-compiled" else {}
+        return auto.from_pretrained(checkpoint, dtype=dtype, **changes)
+    model_type, own = HYBRIDS[variant]
+    sizes = {"hidden_size": 1024, "intermediate_size": 3072, "shared_intermediate_size": 3072}
+    sizes |= {"num_attention_heads": 8, "num_key_value_heads": 8}
+    sizes |= {"vocab_size": 20000, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    layers = {"num_hidden_layers": 4, "layer_types": ["linear_attention"] * 3 + ["full_attention"]}
+    config = transformers.AutoConfig.for_model(model_type, **sizes | layers | own)
+    return AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
 
 
 def seconds_of(run: Run, repeats: int = 1) -> float:
@@ -108,10 +131,7 @@ def seconds_of(run: Run, repeats: int = 1) -> float:
 
 
 def race(name: str, dtype: torch.dtype, rounds: int) -> str:
-    job, (auto, checkpoint) = JOBS[name], MODELS[name.partition("-")[0]]
-    # Six layers keep the two compilations short.
-    changes = {"num_hidden_layers": 6} if name == "chat-compiled" else {}
-    stock_model = auto.from_pretrained(checkpoint, dtype=dtype, **changes)
+    job, stock_model = JOBS[name], model_for(name, dtype)
     # Both sides read the same weights, since a copy elsewhere in memory can differ in speed by a few percent.
     our_model = copy.deepcopy(stock_model, {id(x): x for x in stock_model.parameters()})
     hf.enable(our_model, strict=True, pack=job.pack)

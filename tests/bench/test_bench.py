@@ -1,5 +1,6 @@
 """`attnmux bench`, on tiny workloads."""
 
+import dataclasses
 import importlib
 import json
 import os
@@ -17,6 +18,7 @@ from PIL import Image
 import attnmux as am
 from attnmux.bench import baselines, benchmark, chart, cold_cache, roofline, runner, worker, workloads
 from attnmux.bench.backends import case_for
+from attnmux.bench.baselines.onnx_runtime import OnnxRuntime
 from attnmux.bench.baselines.pytorch import Torch, varlen_call
 from attnmux.bench.candidate import BenchmarkCase
 from attnmux.bench.cost import Cost, cost_of
@@ -160,6 +162,11 @@ def test_a_backend_that_fails_its_probe_takes_no_part():
         (MLA, PREFILL, True),
         (LINEAR, DECODE, True),
         (LINEAR, ((70, 70), (70, 90)), True),
+        *(
+            (dataclasses.replace(LINEAR, **rule), lens, True)
+            for rule in ({"rule": "additive"}, {"gate": "channel"}, {"rule": "additive", "gate": "channel"})
+            for lens in (DECODE, ((70, 70), (70, 90)))
+        ),
         (am.ConvSpec(channels=8, width=4), DECODE, False),
         (SPARSE, DECODE, False),
         (am.IndexerSpec(heads=2, head_dim=32, topk=4), ((5, 40),), False),
@@ -171,6 +178,27 @@ def test_backends_and_torch_agree_with_the_reference_output(spec, lens, has_base
     failures = {name: failure for _, name, _, _, failure in outcome["results"]}
     assert "cpu" in failures and ("torch" in failures) == has_baseline
     assert not any(failures.values()), failures
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    ("spec", "lens", "variants"),
+    [
+        (am.DenseSpec(**HEADS), ((1, 9), (1, 9), (1, 70)), 2),
+        (am.DenseSpec(**HEADS, window=16), ((40, 40), (7, 7)), 1),
+        (am.DenseSpec(**HEADS, scale=0.3), ((7, 30),), 1),
+        (am.VisionSpec(**HEADS), ((9, 9), (30, 30)), 1),
+        (am.DenseSpec(**HEADS, softcap=5), DECODE, 0),
+    ],
+    ids=str,
+)
+def test_onnx_runtime_agrees_with_the_reference_output(spec, lens, variants, monkeypatch):
+    if not OnnxRuntime().runs_on(CPU):
+        pytest.skip("needs onnxruntime and onnx: run make test-all")
+    monkeypatch.setenv("ORT_DISABLE_TELEMETRY", "0")
+    *_, outcome = worker.run([case_for(Workload("any", spec, lens), CPU, [OnnxRuntime()])], QUICK)
+    assert [x[-1] for x in outcome["results"] if x[1] == "onnxruntime"] == [None] * variants
+    assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"
 
 
 def test_decode_goes_through_copies_of_its_cache():

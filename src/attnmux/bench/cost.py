@@ -41,8 +41,8 @@ def cost_of(problem: Problem[Any]) -> Cost:
         nbytes = len(problem.kv_lens) * reference.new_cache(1).nbytes
         if isinstance(problem, ConvProblem):
             per_token = spec.channels * spec.width
-        else:  # There are three products with the state: the recalled value, the update and the output.
-            per_token = 3 * spec.value_heads * spec.key_dim * spec.value_dim
+        else:  # The products with the state are the update, the output, and the delta rule's recall.
+            per_token = (3 if spec.rule == "delta" else 2) * spec.value_heads * spec.key_dim * spec.value_dim
         return Cost(2 * problem.tokens * per_token, nbytes, nbytes, writes_back=True)
     assert isinstance(problem, GroupedProblem | MLAProblem | SparseProblem | IndexerProblem)
     if problem.scenario.cached:

@@ -82,7 +82,7 @@ def _measure(case: BenchmarkCase, settings: Settings) -> Iterator[CallId | dict[
     ours = problem_for(workload.spec, device, workload.scenario)
     problems = {BACKENDS: ours, BASELINES: unquantised(ours)}
     expected_for = functools.cache(reference_output)
-    cold_bytes = settings.cold_bytes if workload.phase == "decode" and not workload.stays_cached else 0
+    cold_bytes = settings.cold_bytes if workload.reads_memory else 0
     calls: dict[CallId, Callable[[], Any]] = {}
     results: dict[CallId, Result] = {}
     outputs = []  # If they were freed, a call that leaves rows unwritten could find right ones in its memory.

@@ -1,4 +1,4 @@
-"""What a benchmark factor: the standard workloads, or workloads with a model's own shapes."""
+"""What a benchmark times: the standard workloads, or workloads with a model's own shapes."""
 
 import random
 from collections import Counter
@@ -9,6 +9,8 @@ from attnmux.errors import InputError
 from attnmux.options import fold, one_of
 from attnmux.specs import KV_DTYPES, ConvSpec, DenseSpec, LinearSpec, MLASpec, Spec, VisionSpec, parse_dtype
 from attnmux.testing.scenarios import Lens, Scenario
+
+_MOST_DRAFTS = 8
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,11 @@ class Workload:
     @property
     def phase(self) -> str:
         return "decode" if all(new == 1 for new, _ in self.lens) else "prefill"
+
+    @property
+    def reads_memory(self) -> bool:
+        """Whether a model would find its cache in memory and not in the CPU's caches, and have to wait."""
+        return not self.stays_cached and all(new <= _MOST_DRAFTS for new, _ in self.lens)
 
     @property
     def scenario(self) -> Scenario:
@@ -56,6 +63,15 @@ def standard(dtype: str, kv_dtype: str, for_gpu: bool = False) -> list[Workload]
     mla = replace(mla, dtype=dtype, kv_dtype=kv_dtype if kv_dtype == "fp8" else "auto")
     vision = VisionSpec(heads=16, head_dim=80, dtype=dtype)
     linear = LinearSpec(key_heads=16, value_heads=32, key_dim=128, value_dim=128, dtype=dtype)
+    mamba2 = replace(
+        linear, key_heads=8, value_heads=64, value_dim=64, rule="additive", l2norm=False, scale=1
+    )
+    rules = {"linear": linear, "mamba2": mamba2, "kda": replace(linear, key_heads=32, gate="channel")}
+
+    def recurrences(prefill: Lens, sequences: int) -> list[Workload]:
+        phases = {"prefill": prefill, "decode": _decode(65) * sequences}
+        return [Workload(f"{name}-{x}", spec, phases[x]) for name, spec in rules.items() for x in phases]
+
     if for_gpu:  # All but decode-small keep a GPU busy for longer than Python takes to make the call.
         return [
             Workload("decode-1x262144", dense, _decode(262144)),
@@ -68,13 +84,14 @@ def standard(dtype: str, kv_dtype: str, for_gpu: bool = False) -> list[Workload]
             Workload("prefill-window", replace(dense, window=2048), _prefill(16384)),
             Workload("vision-ragged", vision, _prefill(4096, 1024, 2304, 256) * 2),
             Workload("mla-decode", mla, _decode(8192) * 128),
-            Workload("linear-prefill", linear, ((8192, 8256),) * 2),
-            Workload("linear-decode", linear, _decode(65) * 256),
+            *recurrences(((8192, 8256),) * 2, 256),
         ]
     return [
         Workload("decode-1x8192", dense, _decode(8192)),
         Workload("decode-32x1024", dense, _decode(1024) * 32),
         Workload("decode-ragged", dense, _decode(*_ragged(64, 4096, 32))),
+        Workload("decode-group-7", replace(dense, heads=28, kv_heads=4), _decode(2048) * 16),
+        Workload("decode-drafts", dense, ((4, 2048),) * 8),
         Workload("decode-small", small, _decode(256), stays_cached=True),
         Workload("prefill-2048", dense, _prefill(2048)),
         Workload("prefill-chunked", dense, ((512, 4608),)),
@@ -83,8 +100,7 @@ def standard(dtype: str, kv_dtype: str, for_gpu: bool = False) -> list[Workload]
         Workload("vision-8x197", VisionSpec(heads=12, head_dim=64, dtype=dtype), _prefill(197) * 8),
         Workload("vision-ragged", vision, _prefill(1024, 256, 576, 64)),
         Workload("mla-decode", mla, _decode(2048) * 8),
-        Workload("linear-prefill", linear, ((2048, 2112),)),
-        Workload("linear-decode", linear, _decode(65) * 16),
+        *recurrences(((2048, 2112),), 16),
     ]
 
 

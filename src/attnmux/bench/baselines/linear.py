@@ -1,4 +1,4 @@
-"""The gated delta rule for the baselines: its inputs as they take them, and the rule in plain torch."""
+"""Linear attention for the baselines: its inputs as they take them, and each rule in plain torch."""
 
 from typing import NamedTuple
 
@@ -8,12 +8,22 @@ from torch.nn.functional import normalize
 
 from attnmux.bench.baselines.base import int32
 from attnmux.bench.candidate import PreparedCall
+from attnmux.specs import LinearSpec, Spec
 from attnmux.testing.attentions import reference_for
 from attnmux.testing.problems.linear import LinearProblem
 
-_CHUNK = 64
+_CHUNK = {"head": 64, "channel": 16}  # With a gate for each channel, each pair of tokens has as many decays.
 # A decay below exp(this) is lost in rounding, and its products would be denormal, which is slow.
 _LEAST_EXPONENT = -30
+_MAMBA2 = ("additive", "head", False, 1)
+
+
+def is_gated_delta(spec: Spec) -> bool:
+    return isinstance(spec, LinearSpec) and (spec.rule, spec.gate) == ("delta", "head")
+
+
+def is_mamba2(spec: Spec) -> bool:
+    return isinstance(spec, LinearSpec) and (spec.rule, spec.gate, spec.l2norm, spec.scale) == _MAMBA2
 
 
 class Gates(NamedTuple):
@@ -40,21 +50,22 @@ def states_of(problem: LinearProblem) -> tuple[Tensor, Tensor]:
     return cache.state, int32(slots.tolist())
 
 
-def plain_delta_rule(problem: LinearProblem) -> PreparedCall:
+def plain_recurrence(problem: LinearProblem) -> PreparedCall:
     """The chunked rule in float32, for sequences that all have the same number of new tokens."""
     spec, (states, slots) = problem.spec, states_of(problem)
     state, group = states[slots.long()].flatten(0, 1), spec.value_heads // spec.key_heads
     inputs = [
-        x.unflatten(0, (len(slots), -1)).transpose(1, 2).contiguous()
-        for x in (problem.q, problem.k, problem.v, problem.g[..., None], problem.beta[..., None])
+        x.reshape(len(slots), problem.query_lens[0], x.shape[1], -1).transpose(1, 2).contiguous()
+        for x in (problem.q, problem.k, problem.v, problem.g, problem.beta)
     ]
 
     def call() -> list[Tensor]:
         outputs = []
-        for chunk in zip(*(x.split(_CHUNK, 2) for x in inputs)):
+        for chunk in zip(*(x.split(_CHUNK[spec.gate], 2) for x in inputs)):
             q, k, v, g, beta = (x.float() for x in chunk)
             q, k = ((normalize(x, dim=3) if spec.l2norm else x).repeat_interleave(group, 1) for x in (q, k))
-            outputs.append(_advance(state, *(x.flatten(0, 1) for x in (spec.scale * q, k, v, g, beta))))
+            by_head = (x.flatten(0, 1) for x in (spec.scale * q, k, v, g, beta))
+            outputs.append(_advance(spec.rule == "delta", state, *by_head))
         return outputs
 
     def to_output(outputs: list[Tensor]) -> Tensor:
@@ -63,18 +74,25 @@ def plain_delta_rule(problem: LinearProblem) -> PreparedCall:
     return PreparedCall(call, to_output)
 
 
-def _advance(state: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Tensor:
+def _advance(
+    is_delta: bool, state: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor
+) -> Tensor:
     """Move the state on by one chunk, and return its output. Each input is [heads, tokens, channels]."""
     if q.shape[1] == 1:
-        state.mul_(g.exp())
-        return q @ state.addcmul_(k.mT, beta * (v - k @ state))
+        state.mul_(g.exp().mT)
+        return q @ state.addcmul_(k.mT, beta * (v - k @ state if is_delta else v))
     total = g.cumsum(1)
     since_start = total.clamp(min=_LEAST_EXPONENT).exp()
-    between = (total - total.mT).clamp(_LEAST_EXPONENT, 0).exp().tril()
-    errors = beta * (v - since_start * (k @ state))
-    updates: Tensor = torch.linalg.solve_triangular(
-        beta * between * (k @ k.mT), errors, upper=False, unitriangular=True
-    )
-    output = since_start * (q @ state) + (between * (q @ k.mT)) @ updates
-    state.mul_(since_start[:, -1:]).baddbmm_(k.mT * between[:, -1:], updates)
+    between = (total[:, :, None] - total[:, None]).clamp(_LEAST_EXPONENT, 0).exp()
+
+    def with_keys(x: Tensor) -> Tensor:
+        if g.shape[2] == 1:
+            return (between[..., 0] * (x @ k.mT)).tril()
+        return ((between * k[:, None]) @ x[..., None])[..., 0].tril()
+
+    updates = beta * (v - (since_start * k) @ state if is_delta else v)
+    if is_delta:
+        updates = torch.linalg.solve_triangular(beta * with_keys(k), updates, upper=False, unitriangular=True)
+    output = (since_start * q) @ state + with_keys(q) @ updates
+    state.mul_(since_start[:, -1:].mT).baddbmm_((k * between[:, -1]).mT, updates)
     return output

@@ -1,4 +1,4 @@
-"""torch as a baseline: its attention kernels, and the gated delta rule in plain operations."""
+"""torch as a baseline: its attention kernels, and linear attention in plain operations."""
 
 import functools
 import inspect
@@ -8,7 +8,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from attnmux.bench.baselines.base import Baseline, starts_of
-from attnmux.bench.baselines.delta import plain_delta_rule
+from attnmux.bench.baselines.linear import plain_recurrence
 from attnmux.bench.baselines.sdpa import sdpa_variants
 from attnmux.bench.candidate import PreparedCall, Variants
 from attnmux.testing.problems import Problem
@@ -27,7 +27,7 @@ class Torch(Baseline):
 
     def variants(self, problem: Problem[Any]) -> Variants:
         if isinstance(problem, LinearProblem) and len(set(problem.query_lens)) == 1:
-            return {"plain operations": functools.partial(plain_delta_rule, problem)}
+            return {"plain operations": functools.partial(plain_recurrence, problem)}
         found = dict(sdpa_variants(_kernel, problem))
         if isinstance(problem, GroupedProblem) and _suits_varlen(problem):
             found["packed keys"] = functools.partial(varlen_call, problem)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from attnmux.bench.baselines.base import LibraryBaseline, int32, starts_of
-from attnmux.bench.baselines.delta import gates_of, states_of
+from attnmux.bench.baselines.linear import gates_of, is_gated_delta, is_mamba2, states_of
 from attnmux.bench.candidate import PreparedCall, Variants
 from attnmux.hardware import hardware_of
 from attnmux.testing.problems import Problem
@@ -33,18 +33,25 @@ class Vllm(LibraryBaseline):
     def variants(self, problem: Problem[Any]) -> Variants:
         spec = problem.spec
         if isinstance(problem, LinearProblem):
-            # Its kernels for this family take neither another type nor another scale.
-            if spec.dtype != "bfloat16" or not math.isclose(spec.scale, spec.key_dim**-0.5):
-                return {}
-            is_decode = max(problem.query_lens) == 1
-            variant, prepare = ("recurrent", _delta_decode) if is_decode else ("chunked", _delta_prefill)
-            return {variant: functools.partial(prepare, problem)}
+            return _linear_variants(problem)
         if not isinstance(problem, GroupedProblem) or spec.family == "neo":
             return {}
         if spec._features().keys() & {"chunk", "value_dim"}:
             return {}
         isa = _isa_for(problem)
         return {f"{isa}, page size {_PAGE_SIZE}": functools.partial(_attention, problem, isa)}
+
+
+def _linear_variants(problem: LinearProblem) -> Variants:
+    spec, is_decode = problem.spec, max(problem.query_lens) == 1
+    if is_mamba2(spec):
+        variant, prepare = ("state update", _mamba2_decode) if is_decode else ("scan", _mamba2_prefill)
+    # Its kernels for the delta rule take neither another type nor another scale.
+    elif is_gated_delta(spec) and spec.dtype == "bfloat16" and math.isclose(spec.scale, spec.key_dim**-0.5):
+        variant, prepare = ("recurrent", _delta_decode) if is_decode else ("chunked", _delta_prefill)
+    else:
+        return {}
+    return {variant: functools.partial(prepare, problem)}
 
 
 def _cpu_flags() -> list[str]:
@@ -100,3 +107,30 @@ def _delta_prefill(problem: LinearProblem) -> PreparedCall:
     arguments = (*inputs, states, True, starts, False, problem.spec.l2norm, slots, _L2NORM_EPSILON)
     call = functools.partial(torch.ops._C.chunk_gated_delta_rule_cpu, *arguments)
     return PreparedCall(call, lambda outputs: outputs[0].reshape(problem.out_shape()))
+
+
+def _mamba2_decode(problem: LinearProblem) -> PreparedCall:
+    (states, slots), v = states_of(problem), problem.v
+    states, steps = states.mT.contiguous(), problem.beta[..., None].expand_as(v)
+    rates = (problem.g[0] / problem.beta[0])[:, None, None].expand(states.shape[1:])
+    before_out = (states, v, steps, rates, problem.k, problem.q, None, None, None, False, slots, None, -1)
+
+    def call() -> torch.Tensor:
+        out = torch.empty_like(v)
+        torch.ops._C.selective_state_update_cpu(*before_out, out, None, None)
+        return out
+
+    return PreparedCall(call)
+
+
+def _mamba2_prefill(problem: LinearProblem) -> PreparedCall:
+    (states, slots), rates = states_of(problem), problem.g[0] / problem.beta[0]
+    inputs = (problem.v, problem.beta, rates, problem.k, problem.q)
+    after_out = (states[slots.long()].mT.contiguous(), *inputs, None, None, starts_of(problem.query_lens))
+
+    def call() -> torch.Tensor:
+        out = torch.empty_like(problem.v)
+        torch.ops._C.mamba_chunk_scan_fwd_cpu(out, *after_out)
+        return out
+
+    return PreparedCall(call)

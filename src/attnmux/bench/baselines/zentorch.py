@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from attnmux.bench.baselines.base import LibraryBaseline
-from attnmux.bench.baselines.delta import gates_of, states_of
+from attnmux.bench.baselines.linear import gates_of, is_gated_delta, states_of
 from attnmux.bench.baselines.sdpa import sdpa_variants
 from attnmux.bench.candidate import PreparedCall, Variants
 from attnmux.testing.problems import Problem
@@ -21,7 +21,11 @@ class Zentorch(LibraryBaseline):
         return ["libzentorch.so"]
 
     def variants(self, problem: Problem[Any]) -> Variants:
-        if isinstance(problem, LinearProblem) and max(problem.query_lens) == 1:
+        if (
+            isinstance(problem, LinearProblem)
+            and is_gated_delta(problem.spec)
+            and max(problem.query_lens) == 1
+        ):
             return {"packed decode": functools.partial(_delta_decode, problem)}
         return {} if "value_dim" in problem.spec._features() else sdpa_variants(_kernel, problem)
 
