@@ -22,7 +22,15 @@ import pytest
 import torch
 import torch.distributed as dist
 from across_ranks import all_gather, as_on_nccl, counted_rounds, run_layers
-from layers import EVERY_KIND, Model, assert_same_export, random_calibration, random_tokens, random_weights
+from layers import (
+    EVERY_KIND,
+    LATER_KINDS,
+    Model,
+    assert_same_export,
+    random_calibration,
+    random_tokens,
+    random_weights,
+)
 
 import attnmux as am
 from attnmux.backends import registry
@@ -48,6 +56,7 @@ def check_tensor_parallel(ranks):
     neo, vision = am.NeoSpec(heads=4, head_dim=8), am.VisionSpec(heads=8, kv_heads=2, head_dim=8)
     sparse = am.SparseSpec(heads=4, head_dim=24, value_dim=16, scale=0.2, topk=4, sinks=True)
     linear = [am.LinearSpec(key_heads=n, value_heads=8, key_dim=8, value_dim=4) for n in (1, 2, 4)]
+    dense, linear = [*dense, LATER_KINDS[0]], [*linear, *LATER_KINDS[1:3]]
     for spec in [*dense, neo, vision, MLA, dataclasses.replace(MLA, kv_dtype="fp8"), sparse, *linear]:
         shard = ranks.shard(spec)
         ours, whole = ranks.build(shard.spec, page_size=16), am.build(spec, page_size=16)

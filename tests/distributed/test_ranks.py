@@ -52,6 +52,7 @@ def test_kv_heads_and_their_scales_follow_the_heads(ranks, expected):
         assert shard.kv_heads == slice(first, end) and shard.spec.kv_heads == end - first
         scales = shard.take(k_scale=[1, 2, 3], v_scale=0.5, k_sample=None)
         assert scales == {"k_scale": [1, 2, 3][first:end], "v_scale": 0.5, "k_sample": None}
+        assert shard.take(bias=torch.zeros(2, 1, 3, 3))["bias"].shape == (2, 1, 3, 3)
 
 
 @pytest.mark.parametrize(

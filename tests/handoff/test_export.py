@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from layers import EVERY_KIND, Layer, Model, assert_same_export, bits
+from layers import EVERY_KIND, LATER_KINDS, Layer, Model, assert_same_export, bits
 
 import attnmux as am
 from attnmux.handoff import schema
@@ -88,6 +88,26 @@ def test_a_state_comes_from_the_last_snapshot():
     exported = am.export([(attn, cache, am.Batch([2], [9], slots=[0], snapshots=[[3, 2]]))])
     exported.import_into([(attn, target, am.Batch([0], [9], slots=[0]))])
     assert target.state[0].equal(cache.state[2])
+
+
+def test_a_tree_of_drafts_is_no_sequence():
+    attn = am.build(DENSE, page_size=16)
+    batch = am.Batch([3, 2], [9, 9], [[0], [1]], parents=[[-1, 0, 0], [-1, 0]])
+    layers = [(attn, attn.new_cache(2), batch)]
+    assert am.export(layers, 1).kv_lens == (9,)
+    with pytest.raises(am.InputError, match=r"parents\[0\] is a tree"):
+        am.export(layers)
+
+
+@pytest.mark.parametrize("spec", LATER_KINDS, ids=str)
+def test_fields_that_are_stored_only_where_they_are_set(spec, tmp_path):
+    source, target, defaults = Layer(spec, 9), Layer(spec, 9), schema._OPTIONAL[schema.kind_of(spec)]
+    am.export([source.at(9)]).save(tmp_path / "cache")
+    exported = am.Export.load(tmp_path / "cache")
+    exported.import_into([target.at(9)])
+    assert_same_export(am.export([target.at(9)]), exported)
+    with pytest.raises(am.InputError, match="bias|rule|gate|activation"):
+        exported.import_into([Layer(dataclasses.replace(spec, **defaults), 9).at(9)])
 
 
 def with_batch(layer, *lens_and_pages, **keywords):

@@ -26,6 +26,13 @@ EVERY_KIND = [
     am.LinearSpec(key_heads=2, value_heads=4, key_dim=8, value_dim=12),
     am.ConvSpec(channels=10, width=4, dtype="bfloat16"),
 ]
+# These have fields that the first release lacked.
+LATER_KINDS = [
+    am.DenseSpec(heads=4, head_dim=8, bias=True),
+    am.LinearSpec(key_heads=1, value_heads=4, key_dim=8, value_dim=4, rule="additive"),
+    am.LinearSpec(key_heads=4, value_heads=4, key_dim=8, value_dim=4, gate="channel"),
+    am.ConvSpec(channels=10, width=4, activation=None),
+]
 
 
 def _shapes(spec):
@@ -42,7 +49,8 @@ def _shapes(spec):
     if isinstance(spec, am.ConvSpec):
         return {"x": (spec.channels,)}
     key, gate = (spec.key_heads, spec.key_dim), (spec.value_heads,)
-    return {"q": key, "k": key, "v": (*gate, spec.value_dim), "g": gate, "beta": gate}
+    g = (*gate, spec.key_dim) if spec.gate == "channel" else gate
+    return {"q": key, "k": key, "v": (*gate, spec.value_dim), "g": g, "beta": gate}
 
 
 def random_tokens(spec, count):
@@ -58,6 +66,8 @@ def random_weights(spec):
         weights["sinks"] = 2 * torch.randn(spec.heads)
     if getattr(spec, "alibi", False):
         weights["alibi_slopes"] = torch.rand(spec.heads) / 4
+    if getattr(spec, "bias", False):
+        weights["bias"] = torch.randn(1, spec.heads, 16, 16)
     if isinstance(spec, am.MLASpec):
         rows = spec.heads * (spec.nope_dim + spec.value_dim)
         weights["up_proj"] = (torch.randn(rows, spec.latent_dim) / spec.latent_dim**0.5).to(dtype)

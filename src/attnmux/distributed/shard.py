@@ -31,12 +31,12 @@ class _Rule(NamedTuple):
 
 _Q, _KV, _PER_HEAD, _PER_KV_HEAD = ("heads", 1), ("kv_heads", 1), ("heads", 0), ("kv_heads", 0)
 _QKV = {"q": _Q, "k": _KV, "v": _KV}
-_MODIFIERS = {"sinks": _PER_HEAD, "alibi_slopes": _PER_HEAD}
+_MODIFIERS = {"sinks": _PER_HEAD, "alibi_slopes": _PER_HEAD, "bias": _Q}
 _CALIBRATION = {"k_scale": _PER_KV_HEAD, "v_scale": _PER_KV_HEAD, "k_sample": _KV}
 _ROW_SCALES = {"k_scale": None, "v_scale": None}
 _RULES: dict[type[Spec], _Rule | str] = {  # A text says why there is no rule.
     DenseSpec: _Rule("heads", "kv_heads", {**_QKV, **_MODIFIERS, **_CALIBRATION}),
-    VisionSpec: _Rule("heads", "kv_heads", {**_QKV}),
+    VisionSpec: _Rule("heads", "kv_heads", {**_QKV, "bias": _Q}),
     MLASpec: _Rule("heads", None, {"q": _Q, "kv": None, "up_proj": _PER_HEAD, **_ROW_SCALES}),
     SparseSpec: _Rule("heads", None, {"q": _Q, "kv": None, "indices": None, "sinks": _PER_HEAD}),
     LinearSpec: _Rule("value_heads", "key_heads", {"q": _KV, "k": _KV, "v": _Q, "g": _Q, "beta": _Q}),
@@ -114,12 +114,12 @@ class Shard(Generic[SpecT]):
         """Cut this rank's heads out of the arguments that the whole layer would be given.
 
         Args:
-            **arguments: Tensors of the family's call, such as `q`, `k`, `v`, `sinks`, `alibi_slopes` and
-                `up_proj`, or the keywords of its `new_cache`. Each holds all heads, or is None.
+            **arguments: Tensors of the family's call, such as `q`, `k`, `v`, `sinks`, `alibi_slopes`,
+                `bias` and `up_proj`, or the keywords of its `new_cache`. Each holds all heads, or is None.
 
         Returns:
-            This rank's views of them, under the same names. What all heads share, such as MLA's `kv` or a
-            single scale, is returned as it is.
+            This rank's views of them, under the same names. What all heads share, such as MLA's `kv`, a
+            single scale or a bias with one head, is returned as it is.
 
         Raises:
             InputError: If a name is not one of the family's, or a value does not hold all the heads.
@@ -141,6 +141,8 @@ class Shard(Generic[SpecT]):
             if len(scales) != count:
                 raise InputError(f"{name} must be one number, or one for each of {count} KV heads")
             return value[ours]
+        if name == "bias" and isinstance(value, torch.Tensor) and value.shape[1:2] == (1,):
+            return value
         rows = whole.nope_dim + whole.value_dim if isinstance(whole, MLASpec) and name == "up_proj" else 1
         if not isinstance(value, torch.Tensor) or value.dim() <= axis or value.shape[axis] != count * rows:
             got = list(value.shape) if isinstance(value, torch.Tensor) else type(value).__name__

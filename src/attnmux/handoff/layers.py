@@ -71,6 +71,8 @@ def _locate(
     check_batch(batch)
     on_host = fetched(batch._device_tensors) if isinstance(batch, DeviceBatch) else batch
     sequence = checked_index("sequence", sequence, len(on_host._kv_lens))
+    if on_host._branches is not None and on_host._branches[sequence]:
+        raise InputError(f"parents[{sequence}] is a tree; keep its accepted path with cache.copy first")
     kv_len = int(on_host._kv_lens[sequence])
     layout, page_size = attn.layout if spec._has_layout else None, attn.page_size if spec._has_pages else None
     if compressed is not None and not isinstance(attn, SparseAttention):
