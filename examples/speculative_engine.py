@@ -157,9 +157,7 @@ class SpeculativeEngine(PrefixCachingEngine):
             root = request.cached + len(work[request]) - 1
             positions += range(request.cached, root)
             rows += range(len(positions), len(positions) + len(tree.depths))
-            positions += [
-                root + depth for depth in tree.depths
-            ]  # RoPE needs the depth, not the stored order.
+            positions += [root + depth for depth in tree.depths]  # RoPE needs the depth, not the order.
         with_drafts = {request: work[request] + tree.drafts for request, tree in trees.items()}
         batch = self._batch(with_drafts, [tree.parents if tree.drafts else None for tree in trees.values()])
         best = iter(self._forward(with_drafts, batch, positions, rows))

@@ -53,9 +53,8 @@ class _Group:
     queries: _Queries
     tiles: list[_Tile]
     square: bool  # Query i sees keys 0 to i, which the kernel does without a mask.
-    tree: (
-        torch.Tensor | None
-    )  # [3, keys]: each key's position, `enter` and `leave`, if the sequence branches.
+    tree: torch.Tensor | None
+    """[3, keys]: each key's position, `enter` and `leave`, if the sequence branches."""
     in_bias: tuple[int, int] | torch.Tensor | None
     """The index in the batch and the first key gathered: of one sequence, or as [2, sequences, 1]."""
 

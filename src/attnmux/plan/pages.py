@@ -72,7 +72,6 @@ def pages_in_use(
             f"sequence {seq_ids[i]} needs page_table[{seq_ids[i]}][{at - ends[i] + end[i]}] (pages hold "
             f"{size} tokens), which is {'missing' if entries[at] == -1 else entries[at]}"
         )
-    kept = (
-        entries.astype(np.int32) if len(entries) else np.full(1, -1, np.int32)
-    )  # A kernel needs an address.
+    # A kernel needs an address.
+    kept = entries.astype(np.int32) if len(entries) else np.full(1, -1, np.int32)
     return Pages(*map(torch.from_numpy, (kept, ends - end, first, end)))

@@ -97,9 +97,8 @@ def on_device(recipe: Recipe) -> Metadata[StatePlan]:
         is_valid = queries.count(is_bad & is_real) == 0
         is_real, continues = is_real & is_valid[seq_of_row], continues & is_valid
         targets = torch.where(is_real, targets, -1)
-    if (
-        queries.parents is not None and given.snapshots is not None
-    ):  # Without snapshots, only chains are left.
+    # Without snapshots, only chains are left.
+    if queries.parents is not None and given.snapshots is not None:
         parents = torch.where(is_real, queries.parents, -1)
     sources = torch.where(continues, slots, -1)
     columns = queries.starts, queries.lens, sources, targets

@@ -41,17 +41,15 @@ class _StatefulProblem(Problem[SpecT]):
                 snapshots[i] = [
                     next(spare) if token in kept else -1 for token in range(length if kept else 0)
                 ]
-                if (
-                    kept and not self._branches(i) and i % 2 == 0
-                ):  # Its own slot takes its first or last state.
+                # Its own slot takes its first or last state.
+                if kept and not self._branches(i) and i % 2 == 0:
                     snapshots[i][min(kept) if i % 4 else -1] = slots[i]
         elif not self.scenario.ordinary and not self.scenario.on_device:
             for i, length in enumerate(self.query_lens):
                 if i in (1, 2) and length <= _MAX_SNAPSHOTS:
                     snapshots[i] = list(itertools.islice(spare, length))
-                if (
-                    i == 2 and 1 < length <= _MAX_SNAPSHOTS
-                ):  # A snapshot may replace the state that it came from.
+                # A snapshot may replace the state that it came from.
+                if i == 2 and 1 < length <= _MAX_SNAPSHOTS:
                     snapshots[i][0] = slots[i]
             if count > 4:
                 slots[3] = -1

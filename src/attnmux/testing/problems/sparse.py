@@ -36,9 +36,8 @@ class SparseProblem(SoftmaxProblem[SparseSpec]):
 
     def _indices(self) -> torch.Tensor:
         ends, topk = (self.positions + 1) // (self.spec.ratio or 1), self.spec.topk
-        if (
-            self.scenario.ordinary
-        ):  # Like an indexer's, these are as many as possible, distinct and ascending.
+        # Like an indexer's, these are as many as possible, distinct and ascending.
+        if self.scenario.ordinary:
             rows = (torch.randperm(n, generator=self.generator)[:topk].sort().values for n in ends.tolist())
             return torch.stack([torch.nn.functional.pad(x, (0, topk - len(x)), value=-1) for x in rows])
         has_ranges = self.scenario.key_ranges and self.spec.ratio is None
