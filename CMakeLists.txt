@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.18...3.31)
+cmake_minimum_required(VERSION 3.26...3.31)
 project(attnmux LANGUAGES CXX)
 
 option(ATTNMUX_WERROR "Treat compiler warnings as errors" OFF)
@@ -10,23 +10,30 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 
-# On macOS a second OpenMP runtime beside torch's aborts the process.
-if(NOT APPLE)
-  find_package(OpenMP COMPONENTS CXX)
+if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang" OR MSVC)
+  message(FATAL_ERROR "attnmux's CPU kernels need g++ or clang++, whose vector types they use")
 endif()
 
-set(warnings -Wall -Wextra -Wno-unknown-pragmas $<$<BOOL:${ATTNMUX_WERROR}>:-Werror>)
+set(warnings -Wall -Wextra $<$<BOOL:${ATTNMUX_WERROR}>:-Werror>)
 
 if(ATTNMUX_RANDOM_CASES)
   set(product random_cases)
   file(GLOB test_sources CONFIGURE_DEPENDS tests/native/*.cpp)
   add_executable(random_cases ${test_sources})
   target_include_directories(random_cases PRIVATE csrc)
+  find_package(Threads REQUIRED)
+  target_link_libraries(random_cases PRIVATE Threads::Threads)
 else()
   set(product _native)
-  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module
+    ${SKBUILD_SABI_COMPONENT})
   find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS csrc/bindings/module.cpp)
+  # tools/build_wheel.py asks for the stable ABI. Python 3.11's is enough only if nanobind's own
+  # library comes from a package apart.
+  if(SKBUILD_SABI_COMPONENT)
+    set(stable_abi BACKEND_MODULE nanobind_backend)
+  endif()
+  nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${stable_abi} csrc/bindings/module.cpp)
   target_link_libraries(_native PRIVATE ${CMAKE_DL_LIBS})
   install(TARGETS _native LIBRARY DESTINATION attnmux)
 endif()
@@ -35,11 +42,6 @@ target_sources(${product} PRIVATE
   csrc/merge.cpp csrc/project.cpp csrc/schedule.cpp csrc/sparse.cpp csrc/threads.cpp
   csrc/validate.cpp)
 target_compile_options(${product} PRIVATE ${warnings})
-if(OpenMP_CXX_FOUND)
-  target_link_libraries(${product} PRIVATE OpenMP::OpenMP_CXX)
-else()
-  message(WARNING "No OpenMP: attnmux's CPU kernels will use one thread")
-endif()
 
 # Call this from the lowest instruction set up. Of an inline function that several builds share,
 # the linker keeps the first copy, which must be one that every CPU can run.
@@ -64,7 +66,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   add_kernels(avx2 ${avx2})
   add_kernels(avx512 ${avx512})
   add_kernels(avx512bf16 ${avx512bf16})
-elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64|ARM64)$")
   target_compile_definitions(${product} PRIVATE ATTNMUX_AARCH64)
   add_kernels(neon)
+  add_kernels(neonbf16 -march=armv8.2-a+bf16)
 endif()

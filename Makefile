@@ -6,6 +6,8 @@ CALLERS_PYTHON := PATH='$(PATH)' $(PYTHON)
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 # Python compiles only the modules that it imports, which is a small part of torch, and must keep them.
 unexport PYTHONDONTWRITEBYTECODE
+# A user whose compiler fails gets the package without its kernels, but here that must be an error.
+export REQUIRE_ATTNMUX_KERNELS := 1
 INSTALL := -m pip install --quiet --no-compile
 PIP := $(VENV)/bin/python $(INSTALL) --constraint constraints.txt
 # The oldest transformers and vLLM's are installed under the other constraints alone.

@@ -5,21 +5,15 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-from attnmux.bench.timer import interleave
+from attnmux.bench.timer import finished, interleave
 
 Step = Callable[[], object]
 Pair = tuple[Step, Step]  # The baseline comes first.
 
 
 def times_of(pair: Pair, rounds: int) -> list[float]:
-    running = interleave(
-        dict(enumerate(pair)), torch.device("cpu"), rounds, 0.03, lambda _, times: list(times)
-    )
-    try:
-        while True:
-            next(running)
-    except StopIteration as finish:
-        results = finish.value.values()
+    calls, cpu = dict(enumerate(pair)), torch.device("cpu")
+    results = finished(interleave(calls, cpu, rounds, 0.03, lambda _, times: list(times))).values()
     if failures := [result.failure for result in results if result.failure]:
         raise SystemExit(failures[0])
     return [result.seconds for result in results]

@@ -20,14 +20,19 @@ void attend(const Problem& p, const Kernels& kernels, int max_threads) {
 void attend_checked(const Problem& p, const Kernels& kernels, int max_threads) {
   const Schedule schedule = make_schedule(p, kernels, max_threads);
   const std::unique_ptr<float[]> partials(new float[schedule.partial_floats]);
-  run_tasks(
-      schedule.threads, max_threads, Index(schedule.tasks.size()),
-      [&](Index i, char* scratch, Turns* turns) {
-        return kernels.attend(p, schedule.tasks[i], scratch, partials.get(),
-                              {schedule.tasks, turns});
-      },
-      Index(schedule.merges.size()),
-      [&](Index i) { kernels.merge_splits(p, schedule.merges[i], partials.get()); });
+  run_tasks(schedule.threads, Index(schedule.tasks.size()),
+            [&](Index i, char* scratch, Turns* turns) {
+              const Task& task = schedule.tasks[i];
+              return (task.narrow ? kernels.attend_narrow : kernels.attend_wide)(
+                  p, task, scratch, partials.get(), {schedule.tasks, turns});
+            });
+  // A float that another core has written takes as long as this many multiply-adds.
+  constexpr double kFloatCost = 32;
+  run_tasks(threads_for(kFloatCost * schedule.partial_floats, schedule.threads),
+            Index(schedule.merges.size()), [&](Index i, char* scratch, Turns*) {
+              if (scratch) kernels.merge_splits(p, schedule.merges[i], partials.get());
+              return Index{0};
+            });
 }
 
 }  // namespace attnmux

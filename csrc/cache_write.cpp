@@ -55,12 +55,9 @@ void write_cache(const Write& w, const Kernels& kernels, int max_threads) {
     token_elements += rows.heads * rows.dim;
   }
   const Index share = ceil_div(kShareElements, token_elements);
-  std::atomic<Index> next{0};
-  run_on(w.tokens > share ? max_threads : 1, [&] {
-    for (Index first; (first = next.fetch_add(share)) < w.tokens;) {
-      for (Index t = first; t < std::min(first + share, w.tokens); ++t) {
-        if (w.locations[t] >= 0) store_token(w, kernels, t);
-      }
+  for_each_number(max_threads, ceil_div(w.tokens, share), [&](Index i) {
+    for (Index t = i * share; t < std::min((i + 1) * share, w.tokens); ++t) {
+      if (w.locations[t] >= 0) store_token(w, kernels, t);
     }
   });
 }

@@ -90,11 +90,12 @@ void choose_keys(const IndexerProblem& p, const Kernels& kernels, int max_thread
   }
   std::sort(tasks.begin(), tasks.end(),
             [](const auto& a, const auto& b) { return pairs_of(a) > pairs_of(b); });
-  run_tasks(
-      threads, max_threads, Index(tasks.size()),
-      [&](Index i, char* scratch, Turns*) { return kernels.rank_keys(p, tasks[i], scratch); },
-      Index(splits.size()),
-      [&](Index i) { write_best(p, splits[i].token, splits[i].ranks, splits[i].count); });
+  run_tasks(threads, Index(tasks.size()), [&](Index i, char* scratch, Turns*) {
+    return kernels.rank_keys(p, tasks[i], scratch);
+  });
+  for_each_number(threads, Index(splits.size()), [&](Index i) {
+    write_best(p, splits[i].token, splits[i].ranks, splits[i].count);
+  });
 }
 
 }  // namespace attnmux

@@ -12,7 +12,7 @@ struct InstructionSet {
   const Kernels* kernels;
 };
 
-// The fastest comes first.
+// The one with the most instructions comes first.
 const std::vector<InstructionSet>& instruction_sets();
 
 // CPUs with the same instructions read memory best in different ways.

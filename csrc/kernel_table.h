@@ -11,21 +11,35 @@
 
 namespace attnmux {
 
+using SoftmaxKernel = Index (*)(const Problem&, const Task&, char* scratch, float* partials,
+                                Following<Task>);
+
 struct Kernels {
   Index max_narrow_rows;
   Index tile_rows;  // The wide kernel's tasks start at multiples of this.
   Index (*wide_task_rows)(const Problem&);
-  Index (*attend)(const Problem&, const Task&, char* scratch, float* partials, Following<Task>);
+  SoftmaxKernel attend_narrow, attend_wide;
   void (*merge_splits)(const Problem&, const Merge&, const float* partials);
   void (*merge_results)(const MergeProblem&, Range tokens);
   void (*encode)(Dtype, Row from, const Pages&, Index page, Index place, Index head);
   Index (*project)(const Projection&, Range heads, char* scratch);
   Index (*rank_keys)(const IndexerProblem&, const IndexerTask&, char* scratch);
-  Index (*attend_linear)(const LinearProblem&, const LinearTask&, char* scratch,
-                         Following<LinearTask>);
+  Index (*attend_chunked)(const LinearProblem&, const LinearTask&, char* scratch,
+                          Following<LinearTask>);
+  Index (*attend_recurrent)(const LinearProblem&, const LinearTask&, char* scratch);
   Index (*convolve)(const ConvProblem&, Range channels, char* scratch);
   float (*only_multiply_add)(Dtype, Index operations);
   float (*only_read)(char* data, Index bytes, bool write_back);
 };
+
+// The fastest instruction set may differ between the kernels that arithmetic limits, as in prefill,
+// and those that memory limits, as in decode.
+inline Kernels for_phases(Kernels prefill, const Kernels& decode) {
+  prefill.max_narrow_rows = decode.max_narrow_rows;
+  prefill.attend_narrow = decode.attend_narrow;
+  prefill.attend_recurrent = decode.attend_recurrent;
+  prefill.project = decode.project;
+  return prefill;
+}
 
 }  // namespace attnmux

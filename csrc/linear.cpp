@@ -81,12 +81,10 @@ void attend_linear(const LinearProblem& p, const Kernels& kernels, int max_threa
   std::stable_sort(tasks.begin(), tasks.end(), [](const auto& a, const auto& b) {
     return a.sequence->query_len * a.heads.size() > b.sequence->query_len * b.heads.size();
   });
-  run_tasks(
-      threads, max_threads, Index(tasks.size()),
-      [&](Index i, char* scratch, Turns* turns) {
-        return kernels.attend_linear(p, tasks[i], scratch, {tasks, turns});
-      },
-      0, [](Index) {});
+  run_tasks(threads, Index(tasks.size()), [&](Index i, char* scratch, Turns* turns) {
+    return tasks[i].chunked ? kernels.attend_chunked(p, tasks[i], scratch, {tasks, turns})
+                            : kernels.attend_recurrent(p, tasks[i], scratch);
+  });
 }
 
 void convolve(const ConvProblem& p, const Kernels& kernels, int max_threads) {
@@ -98,7 +96,7 @@ void convolve(const ConvProblem& p, const Kernels& kernels, int max_threads) {
   const Index tokens = validate_slots(p, p.x.tokens, p.states.tokens);
   // Staging a weight, and SiLU, each cost several multiply-adds.
   const int threads = threads_for(8.0 * channels * (width + 2 * tokens), max_threads);
-  run_tasks(threads, max_threads, ceil_div(channels, kTaskChannels), [&](Index i, char* scratch) {
+  run_tasks(threads, ceil_div(channels, kTaskChannels), [&](Index i, char* scratch, Turns*) {
     return kernels.convolve(p, overlap({i * kTaskChannels, (i + 1) * kTaskChannels}, {0, channels}),
                             scratch);
   });

@@ -16,7 +16,7 @@ void merge(const MergeProblem& p, const Kernels& kernels, int max_threads) {
   constexpr double kElementCost = 16;
   const int threads =
       threads_for(kElementCost * out.tokens * out.heads * (out.dim + 64), max_threads);
-  run_tasks(threads, max_threads, threads, [&](Index i, char* scratch) {
+  run_tasks(threads, threads, [&](Index i, char* scratch, Turns*) {
     if (scratch) kernels.merge_results(p, piece({0, out.tokens}, i, threads));
     return Index{0};
   });

@@ -17,7 +17,7 @@ void project(const Projection& p, const Kernels& kernels, int max_threads) {
       threads_for(double(p.x.tokens) * p.x.heads * p.x.dim * p.out.dim, max_threads);
   // Tasks are few, because the next head's weights can be prefetched only within a task.
   const Index tasks = std::min<Index>(p.x.heads, threads == 1 ? 1 : 2 * threads);
-  run_tasks(threads, max_threads, tasks, [&](Index i, char* scratch) {
+  run_tasks(threads, tasks, [&](Index i, char* scratch, Turns*) {
     return kernels.project(p, piece({0, p.x.heads}, i, tasks), scratch);
   });
 }

@@ -1,21 +1,27 @@
 // Keeps the scratch memory that the kernels use.
 #include "threads.h"
 
-#include <vector>
+#include <memory>
 
 #include "poison.h"
 
 namespace attnmux {
 
-char* scratch_of_at_least(Index bytes) {
+ParallelFor parallel_for = nullptr;
+
+char* scratch_of_at_least(Index bytes) noexcept {
   struct alignas(kCacheLine) Line {
     char bytes[kCacheLine];
   };
-  thread_local std::vector<Line> lines;
-  const auto needed = std::size_t(ceil_div(bytes, kCacheLine));
-  if (lines.size() < needed) lines = std::vector<Line>(needed);
-  poison(lines.data(), Index(lines.size()) * kCacheLine);  // A kernel unpoisons its arrays.
-  return reinterpret_cast<char*>(lines.data());
+  thread_local std::unique_ptr<Line[]> lines;
+  thread_local Index count = 0;
+  if (const Index needed = ceil_div(bytes, kCacheLine); count < needed) {
+    lines.reset();
+    lines.reset(new (std::nothrow) Line[needed]);
+    count = lines ? needed : 0;
+  }
+  poison(lines.get(), count * kCacheLine);  // A kernel unpoisons its arrays.
+  return reinterpret_cast<char*>(lines.get());
 }
 
 }  // namespace attnmux

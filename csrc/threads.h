@@ -1,8 +1,9 @@
-// Runs tasks on OpenMP's threads, which on Linux are the ones that torch uses.
+// Runs tasks on torch's own threads. A second pool beside torch's would compete with it for cores.
 #pragma once
 
 #include <algorithm>
 #include <atomic>
+#include <new>
 #include <utility>
 #include <vector>
 
@@ -21,16 +22,29 @@ inline int threads_for(double cost, int max_threads) {
   return int(std::clamp(cost / kMinThreadCost, 1.0, double(max_threads)));
 }
 
-// Runs `work` on each thread of a team. One thread runs it directly, because even a team of one
-// costs microseconds.
-//
-// Pass torch's whole thread count even where few threads have work. libgomp ends the threads that a
-// smaller team leaves out, and torch's next operation would have to start them again.
+// The type of torch_parallel_for. It calls `work` on pieces of a range, of which the calling thread
+// takes one. The pieces may run one after another, so none may wait for another.
+using ParallelFor = std::int32_t (*)(Index begin, Index end, Index grain,
+                                     void (*work)(Index begin, Index end, void*), void* context);
+
+// The bindings set this to torch's function. While it is null there is one thread.
+extern ParallelFor parallel_for;
+
+// Runs `work` on up to so many threads. Each must take its tasks from a shared counter. One thread
+// runs it directly, because even a team of one costs microseconds.
 template <class Work>
 void run_on(int threads, Work work) {
-  if (threads <= 1) return work();
-#pragma omp parallel num_threads(threads)
-  work();
+  const auto piece = [](Index, Index, void* context) { (*static_cast<Work*>(context))(); };
+  if (threads <= 1 || !parallel_for || parallel_for(0, threads, 1, piece, &work) != 0) work();
+}
+
+// Calls `work` with each number below `count`, on up to so many threads.
+template <class Work>
+void for_each_number(int threads, Index count, Work work) {
+  std::atomic<Index> next{0};
+  run_on(int(std::min<Index>(threads, count)), [&] {
+    for (Index i; (i = next++) < count;) work(i);
+  });
 }
 
 // Flushes subnormal results to zero while it lives. Weights and states underflow as they decay, and
@@ -59,9 +73,10 @@ class FlushToZero {
 #endif
 };
 
-// The calling thread keeps this memory between calls. Fresh memory would fault its pages in every
-// time, and an allocation that fails inside a parallel region cannot be reported.
-char* scratch_of_at_least(Index bytes);
+// Each thread allocates its own scratch memory and is the first to touch it, so that it lies near
+// that thread's core. It is kept between calls, since fresh memory would fault its pages in every
+// time. This gives null if there is none to be had.
+char* scratch_of_at_least(Index bytes) noexcept;
 
 // Takes task numbers for one thread from a shared counter. `peek` claims the next one early.
 class Turns {
@@ -90,34 +105,21 @@ struct Following {
   }
 };
 
-// Hands the tasks out in order to `threads` of the team. Once they are done, the whole team runs
-// the follow-ups, such as merges. `run(task, scratch, turns)` is a kernel: with null scratch it
-// only returns the bytes that it needs.
-template <class Run, class FollowUp>
-void run_tasks(int threads, int team, Index tasks, Run run, Index follow_ups, FollowUp follow_up) {
-  threads = int(std::min<Index>(threads, tasks));
-  Index share = kCacheLine;
-  for (Index i = 0; i < tasks; ++i) share = std::max(share, run(i, nullptr, nullptr));
-  char* const scratch = scratch_of_at_least(share * threads);
-  std::atomic<Index> next_share{0}, next_task{0}, next_follow_up{0};
-  run_on(threads > 1 ? team : 1, [&] {
-    [[maybe_unused]] const FlushToZero flush;
-    if (const Index mine = next_share++; mine < threads) {
-      Turns turns(next_task);
-      for (Index i; (i = turns.take()) < tasks;) run(i, scratch + mine * share, &turns);
-    }
-    if (threads > 1 && follow_ups > 0) {
-#pragma omp barrier
-    }
-    for (Index i; (i = next_follow_up++) < follow_ups;) follow_up(i);
-  });
-}
-
+// Hands the tasks out in order. `run(task, scratch, turns)` is a kernel: with null scratch it only
+// returns the bytes that it needs.
 template <class Run>
-void run_tasks(int threads, int team, Index tasks, Run run) {
-  run_tasks(
-      threads, team, tasks, [&](Index i, char* scratch, Turns*) { return run(i, scratch); }, 0,
-      [](Index) {});
+void run_tasks(int threads, Index tasks, Run run) {
+  Index bytes = kCacheLine;
+  for (Index i = 0; i < tasks; ++i) bytes = std::max(bytes, run(i, nullptr, nullptr));
+  // Only this thread can report a lack of memory. Any other then leaves its tasks to the rest.
+  if (!scratch_of_at_least(bytes)) throw std::bad_alloc();
+  std::atomic<Index> next{0};
+  run_on(int(std::min<Index>(threads, tasks)), [&] {
+    [[maybe_unused]] const FlushToZero flush;
+    char* const scratch = scratch_of_at_least(bytes);
+    Turns turns(next);
+    for (Index i; scratch && (i = turns.take()) < tasks;) run(i, scratch, &turns);
+  });
 }
 
 }  // namespace attnmux

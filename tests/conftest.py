@@ -33,6 +33,7 @@ CPU_BUILDS = [f"cpu-{name}" for name in _native.instruction_sets()]
 _caches = tempfile.TemporaryDirectory(prefix="attnmux-tests-")
 _cache_folders = (Path(_caches.name, str(number)) for number in itertools.count())
 os.environ["ATTNMUX_CACHE_DIR"] = str(next(_cache_folders))
+os.environ["ATTNMUX_AUTOTUNE"] = "0"  # No test may depend on this CPU's timings.
 
 
 def pytest_collection_finish():
@@ -51,6 +52,7 @@ def isolated(monkeypatch):
     for name in [name for name in os.environ if name.startswith("ATTNMUX_")]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("ATTNMUX_CACHE_DIR", str(next(_cache_folders)))
+    monkeypatch.setenv("ATTNMUX_AUTOTUNE", "0")
     monkeypatch.setattr(registry, "_entries", dict(registry._entries))
     plugins.discover.cache_clear()
     torch.manual_seed(0)

@@ -48,7 +48,7 @@ def test_no_import_cycle(depth):
 def private_names(tree, defined):
     """The underscored attributes that a module reads or sets on any object but `self`."""
     nodes = [x for x in ast.walk(tree) if isinstance(x, ast.Attribute)]
-    names = {x.attr for x in nodes if not (isinstance(x.value, ast.Name) and x.value.id == "self")}
+    names = {x.attr for x in nodes if ast.unparse(x.value) not in ("self", "super()")}
     return names & defined
 
 

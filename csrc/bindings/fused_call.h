@@ -131,7 +131,7 @@ class FusedCall {
     return apart(k, v) ? k.writable() && v.writable() : interleaved(k, v);
   }
 
-  const Kernels& kernels_;
+  const Kernels kernels_;
   const PlanArgument plan_;  // This keeps alive what the problem points to.
   Problem problem_{};
   Index most_queries_ = 0, most_keys_ = 0;

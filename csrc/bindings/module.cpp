@@ -12,11 +12,13 @@ namespace {
 
 using namespace nb::literals;
 
-// One instruction set's kernels for one dtype.
+// The kernels for one dtype, of the instruction sets with these numbers.
 class Runner {
  public:
-  Runner(std::size_t instruction_set, Dtype dtype)
-      : kernels_(*instruction_sets().at(instruction_set).kernels), dtype_(dtype) {}
+  Runner(std::size_t prefill, std::size_t decode, Dtype dtype)
+      : kernels_(for_phases(*instruction_sets().at(prefill).kernels,
+                            *instruction_sets().at(decode).kernels)),
+        dtype_(dtype) {}
 
   void attend(int threads, const PlanArgument& plan, const Tensor<3>& q, const PagesArgument& k,
               const PagesArgument& v, const Tensor<3>& out, float scale, float softcap,
@@ -146,7 +148,7 @@ class Runner {
   void only_multiply_add(int threads, Index operations) const {
     run(
         [&](const Kernels& kernels, int team) {
-          run_tasks(team, team, team, [&](Index, char* scratch) {
+          run_tasks(team, team, [&](Index, char* scratch, Turns*) {
             if (scratch) kernels.only_multiply_add(dtype_, operations / team);
             return Index{0};
           });
@@ -159,7 +161,7 @@ class Runner {
     char* const data = dense<char, 1>(bytes, {count}, "the bytes must be contiguous");
     run(
         [&](const Kernels& kernels, int team) {
-          run_tasks(team, team, team, [&](Index i, char* scratch) {
+          run_tasks(team, team, [&](Index i, char* scratch, Turns*) {
             const Range lines = piece({0, count / kCacheLine}, i, team);
             if (scratch)
               kernels.only_read(data + lines.begin * kCacheLine, lines.size() * kCacheLine,
@@ -191,7 +193,7 @@ class Runner {
     entry(arguments..., kernels_, threads);
   }
 
-  const Kernels& kernels_;
+  const Kernels kernels_;
   const Dtype dtype_;
 };
 
@@ -202,6 +204,8 @@ NB_MODULE(_native, m) {
   using namespace attnmux;
   nb::set_leak_warnings(false);  // A model that is alive at exit is no leak.
   TorchTensors::find();
+  parallel_for = torch_function<ParallelFor>("torch_parallel_for");
+  m.attr("has_threads") = parallel_for != nullptr;
   nb::register_exception_translator([](const std::exception_ptr& error, void*) {
     try {
       std::rethrow_exception(error);
@@ -230,7 +234,7 @@ NB_MODULE(_native, m) {
       .def("run", &FusedCall::run, "q"_a.none(), "k"_a.none(), "v"_a.none(), "cache"_a,
            "out"_a.none(), "bias"_a.none() = nb::none());
   nb::class_<Runner>(m, "Runner")
-      .def(nb::init<std::size_t, Dtype>())
+      .def(nb::init<std::size_t, std::size_t, Dtype>())
       .def("attend", &Runner::attend, "threads"_a, "plan"_a, "q"_a, "k"_a, "v"_a, "out"_a,
            "scale"_a, "softcap"_a, "lse"_a.none(), "sinks"_a.none(), "alibi_slopes"_a.none(),
            "bias"_a.none())

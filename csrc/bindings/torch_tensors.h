@@ -1,12 +1,12 @@
 // A torch tensor as an argument, read without linking to libtorch.
 #pragma once
 
-#include <dlfcn.h>
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/array.h>
 
 #include "tensor.h"
+#include "torch_library.h"
 
 namespace attnmux {
 
@@ -23,12 +23,6 @@ struct DLPackExchange {
 // A function of torch's stable C interface. Its handle points to a tensor's `_cdata`.
 using TorchGetter = std::int32_t (*)(void* handle, std::int64_t* value);
 
-// Null if the torch that is loaded lacks it.
-inline TorchGetter torch_getter(const char* name) {
-  void* const library = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
-  return library ? reinterpret_cast<TorchGetter>(dlsym(library, name)) : nullptr;
-}
-
 class TorchTensors {
  public:
   static void find() {
@@ -40,8 +34,8 @@ class TorchTensors {
     increment_version_ = nb::object(torch.attr("_C").attr("_increment_version")).release();
     forward_ad_ = nb::module_::import_("torch.autograd.forward_ad").release();
     is_neg_ = nb::object(type_.attr("is_neg")).release();
-    storage_bytes_ = torch_getter("aoti_torch_get_storage_size");
-    storage_offset_ = torch_getter("aoti_torch_get_storage_offset");
+    storage_bytes_ = torch_function<TorchGetter>("aoti_torch_get_storage_size");
+    storage_offset_ = torch_function<TorchGetter>("aoti_torch_get_storage_offset");
     cdata_ = nb::object(type_.attr("_cdata")).release();
     requires_grad_ = nb::object(type_.attr("requires_grad")).release();
     bool_ = nb::object(torch.attr("bool")).release();
@@ -109,8 +103,9 @@ class TorchTensors {
  private:
   // A plain tensor's attribute, without the search for its descriptor.
   static nb::object get(nb::handle descriptor, nb::handle object) {
-    PyObject* const value =
-        Py_TYPE(descriptor.ptr())->tp_descr_get(descriptor.ptr(), object.ptr(), type_.ptr());
+    const auto getter =
+        reinterpret_cast<descrgetfunc>(PyType_GetSlot(Py_TYPE(descriptor.ptr()), Py_tp_descr_get));
+    PyObject* const value = getter(descriptor.ptr(), object.ptr(), type_.ptr());
     return value ? nb::steal(value) : throw nb::python_error();
   }
 

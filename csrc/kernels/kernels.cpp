@@ -31,12 +31,15 @@ Index wide_task_rows(const Problem& p) {
   return with_element(p.dtype, [&](auto t) { return WideKernel<decltype(t)>::task_rows(p); });
 }
 
-Index attend(const Problem& p, const Task& task, char* memory, float* partials,
-             Following<Task> following) {
-  const auto wide = [&](auto t) {
+Index attend_wide(const Problem& p, const Task& task, char* memory, float* partials,
+                  Following<Task> following) {
+  return with_element(p.dtype, [&](auto t) {
     return run<WideKernel<decltype(t)>>(p, task, memory, partials, following);
-  };
-  if (!task.narrow) return with_element(p.dtype, wide);
+  });
+}
+
+Index attend_narrow(const Problem& p, const Task& task, char* memory, float* partials,
+                    Following<Task> following) {
   if (p.k.format == Format::plain) {
     return with_element(p.dtype, [&](auto t) {
       return run<NarrowKernel<decltype(t), kPaired<decltype(t)>>>(p, task, memory, partials,
@@ -65,12 +68,15 @@ Index rank_keys(const IndexerProblem& p, const IndexerTask& task, char* memory) 
                       [&](auto t) { return run<IndexerKernel<decltype(t)>>(p, task, memory); });
 }
 
-Index attend_linear(const LinearProblem& p, const LinearTask& task, char* memory,
-                    Following<LinearTask> following) {
-  if (!task.chunked) return run<RecurrentLinear>(p, task, memory);
+Index attend_chunked(const LinearProblem& p, const LinearTask& task, char* memory,
+                     Following<LinearTask> following) {
   return p.dtype == Dtype::bfloat16
              ? run<ChunkedLinear<kPaired<BFloat16>>>(p, task, memory, following)
              : run<ChunkedLinear<false>>(p, task, memory, following);
+}
+
+Index attend_recurrent(const LinearProblem& p, const LinearTask& task, char* memory) {
+  return run<RecurrentLinear>(p, task, memory);
 }
 
 Index convolve(const ConvProblem& p, Range channels, char* memory) {
@@ -85,8 +91,9 @@ float multiply_adds(Dtype dtype, Index operations) {
 
 }  // namespace
 
-extern const Kernels kernels{
-    kMaxNarrowRows, kTileRows, wide_task_rows, attend,   merge_splits,  merge,    encode,
-    project,        rank_keys, attend_linear,  convolve, multiply_adds, only_read};
+extern const Kernels kernels{kMaxNarrowRows, kTileRows,     wide_task_rows, attend_narrow,
+                             attend_wide,    merge_splits,  merge,          encode,
+                             project,        rank_keys,     attend_chunked, attend_recurrent,
+                             convolve,       multiply_adds, only_read};
 
 }  // namespace attnmux::ATTNMUX_ISA

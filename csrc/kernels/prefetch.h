@@ -18,7 +18,7 @@ ALWAYS_INLINE bool fetches_into_l1() { return kLanes == 16 && is_zen5_or_later; 
 template <int kLines>
 ALWAYS_INLINE void prefetch_lines(std::uintptr_t first, std::uintptr_t last) {
   const auto line = [=](int i) {
-    return reinterpret_cast<const void*>(std::min(first + i * kCacheLine, last));
+    return reinterpret_cast<const void*>(std::min<std::uintptr_t>(first + i * kCacheLine, last));
   };
   if (fetches_into_l1()) {
     UNROLL for (int i = 0; i < kLines; ++i) __builtin_prefetch(line(i), 0, 3);

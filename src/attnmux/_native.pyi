@@ -35,6 +35,8 @@ Plan: TypeAlias = tuple[
 # [sequences, 3] of query_start, query_len and source; each token's target.
 StatePlan: TypeAlias = tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int64] | None]
 
+has_threads: bool
+
 def instruction_sets() -> list[str]: ...
 
 class FusedCall:
@@ -43,7 +45,7 @@ class FusedCall:
     ) -> Tensor | None: ...
 
 class Runner:
-    def __init__(self, instruction_set: int, dtype: Dtype, /) -> None: ...
+    def __init__(self, prefill: int, decode: int, dtype: Dtype, /) -> None: ...
     def attend(
         self,
         threads: int,

@@ -15,6 +15,11 @@ if TYPE_CHECKING:
     import torch
 
 _DRIVER_FILES = ("/proc/driver/nvidia/version", "/sys/module/amdgpu/version")
+_MEASURED_CPUS = {  # These are the models of each vendor's family.
+    ("AuthenticAMD", "25"): range(0x100),  # Zen 3 and Zen 4
+    ("AuthenticAMD", "26"): range(0x50),  # Zen 5
+    ("GenuineIntel", "6"): range(0x55, 0x56),  # Skylake's Xeons, whose number Cooper Lake shares.
+}
 _GENERATIONS = {
     "cpu": None,
     **{"a100": "sm80", "l4": "sm89", "h100": "sm90", "h200": "sm90", "b200": "sm100", "mi300x": "gfx942"},
@@ -67,14 +72,29 @@ def processors_of(device: "torch.device") -> int:
 
 
 def _processor() -> Hardware:
+    facts = _cpu_facts()
+    name = facts.get("model name") or f"{platform.machine()} {facts.get('CPU part', '')}".strip()
+    return Hardware(name, facts.get("flags") or facts.get("Features", ""), "")
+
+
+def is_measured_cpu() -> bool:
+    """Whether attnmux's defaults have been measured on this class of CPU, which was under Linux."""
+    facts = _cpu_facts()
+    models = _MEASURED_CPUS.get((facts.get("vendor_id", ""), facts.get("cpu family", "")), ())
+    is_intel_with_bfloat16 = (
+        "avx512_bf16" in facts.get("flags", "") and facts.get("vendor_id") == "GenuineIntel"
+    )
+    return facts.get("model") in map(str, models) and not is_intel_with_bfloat16
+
+
+@functools.cache
+def _cpu_facts() -> dict[str, str]:
     try:
         with Path("/proc/cpuinfo").open(errors="replace") as lines:
             first_core = [line.partition(":") for line in itertools.takewhile(str.strip, lines)]
     except OSError:
         first_core = []
-    facts = {name.strip(): value.strip() for name, _, value in first_core}
-    name = facts.get("model name") or f"{platform.machine()} {facts.get('CPU part', '')}".strip()
-    return Hardware(name, facts.get("flags") or facts.get("Features", ""), "")
+    return {name.strip(): value.strip() for name, _, value in first_core}
 
 
 def _text(file: Path) -> str:

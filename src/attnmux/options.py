@@ -20,7 +20,7 @@ DEFAULT_PAGE_SIZE = 16
 VARIABLES = (
     *("ATTNMUX_BACKEND", "ATTNMUX_KV_LAYOUT", "ATTNMUX_STRICT", "ATTNMUX_CPU_ISA"),
     *("ATTNMUX_VALIDATE", "ATTNMUX_PROBE_TIMEOUT", "ATTNMUX_CACHE_DIR"),
-    *("ATTNMUX_DEBUG", "ATTNMUX_USE_TRTLLM", "ATTNMUX_VLLM"),
+    *("ATTNMUX_DEBUG", "ATTNMUX_USE_TRTLLM", "ATTNMUX_VLLM", "ATTNMUX_AUTOTUNE"),
 )
 _SWITCHES = {
     **dict.fromkeys(["1", "true", "yes", "on"], True),
@@ -76,6 +76,11 @@ def switched_on(name: str) -> bool:
 
 def strict_mode(argument: bool | None) -> bool:
     return switched_on("ATTNMUX_STRICT") if argument is None else flag("strict", argument)
+
+
+def autotune_mode() -> bool:
+    """Whether a CPU of a class that attnmux has not been measured on is timed."""
+    return one_of("ATTNMUX_AUTOTUNE", variable("ATTNMUX_AUTOTUNE") or "1", _SWITCHES)
 
 
 def debug_mode() -> bool:

@@ -11,6 +11,7 @@ import random
 import re
 import runpy
 import sys
+import tempfile
 import time
 import warnings
 from datetime import timedelta
@@ -37,6 +38,7 @@ from attnmux.backends import registry
 from attnmux.distributed import RankError, Ranks, consistency, merging, transport
 from attnmux.handoff import schema
 from attnmux.hardware import Platform
+from attnmux.selection.autotuning import Row
 from attnmux.specs import SCORE_MODIFIERS
 
 ROOT = Path(__file__).parents[2]
@@ -46,6 +48,24 @@ MLA = am.MLASpec(heads=4, latent_dim=48, rope_dim=8, nope_dim=8, value_dim=5, sc
 
 def plain(**fields):
     return dataclasses.replace(PLAIN, **fields)
+
+
+def check_only_the_first_rank_autotunes(ranks):
+    """Each rank would find another result, and the others' CPUs even count as measured."""
+    rows = [
+        Row(phase, name, "", 0.5 if (name, phase, ranks.rank) == ("sdpa", "prefill", 0) else 1.0)
+        for phase in ("prefill", "decode")
+        for name in ("cpu", "sdpa")
+    ]
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, ATTNMUX_AUTOTUNE="1", ATTNMUX_CACHE_DIR=folder),
+        mock.patch("attnmux.hardware.is_measured_cpu", return_value=ranks.rank == 1),
+        mock.patch("attnmux.bench.autotune.measure", return_value=rows) as measure,
+    ):
+        for attn in (ranks.build(PLAIN), ranks.spread(PLAIN)):
+            assert (attn.selection.prefill.backend, attn.selection.decode.backend) == ("sdpa", "cpu")
+    assert measure.call_count == (ranks.rank == 0)
 
 
 def check_tensor_parallel(ranks):
@@ -199,7 +219,7 @@ def check_the_device_that_sends(ranks):
             group.shard(PLAIN)
         with mock.patch.object(dist.ProcessGroup, "bound_device_id", gpus[1]):
             Ranks().shard(PLAIN)
-        assert senders == [gpus[3]] * 6 + [gpus[1]]
+        assert senders == [gpus[3]] * 10 + [gpus[1]]
 
         tensor = mock.Mock(device=gpus[2], **{"to.side_effect": InterruptedError})
         attn = am.build(PLAIN)

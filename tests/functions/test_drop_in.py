@@ -17,10 +17,10 @@ from attnmux.lse import merge_with_torch
 @pytest.fixture(autouse=True)
 def fresh(monkeypatch):
     monkeypatch.setattr(sdpa, "_warned", set())
-    for cached in (sdpa._backends_on, sdpa._attention):
+    for cached in (sdpa._serving, sdpa._attention):
         cached.cache_clear()
     yield
-    sdpa._backends_on.cache_clear()
+    sdpa._serving.cache_clear()
 
 
 def exact(q, k, v, attn_mask=None, **options):

@@ -1,12 +1,9 @@
 // Memory that ends where an inaccessible page begins.
 #pragma once
 
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <cstring>
-#include <stdexcept>
+#include <string>
 #include <vector>
 
 #include "poison.h"
@@ -16,14 +13,15 @@ namespace attnmux::testing {
 // Unused storage. It is NaN in every dtype and format.
 constexpr int kBlank = 0xff;
 
+Index page_bytes();
+// Whole pages, with an inaccessible one on either side.
+char* map_between_guards(Index bytes);
+void unmap_with_guards(char* start, Index bytes);
+
 class Buffer {
  public:
-  explicit Buffer(Index bytes) : bytes_(bytes), open_(round_up(bytes, page_)) {
-    void* const map = mmap(nullptr, open_ + 2 * page_, PROT_NONE, MAP_PRIVATE | MAP_ANON, -1, 0);
-    start_ = static_cast<char*>(map) + page_;
-    if (map == MAP_FAILED || (open_ && mprotect(start_, open_, PROT_READ | PROT_WRITE))) {
-      throw std::bad_alloc();
-    }
+  explicit Buffer(Index bytes)
+      : bytes_(bytes), open_(round_up(bytes, page_bytes())), start_(map_between_guards(open_)) {
     std::memset(start_, kBlank, open_);
     poison(start_, open_ - bytes_);
   }
@@ -34,7 +32,7 @@ class Buffer {
   Buffer(const Buffer&) = delete;
   ~Buffer() {
     unpoison(start_, open_);
-    munmap(start_ - page_, open_ + 2 * page_);
+    unmap_with_guards(start_, open_);
   }
 
   char* data() const { return start_ + open_ - bytes_; }
@@ -47,8 +45,8 @@ class Buffer {
   void erase() { std::memset(data(), kBlank, bytes_); }
 
  private:
-  const Index page_ = sysconf(_SC_PAGESIZE), bytes_, open_;
-  char* start_;
+  const Index bytes_, open_;
+  char* const start_;
 };
 
 }  // namespace attnmux::testing

@@ -7,6 +7,7 @@
 
 #include "instruction_sets.h"
 #include "random_case.h"
+#include "team.h"
 
 // The sanitizers abort, so that the case is printed after their report.
 #pragma GCC visibility push(default)
@@ -70,6 +71,7 @@ int main(int argc, char** argv) {
 #ifndef __SANITIZE_ADDRESS__
   std::signal(SIGSEGV, print_case_and_exit);
 #endif
+  const Team team(kMostThreads);
   for (auto seed = first; seed < first + count; ++seed) {
     const auto& kind = kKinds[seed % std::size(kKinds)];
     run(seed, kind.name, kind.run);

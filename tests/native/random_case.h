@@ -17,12 +17,14 @@ struct Sum {
   Sum times(double factor) const { return {value * factor, squares * factor * factor}; }
 };
 
+constexpr int kMostThreads = 3;
+
 class RandomCase : public Random {
  public:
   RandomCase(std::uint64_t seed, const char* kind);
 
   const Dtype dtype = pick({Dtype::float32, Dtype::bfloat16, Dtype::float16});
-  const int threads = int(between(1, 3));
+  const int threads = int(between(1, kMostThreads));
   // Roughly the multiply-adds that the case may take. Shapes are drawn until they fit.
   const Index budget = one_in(10) ? 1 << 24 : 1 << 21;
 

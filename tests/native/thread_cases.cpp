@@ -14,7 +14,7 @@ bool flushes() {
 void try_flush_to_zero(RandomCase& test) {
   constexpr Index kTasks = 8;
   std::atomic<Index> inside{0}, after{0};
-  run_tasks(test.threads, test.threads, kTasks, [&](Index, char* scratch) {
+  run_tasks(test.threads, kTasks, [&](Index, char* scratch, Turns*) {
     if (scratch) inside += flushes();
     return Index{0};
   });

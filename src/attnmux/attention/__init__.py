@@ -93,8 +93,10 @@ def build(
 
     Build once for each spec: the result serves every layer that has it. For each phase, the backend of
     highest priority that can serve is chosen, or the fastest one if `attnmux tune` has measured this spec on
-    this machine. A GPU backend or a plugin is first probed: tested against the reference on random batches,
-    in a child process. The verdict is remembered. `attn.selection` says what was chosen, and why.
+    this machine. On a class of CPU that attnmux has not been measured on, the first build times the
+    candidates for up to three seconds. A GPU backend or a plugin is first probed: tested against the
+    reference on random batches, in a child process. Both results are remembered. `attn.selection` says what
+    was chosen, and why.
 
     Args:
         spec: What to compute: a DenseSpec, NeoSpec, VisionSpec, MLASpec, SparseSpec, IndexerSpec, LinearSpec

@@ -66,7 +66,7 @@ class ComposedMLA(Backend[MLASpec]):
     """An MLA backend that is made of dense ones. A subclass may bring faster projections."""
 
     def compose(self, dense: Callable[[DenseSpec, torch.device], Backend[Any]]) -> Self:
-        """Make the dense backends with `dense`. This must be called once, before any other method."""
+        """Make the dense backends with `dense`. This must be called before any other method."""
         spec, device = self.spec, self.device
         narrow = DenseSpec(
             heads=spec.heads,

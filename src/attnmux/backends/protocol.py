@@ -234,6 +234,13 @@ class Backend(abc.ABC, Generic[SpecT]):
     def __init__(self, spec: SpecT, device: torch.device) -> None:
         self.spec, self.device = spec, device
 
+    def _variants(self) -> list[str]:
+        """The names of its builds for this spec that are worth timing, with the default first."""
+        return []
+
+    def _use_variants(self, prefill: str, decode: str) -> None:
+        """Use these of its variants. Selection calls this before any batch is prepared."""
+
     def prepare(self, plan: Any) -> Any:
         """Work out what all layers of a step can share. It is called once for each batch.
 

@@ -1,4 +1,5 @@
-"""Measuring speed: `benchmark` is behind `attnmux bench`, and `tune` behind `attnmux tune`. Both use `timer`.
+"""Measuring speed: `benchmark` is behind `attnmux bench`, and `tune` behind `attnmux tune`. `autotune` is
+what a first `build` does on an unmeasured CPU. All three use `timer`.
 
 The words of a benchmark are these:
 

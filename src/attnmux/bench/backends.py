@@ -17,6 +17,7 @@ from attnmux.bench.report import BACKENDS
 from attnmux.bench.workloads import Workload
 from attnmux.hardware import generation_of, local_platform
 from attnmux.selection import Options, Selection, plugins, resolve
+from attnmux.selection.autotuning import autotuning_for
 from attnmux.selection.loading import is_not_installed, load
 from attnmux.specs import Spec
 from attnmux.testing.attentions import attention_on
@@ -38,6 +39,8 @@ class BackendCandidate(Candidate):
     def variants(self, problem: Problem[Any]) -> Variants:
         loaded = {target: load(target, problem.spec, problem.device) for target in {*self.targets.values()}}
         backends = {phase: loaded[target] for phase, target in self.targets.items()}
+        for backend in loaded.values():
+            autotuning_for(problem.spec, problem.device).apply(self.name, backend)
         attn = attention_on(backends, problem.spec, problem.device, self.layout, self.page_size)
         return {self.variant: functools.partial(prepare_call, attn, problem, problem.batch(self.page_size))}
 

@@ -22,6 +22,7 @@ from attnmux.isolation.causes import is_shortage
 from attnmux.model_specs.layer_groups import specs_of
 from attnmux.options import LAYOUTS, validate_mode
 from attnmux.selection import disk_cache, plugins, select, tuning
+from attnmux.selection.autotuning import autotuning_for
 from attnmux.selection.cache_layout import CacheLayout
 from attnmux.selection.loading import unavailable
 from attnmux.selection.probe import Prober
@@ -122,6 +123,8 @@ def _measure(
         prober.load(Setup(probed, layout, size))
         # The backend gets both phases if it can, since decode's backend also writes a prefill's tokens.
         backends = {x: prober.loaded[entry.name] for x in phases if (entry.name, x) not in prober.failures}
+        for backend in backends.values():
+            autotuning_for(spec, device).apply(entry.name, backend)
         for phase in (phase for phase in phases if phase in scenarios):
             if phase in backends:
                 passed[phase][combination] = attention_on(backends, spec, device, layout, size)

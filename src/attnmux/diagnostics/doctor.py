@@ -88,6 +88,7 @@ def _invalid_variables() -> Iterator[Finding]:
 def _read_variables() -> None:
     """Read the variables as selection would. The InputError of an invalid one names it."""
     options.probe_timeout()
+    options.autotune_mode()
     for entry in registry.every_entry():
         switched_off(entry)
     for family in FAMILIES.values():

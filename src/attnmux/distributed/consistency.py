@@ -16,7 +16,7 @@ from attnmux.distributed.transport import RankError, Tag, Transport, name_ranks
 from attnmux.errors import describe
 from attnmux.specs import Spec
 
-_PROTOCOL = 2  # Raise this with any change to what ranks send, or to which rank stores which token.
+_PROTOCOL = 3  # Raise this with any change to what ranks send, or to which rank stores which token.
 Settings = dict[str, object]  # The values are JSON, and the names appear in errors as they are.
 
 
@@ -39,6 +39,17 @@ def consistency_check(transport: Transport, call: str) -> Iterator[Settings]:
             raise
     if by_rank := _gather_if_different(transport, settings):
         raise RankError(_describe_difference(by_rank, call))
+
+
+def from_first_rank(transport: Transport, call: str, value: object) -> object:
+    """Rank 0's value, which is JSON. It costs no more than a check where all ranks have the same."""
+    common: Settings = {"attnmux's protocol": _PROTOCOL, "the call": call}
+    by_rank = _gather_if_different(transport, common | {"the value": value})
+    if by_rank is None:
+        return value
+    if any(not common.items() <= settings.items() for settings in by_rank):
+        raise RankError(_describe_difference(by_rank, call))
+    return by_rank[0].get("the value")
 
 
 class BatchChecks:

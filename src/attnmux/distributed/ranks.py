@@ -1,5 +1,6 @@
 """`Ranks`: all that the ranks of a group do together."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar, Unpack, cast, overload
 
@@ -7,7 +8,13 @@ import torch
 import torch.distributed as dist
 
 from attnmux.attention import Attention, _Device, _Options, build
-from attnmux.distributed.consistency import BatchChecks, Settings, consistency_check, spec_settings
+from attnmux.distributed.consistency import (
+    BatchChecks,
+    Settings,
+    consistency_check,
+    from_first_rank,
+    spec_settings,
+)
 from attnmux.distributed.context import SpreadDense, SpreadMLA, local_spec
 from attnmux.distributed.shard import Shard
 from attnmux.distributed.transport import RankError, Tag, Transport
@@ -15,6 +22,7 @@ from attnmux.errors import InputError, describe
 from attnmux.handoff import Export, schema
 from attnmux.handoff.layers import checked_index
 from attnmux.options import positive_int
+from attnmux.selection.autotuning import Autotuning, adopted, autotuning_for
 from attnmux.specs import DenseSpec, MLASpec, Spec
 from attnmux.transforms import refuse_recording
 
@@ -92,7 +100,8 @@ class Ranks:
                 another rank has failed or cannot be reached.
         """
         self._transport.offer_device(device)
-        with consistency_check(self._transport, "build") as settings:
+        timings = self._first_ranks_timings("build", spec, device)
+        with consistency_check(self._transport, "build") as settings, adopted(timings):
             attn: Attention[Any] = build(spec, device, **options)
             settings |= spec_settings(spec) | _selection_settings(attn, attn.page_size)
         return attn
@@ -146,7 +155,8 @@ class Ranks:
         """
         transport = self._transport
         transport.offer_device(device)
-        with consistency_check(transport, "spread") as settings:
+        timings = self._first_ranks_timings("spread", spec, device)
+        with consistency_check(transport, "spread") as settings, adopted(timings):
             if not isinstance(page_size := options.get("page_size"), str | None):
                 if positive_int("page_size", page_size) % self.size:
                     raise InputError(f"page_size ({page_size}) must be a multiple of the {self.size} ranks")
@@ -215,6 +225,14 @@ class Ranks:
         transport.transfer(Tag.PAYLOAD, {}, {rank: list(tensors.values())})
         transport.send_json(rank, {})
         return Export(records, tensors)
+
+    def _first_ranks_timings(self, call: str, spec: Spec, device: _Device) -> Autotuning:
+        """Ranks that autotuned for themselves would disturb each other's timings, and might disagree."""
+        timings = Autotuning()
+        if self.rank == 0:
+            with contextlib.suppress(Exception):  # The build finds a bad argument again, and tells all ranks.
+                timings = autotuning_for(spec, torch.device(device))
+        return Autotuning(from_first_rank(self._transport, call, timings.rows))
 
     def _other(self, rank: int) -> int:
         if (rank := checked_index("rank", rank, self.size)) == self.rank:

@@ -1,7 +1,7 @@
 """`scaled_dot_product_attention`, with the signature and the meaning of torch's function."""
 
 import functools
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,15 +12,17 @@ from attnmux.autocast import autocast_dtype
 from attnmux.batch import Batch
 from attnmux.compile_op import define_operator
 from attnmux.errors import warn_fallback
-from attnmux.functions.kernels import cpu_runners
+from attnmux.functions.kernels import attention_runner
 from attnmux.options import variable
 from attnmux.selection import select
 from attnmux.specs import DTYPES, DenseSpec
 from attnmux.transforms import active_transform, is_eager
 
+if TYPE_CHECKING:
+    from attnmux._native import Runner
+
 _DTYPES = tuple(getattr(torch, name) for name in DTYPES)
 _MAX_HEAD_DIM = 576
-_ONLY_CPU = {"cpu"}
 # This is the function behind torch.nn.functional's name, which a program may have pointed at ours.
 _torchs = torch._C._nn.scaled_dot_product_attention
 _warned: set[str] = set()
@@ -97,18 +99,32 @@ def _warn_once(reason: str) -> None:
         warn_fallback(f"scaled_dot_product_attention uses torch's own kernel, because {reason}.")
 
 
+class _Serving(NamedTuple):
+    """Whether a backend other than torch's function is chosen, and the cpu's kernels if that one is."""
+
+    is_ours: bool
+    runner: "Runner | None" = None
+
+
 @functools.cache
-def _backends_on(device: torch.device) -> set[str]:
+def _serving(device: torch.device, dtype: torch.dtype) -> _Serving:
     """ATTNMUX_BACKEND is read only once, since that would take a tenth of a small call's time."""
-    if variable("ATTNMUX_BACKEND") is None:
-        return {"cpu" if device.type == "cpu" and cpu_runners() else "sdpa"}
-    selection = select(DenseSpec(heads=1, head_dim=64, causal=False, dtype="bfloat16"), device)
-    return {selection.prefill.backend, selection.decode.backend}
+    if device.type == "meta" or dtype not in _DTYPES:
+        return _Serving(False)
+    spec, is_named = DenseSpec(heads=1, head_dim=64, causal=False, dtype=dtype), variable("ATTNMUX_BACKEND")
+    names = {"cpu" if device.type == "cpu" else "sdpa"}
+    if is_named:
+        selection = select(spec, device)
+        names = {selection.prefill.backend, selection.decode.backend}
+    if names != {"cpu"}:
+        return _Serving("sdpa" not in names)
+    runner = attention_runner(spec, even_if_slower=bool(is_named))
+    return _Serving(runner is not None, runner)
 
 
 @_constant
-def _has_own_backend(device: torch.device) -> bool:
-    return device.type != "meta" and "sdpa" not in _backends_on(device)
+def _has_own_backend(device: torch.device, dtype: torch.dtype) -> bool:
+    return _serving(device, dtype).is_ours
 
 
 def _attend_natively(
@@ -117,9 +133,7 @@ def _attend_natively(
     """The result of the cpu backend's one call, or None if that is not chosen or anything is unusual."""
     if not (type(q) is torch.Tensor and type(is_causal) is type(is_grouped) is bool):
         return None
-    if _backends_on(q.device) != _ONLY_CPU or (runner := cpu_runners().get(q.dtype)) is None:
-        return None
-    if mask is not None and is_causal:
+    if (runner := _serving(q.device, q.dtype).runner) is None or (mask is not None and is_causal):
         return None
     return runner.attend_batched(q, k, v, mask, is_causal, scale or 0.0, is_grouped)
 
@@ -153,7 +167,7 @@ def _unsupported(
         return "is_causal or enable_gqa is not a bool"
     if min(x.dim() for x in given) < 2 or max(q.shape[-1], v.shape[-1]) > _MAX_HEAD_DIM:
         return f"a head has more than {_MAX_HEAD_DIM} channels, or a tensor only one axis"
-    if any(x.device != q.device for x in given) or not _has_own_backend(q.device):
+    if any(x.device != q.device for x in given) or not _has_own_backend(q.device, q.dtype):
         return f"no other backend is chosen on {q.device.type}"
     return None
 

@@ -17,7 +17,7 @@ import platformdirs
 from attnmux.atomic_file import remove_abandoned, replacing
 from attnmux.options import variable
 
-FORMATS = {"verdicts": 1, "plugins": 1, "tuning": 1}
+FORMATS = {"verdicts": 1, "plugins": 1, "tuning": 1, "autotuning": 1}
 """The kinds of record, each with the version of its format."""
 _OWN_FILE = re.compile(r"[0-9a-f]{32}\.(json|lock|[0-9a-f]{32}\.part)")
 _in_memory: dict[Path, dict[str, Any]] = {}  # Records that could not be written, or must not be.

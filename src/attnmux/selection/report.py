@@ -22,7 +22,8 @@ class Choice:
     Attributes:
         backend: The backend's registered name, in lower case.
         source: What decided the choice. It is the first of these that applies: "argument" (the `backend`
-            option), "ATTNMUX_BACKEND", "tuning" (the timings of `attnmux tune`) or "priority".
+            option), "ATTNMUX_BACKEND", "tuning" (the timings of `attnmux tune`, or of
+            autotuning) or "priority".
     """
 
     backend: str
@@ -95,6 +96,7 @@ class Selection:
     _share_prefixes: bool = field(default=False, compare=False)
     _decode_limits: Limits | None = field(default=None, compare=False)
     _wishes: Wishes = field(default_factory=lambda: Wishes({}, {}), compare=False)
+    _autotuned: Mapping[str, str] = field(default_factory=dict, compare=False)  # Each phase's times.
 
     def to_dict(self) -> dict[str, Any]:
         """The selection as plain data, ready for `json.dumps`.
@@ -105,7 +107,7 @@ class Selection:
             "detail", "source", "probe" and "rejected". "probe" is "probed", or "not probed: " and the
             reason, or empty for a backend that needs no probe. "rejected" maps names to lists of reasons.
             Where `build` had them, there are also "max_decode_len", as far as the decode backend takes it,
-            and "share_prefixes".
+            and "share_prefixes". On a CPU that was timed, "autotuned" has each phase's times as text.
         """
         return {
             "family": self._spec.family,
@@ -126,6 +128,7 @@ class Selection:
             "page_size": self.page_size,
             "page_size_source": self._page_size_source,
             **{name: value for name, value, _ in self._build_options()},
+            **({"autotuned": dict(self._autotuned)} if self._autotuned else {}),
         }
 
     def __repr__(self) -> str:
@@ -140,6 +143,9 @@ class Selection:
             lines += [f"  {phase}: {choice}", *(f"    {line}" for line in choice._rejection_lines())]
         lines += [f"  {what}: {value} (by {source})" for what, value, source in self._cache_settings()]
         lines += [f"  {name}: {value} ({remark})" for name, value, remark in self._build_options()]
+        if self._autotuned:
+            lines += ["  autotuned, since attnmux has not been measured on this class of CPU:"]
+            lines += [f"    {phase}: {times}" for phase, times in self._autotuned.items()]
         return "\n".join(lines)
 
     def _summary(self) -> str:

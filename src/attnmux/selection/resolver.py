@@ -13,6 +13,7 @@ from attnmux.errors import InputError, SelectionError, warn_caller, warn_fallbac
 from attnmux.hardware import Platform, local_platform, named_platform
 from attnmux.options import fold, suggestion
 from attnmux.selection import plugins
+from attnmux.selection.autotuning import Autotuning, autotuning_for
 from attnmux.selection.cache_layout import CacheLayout
 from attnmux.selection.loading import is_not_installed, switched_off, unavailable
 from attnmux.selection.names import Named, Wishes
@@ -51,6 +52,7 @@ def select(
 
     Each phase (prefill and decode) gets the backend that is named for it. If none is, it gets the one that
     `attnmux tune` timed as fastest, or without timings the one of highest priority that can serve the spec.
+    On a class of CPU that attnmux has not been measured on, the first call times the candidates itself.
     As in `build`, the chosen backends are loaded, and any but `cpu`, `sdpa` and `reference` is first probed:
     a child process tests it against the reference on random batches, which takes some seconds, once.
 
@@ -155,6 +157,7 @@ class _Resolver:
         named: By phase, the named backends that can serve.
         refused: The names and lists that cannot, and the unknown names, each with the phases concerned.
         setup: The result, after tuning. `layout_source` and `page_size_source` say what decided its cache.
+        autotuning, tuning: This CPU's timings if it is unmeasured, and the timings that choose the backends.
     """
 
     def __init__(self, spec: Spec, platform: Platform, request: Request) -> None:
@@ -163,7 +166,7 @@ class _Resolver:
         self.entries = registry.entries(spec.family)
         self.ranked = {phase: self._by_priority(phase) for phase in _PHASE_ORDER}
         self.prober = Prober(spec, platform.device, request.validate, request.share_prefixes)
-        self.tuning = None if platform.device is None else Tuning.stored_for(spec, platform.device)
+        self.stored = None if platform.device is None else Tuning.stored_for(spec, platform.device)
 
     def run(self, warn: Callable[[str], None]) -> Resolved:
         while not self._attempt():
@@ -175,6 +178,7 @@ class _Resolver:
         for name, reason in self.prober.unprobed.items():
             if name in self.prober.loaded and self.platform.device_type != "meta":
                 warn_caller(f"backend {name!r} serves without a probe: {reason}", UserWarning)
+        self.variants = {name: self.autotuning.apply(name, x) for name, x in self.prober.loaded.items()}
         prefill, decode = map(self._explain, PHASES)
         cache = self.setup.layout, self.setup.page_size
         sources = self.layout_source, self.page_size_source
@@ -188,6 +192,7 @@ class _Resolver:
             _share_prefixes=request.share_prefixes,
             _decode_limits=self.setup.backends["decode"].limits,
             _wishes=request.wishes,
+            _autotuned={phase: words for phase in PHASES if (words := self.autotuning.in_words(phase))},
         )
         return selection, self.prober.loaded
 
@@ -196,9 +201,23 @@ class _Resolver:
         # Tuning compares with the setup that would serve without it, so that one must pass its probe first.
         if not self.prober.probe(self.setup):
             return False
+        self.autotuning = self._autotuning()
+        self.tuning = self.stored or self._tuning_from(self.autotuning)
         if self.tuning is not None:
             self._follow_tuning(self.tuning)
         return self.prober.probe(self.setup) and self.prober.load(self.setup)
+
+    def _autotuning(self) -> Autotuning:
+        """Timings are needed only where the choice is a built-in backend that is made for the device."""
+        is_open = any(entry.trusted and not entry.is_generic for entry in self.setup.backends.values())
+        device = self.platform.device
+        return autotuning_for(self.spec, device) if is_open and device is not None else Autotuning()
+
+    def _tuning_from(self, autotuning: Autotuning) -> Tuning | None:
+        """A plugin that has won by its priority was not timed, and must not lose for that."""
+        tuning = autotuning.tuning_for(self.spec)
+        unnamed = [(phase, x.name) for phase, x in self.setup.backends.items() if phase not in self.named]
+        return tuning if tuning and all(tuning.has_timed(*x) for x in unnamed) else None
 
     def _refuse_generic_backends(self) -> None:
         """The error says in one line what stands in the way of each backend that is made for this GPU."""
@@ -329,7 +348,7 @@ class _Resolver:
             if best and (seconds := self._tuned_seconds(phase, entry)):
                 outranked = f"measured {seconds * 1e3:.3g} ms against {winner.name}'s {best * 1e3:.3g} ms"
             elif best:
-                outranked = "not timed by `attnmux tune`"
+                outranked = "not timed by `attnmux tune`" if self.stored else "not timed"
             if entry.name != winner.name and entry.name not in rejected:
                 rejected[entry.name] = self._reasons_against(phase, entry, cache_layout) or [outranked]
         if without_cache := self._first_without_cache(phase) if source == "priority" else None:
@@ -338,6 +357,7 @@ class _Resolver:
         rejected |= {entry.name: rejected.pop(entry.name) for entry in self.entries if entry.name in rejected}
         rejected |= {name: [failure] for name, failure in self.broken_plugins.items()}
         detail = self.prober.loaded[winner.name].detail if winner.name in self.prober.loaded else ""
+        detail = self.variants.get(winner.name, {}).get(phase, detail)
         reasons = tuple((name, tuple(why)) for name, why in rejected.items())
         return Choice(winner.name, source, detail, reasons, self.prober.status(winner), without_cache)
 

@@ -13,7 +13,7 @@ from attnmux.specs import Spec
 if TYPE_CHECKING:
     import torch
 
-_DEFAULT_DISCOUNT = 0.95  # The untuned choice's time is multiplied by this, so that noise does not unseat it.
+DEFAULT_DISCOUNT = 0.95  # The untuned choice's time is multiplied by this, so that noise does not unseat it.
 # These hardly bear on speed, and differ between callers: transformers repeats a delta rule's key heads.
 _UNKEYED_FIELDS = ("scale", "key_heads")
 
@@ -85,6 +85,9 @@ class Tuning:
                     return None
         return cls(timings) if timings else None
 
+    def has_timed(self, phase: str, backend: str) -> bool:
+        return (phase, backend) in self._timed
+
     def seconds(self, phase: str, backend: str, layout: str, page_size: int) -> float | None:
         """The stored time, if there is one. A page size that was not timed counts as the nearest that was."""
         nearest = min(self.page_sizes, key=lambda size: abs(math.log(size / page_size)), default=None)
@@ -107,10 +110,10 @@ class Tuning:
             if layout not in entry.limits.layouts or size not in entry.limits.page_sizes:
                 return math.inf
             is_default = entry is default.backends[phase]
-            if not any((phase, other.name) in self._timed for other in candidates[phase]):
+            if not any(self.has_timed(phase, other.name) for other in candidates[phase]):
                 return 1 if is_default else math.inf  # A phase without times keeps its backend.
             seconds = self.seconds(phase, entry.name, layout, size) or math.inf
-            return seconds * _DEFAULT_DISCOUNT if is_default else seconds
+            return seconds * DEFAULT_DISCOUNT if is_default else seconds
 
         best, lowest = None, math.inf
         for layout, size in itertools.product(layouts, page_sizes):
@@ -120,7 +123,7 @@ class Tuning:
             }
             total = math.prod(cost(phase, entry, layout, size) for phase, entry in winners.items())
             if (layout, size) == (default.layout, default.page_size):
-                total *= _DEFAULT_DISCOUNT ** len({phase for phase, _ in self._timed})
+                total *= DEFAULT_DISCOUNT ** len({phase for phase, _ in self._timed})
             if total < lowest:
                 best, lowest = Setup(winners, layout, size), total
         return best

@@ -122,7 +122,7 @@ for call in (
     assert cpu < 16 and masked < 16 and indexer < 16 and sdpa < 200
 
 
-RUNNER = _native.Runner(0, _native.Dtype.float32)
+RUNNER = _native.Runner(0, 0, _native.Dtype.float32)
 
 
 def native_plan(sequences, key_ranges, page_table=None, tree=None, shared=None):

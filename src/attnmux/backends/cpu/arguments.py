@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import torch
 
-import attnmux._native as native  # It must load after torch, to share torch's OpenMP threads.
+import attnmux._native as native
 from attnmux.backends.protocol import Rows
 from attnmux.cache import PagedCache
 from attnmux.cache.formats import Format

@@ -12,7 +12,7 @@ from attnmux.cache import LatentCache, PagedCache
 from attnmux.errors import warn_fallback
 from attnmux.options import one_of, variable
 
-_INSTRUCTION_SETS = ("avx512bf16", "avx512", "avx2", "neon", "generic")
+_INSTRUCTION_SETS = ("avx512bf16", "avx512", "avx2", "neonbf16", "neon", "generic")
 
 
 def chosen_instruction_set() -> str:
@@ -30,20 +30,35 @@ def chosen_instruction_set() -> str:
     return chosen
 
 
-def runners_of(instruction_set: str) -> dict[torch.dtype, native.Runner]:
-    number = native.instruction_sets().index(instruction_set)
-    return {getattr(torch, dtype.name): native.Runner(number, dtype) for dtype in native.Dtype}
+def runners_of(prefill: str, decode: str | None = None) -> dict[torch.dtype, native.Runner]:
+    numbers = [native.instruction_sets().index(name) for name in (prefill, decode or prefill)]
+    return {
+        getattr(torch, dtype.name): native.Runner(numbers[0], numbers[1], dtype) for dtype in native.Dtype
+    }
 
 
 class CpuBackend(Backend[SpecT]):
-    """The base of the cpu backend's classes. A runner holds one instruction set's kernels for one dtype."""
+    """The base of the cpu backend's classes. A runner holds the kernels for one dtype.
 
-    def __init__(self, spec: SpecT, device: torch.device, instruction_set: str | None = None) -> None:
+    Its variants are instruction sets. `sets` has those of prefill and decode.
+    """
+
+    def __init__(self, spec: SpecT, device: torch.device, sets: tuple[str, str] | None = None) -> None:
         super().__init__(spec, device)
-        self.detail = instruction_set or chosen_instruction_set()
+        self._use_variants(*sets or [chosen_instruction_set()] * 2)
+
+    def _variants(self) -> list[str]:
+        if variable("ATTNMUX_CPU_ISA") is not None:
+            return [self.detail]
+        # The builds for bfloat16 differ only for that type, and the generic one is never the fastest.
+        usable = [x for x in native.instruction_sets() if self.spec.dtype == "bfloat16" or "bf16" not in x]
+        return usable[:-1] or usable
+
+    def _use_variants(self, prefill: str, decode: str) -> None:
+        self.detail = prefill if prefill == decode else f"{prefill} and {decode}"
         # A quantised cache takes tokens of any dtype.
-        self._runners = runners_of(self.detail)
-        self._runner = self._runners[getattr(torch, spec.dtype)]
+        self._runners = runners_of(prefill, decode)
+        self._runner = self._runners[getattr(torch, self.spec.dtype)]
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A cache refers to the backend that writes it, and may be copied or pickled."""

@@ -86,13 +86,14 @@ class CpuSoftmax(CpuBackend[GroupedSpec]):
 
 
 class CpuMLA(ComposedMLA, CpuBackend[MLASpec]):
-    def __init__(self, spec: MLASpec, device: torch.device) -> None:
-        super().__init__(spec, device)
-        self.compose(functools.partial(CpuSoftmax, instruction_set=self.detail))
+    def _use_variants(self, prefill: str, decode: str) -> None:
+        super()._use_variants(prefill, decode)
+        self._multiplies_bfloat16 = "bf16" in prefill
+        self.compose(functools.partial(CpuSoftmax, sets=(prefill, decode)))
 
     def project(self, x: torch.Tensor, weights: torch.Tensor, out: torch.Tensor) -> None:
         launch(self._runner.project, (out,), x, weights, out)
 
     def expansion_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """Without instructions for a 16-bit type, torch multiplies it several times more slowly."""
-        return dtype if dtype is torch.bfloat16 and self.detail == "avx512bf16" else torch.float32
+        return dtype if dtype is torch.bfloat16 and self._multiplies_bfloat16 else torch.float32

@@ -1,0 +1,36 @@
+// Adds to neon.h: BFDOT, which does two bfloat16 multiply-adds in each lane. The names are those of
+// avx512bf16.h, which describes them.
+#pragma once
+
+#include "neon.h"
+
+#define ATTNMUX_HAS_PAIR_DOT
+
+namespace attnmux::ATTNMUX_ISA {
+
+inline Vec pair_dot(Vec a, Vec b, Vec c) {
+  return vbfdotq_f32(c, vreinterpretq_bf16_f32(a), vreinterpretq_bf16_f32(b));
+}
+
+inline Shorts round_both(Vec a, Vec b) {
+  return vreinterpretq_u16_bf16(vcvtq_high_bf16_f32(vcvtq_low_bf16_f32(a), b));
+}
+
+template <int kFirst>
+inline Vec pair_up(Shorts a, Shorts b) {
+  return vreinterpretq_f32_u16(kFirst == 0 ? vzip1q_u16(a, b) : vzip2q_u16(a, b));
+}
+
+inline void pair_up_by_fours(Shorts a, Shorts b, Vec& low, Vec& high) {
+  low = pair_up<0>(a, b), high = pair_up<kLanes>(a, b);
+}
+
+template <int kRun>
+inline Vec round_to_pairs(Vec a, Vec b) {
+  const Shorts x = round_both(a, b);
+  if constexpr (kRun == 1) return Vec(x);
+  if constexpr (kRun == 2) return Vec(__builtin_shufflevector(x, x, 0, 2, 1, 3, 4, 6, 5, 7));
+  return Vec(__builtin_shufflevector(x, x, 0, 4, 1, 5, 2, 6, 3, 7));
+}
+
+}  // namespace attnmux::ATTNMUX_ISA
