@@ -25,6 +25,22 @@ def test_such_models_are_not_corrupted_when_loaded_by_name(name):
     assert_same(logits(make(name, "attnmux"), inputs), logits(make(name), inputs))
 
 
+@pytest.mark.filterwarnings("ignore::attnmux.FallbackWarning")
+def test_a_model_that_returns_attention_weights_unasked_keeps_them():
+    sizes = {"hidden_size": 64, "num_hidden_layers": 2}
+    text = sizes | {"num_attention_heads": 2, "intermediate_size": 16, "vocab_size": 99}
+    config = transformers.BridgeTowerConfig(
+        text_config=text, vision_config=sizes | {"image_size": 32}, num_attention_heads=2, **sizes
+    )
+    model, inputs = transformers.BridgeTowerModel(config).eval(), prompts(padding="left")
+    inputs = {**inputs, "pixel_values": torch.randn(len(inputs["input_ids"]), 3, 32, 32)}
+    expected = model(**inputs)
+    hf.enable(model)
+    actual = model(**inputs)
+    torch.testing.assert_close(actual.attentions, expected.attentions, atol=1e-4, rtol=0)
+    assert expected.attentions[0][0] is not None and "dense on cpu" in hf.explain(model)
+
+
 @pytest.mark.parametrize("implementation", ["eager", "sdpa"])
 @pytest.mark.parametrize("padding", ["none", "left"])
 def test_gradients(implementation, padding):

@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from attnmux import slow_dtypes
 from attnmux.errors import InputError
 from attnmux.hf import compat
-from attnmux.hf.attention import choose_handler
+from attnmux.hf.attention import choose_handler, refuse_for_weights
 from attnmux.hf.batching.manager import drop_managers, with_our_manager
 from attnmux.hf.cache.hooks import install_hook, install_model_hooks, replace_own_layer
 from attnmux.hf.compiled.breaks import forward_as_break, has_operator
@@ -96,7 +96,9 @@ def enable(
     for item in found:
         fallback, was_ours = compat.fallback_for(item.owner), item.implementation == NAME
         stock = compat.default_for(type(item.module)) if was_ours else fallback
-        layer = LayerState(state, item.name, choose_handler(item.module), fallback, stock)
+        needs_weights = item.reason is None and compat.always_returns_weights(item.owner)
+        handler = refuse_for_weights if needs_weights else choose_handler(item.module)
+        layer = LayerState(state, item.name, handler, fallback, stock)
         layer.is_optional = is_optional(item, found)
         vars(item.module)[LAYER_ATTRIBUTE] = layer
         give_handle(item.module)

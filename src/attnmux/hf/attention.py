@@ -35,6 +35,11 @@ def choose_handler(module: torch.nn.Module) -> Callable[[Call], torch.Tensor]:
     return vision_windows.serve if code_of(type(module)).loops_over_windows else dense.serve
 
 
+def refuse_for_weights(call: Call) -> torch.Tensor:
+    """The handler in a model whose result would otherwise lose its attention weights."""
+    raise Unsupported("attention weights, which the model always returns")
+
+
 def attend(
     module: torch.nn.Module,
     query: torch.Tensor,

@@ -365,6 +365,13 @@ def weights_are_wanted(module: torch.nn.Module) -> bool:
     return False
 
 
+def always_returns_weights(model: PreTrainedModel) -> bool:
+    """Whether a model that knows only eager attention lists the weights unasked, as BridgeTower does."""
+    names = getattr(getattr(inspect.unwrap(type(model).forward), "__code__", None), "co_varnames", ())
+    lists_them = any(name.startswith("all_") and name.endswith("attentions") for name in names)
+    return lists_them and "output_attentions" not in names and not supports_other_attention(model)
+
+
 def traced_collector() -> Iterable[str] | None:
     """The outputs that the collector gathers, or None unless the compiler has traced it being set."""
     collector = getattr(getattr(transformers.utils, "output_capturing", None), "_active_collector", None)
