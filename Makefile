@@ -30,9 +30,18 @@ VLLM_PIP := $(VLLM)/bin/python -m pip install --quiet --no-warn-conflicts --cons
 
 SEED ?= 0
 RANDOM_CASES := cmake -S . -G Ninja --log-level=WARNING -DATTNMUX_RANDOM_CASES=ON -DATTNMUX_WERROR=ON
+# The package ziglang is a Clang with the headers and libraries of every system.
+ZIG := $(CURDIR)/$(VENV)/bin/python;-m;ziglang;c++
+WITH_ZIG = $(RANDOM_CASES) -DCMAKE_CXX_COMPILER='$(ZIG)' -DCMAKE_BUILD_TYPE=Release
+MACOS := aarch64-macos
+WINDOWS := x86_64-windows-gnu
+PARSE := $(VENV)/bin/python -m ziglang c++ -std=c++17 -Wall -Wextra -Werror -Icsrc -S -emit-llvm \
+	-Xclang -disable-llvm-passes -o build/parsed.ll -x c++ /dev/null
+kernels_of = -DATTNMUX_ISA=$(1) -DATTNMUX_ISA_HEADER='"$(1).h"' \
+	$(addprefix -include ,$(wildcard csrc/*.cpp) csrc/kernels/kernels.cpp)
 SANITIZERS := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
 
-.PHONY: demo test test-all ready lint format bench sanitize neon compile-check mutation-check host-time \
+.PHONY: demo test test-all ready lint format bench random-cases sanitize neon portable portable-quick wheel compile-check mutation-check host-time \
 	vendor-check gpu-check gpu-check-stage test-vllm vllm-check bench-vllm clean
 
 demo: $(VENV)/installed
@@ -40,6 +49,7 @@ demo: $(VENV)/installed
 		$(VENV)/bin/attnmux generate $(MODEL) --prompt-file - --max-new-tokens 64 --compare
 
 test: ready
+	$(MAKE) --jobs 2 random-cases portable-quick
 	$(PYTEST) -m 'not extended'
 
 test-all: ready
@@ -68,6 +78,11 @@ bench: $(VENV)/installed
 	$(VENV)/bin/python benchmarks/model.py $(MODEL)
 	$(VENV)/bin/python benchmarks/jobs.py
 
+random-cases: CASES ?= 200
+random-cases: $(VENV)/installed
+	cmake --build build/native --target random_cases
+	build/native/random_cases $(SEED) $(CASES)
+
 # -Og, because unrolled kernels take many minutes to compile with sanitizers.
 sanitize: CASES ?= 2000
 sanitize: EMULATE ?= OFF
@@ -83,6 +98,31 @@ neon: $(VENV)/build-tools
 		-DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
 	cmake --build build/neon
 	qemu-aarch64 -L /usr/aarch64-linux-gnu build/neon/random_cases $(SEED) $(CASES)
+
+# Only parses the kernels, with the instruction set that has the most code.
+portable-quick: $(VENV)/clang
+	$(PARSE) -target $(MACOS) -mcpu=baseline+bf16 -DATTNMUX_AARCH64 $(call kernels_of,neonbf16)
+	$(PARSE) -target $(WINDOWS) -mcpu=cooperlake+avx512vbmi -DATTNMUX_X86 $(call kernels_of,avx512bf16)
+
+portable: CASES ?= 500
+portable: $(VENV)/installed $(VENV)/clang
+	$(WITH_ZIG) -B build/macos -DCMAKE_CXX_COMPILER_TARGET=$(MACOS) -DCMAKE_SYSTEM_NAME=Darwin \
+		-DCMAKE_SYSTEM_PROCESSOR=arm64
+	cmake --build build/macos
+	$(WITH_ZIG) -B build/windows -DCMAKE_CXX_COMPILER_TARGET=$(WINDOWS) -DCMAKE_SYSTEM_NAME=Windows \
+		-DCMAKE_SYSTEM_PROCESSOR=AMD64
+	cmake --build build/windows
+	if command -v wine; then WINEDEBUG=-all WINEPREFIX=$(CURDIR)/build/wine \
+		wine build/windows/random_cases.exe $(SEED) $(CASES); else echo 'Not run: wine is missing'; fi
+	$(WITH_ZIG) -B build/clang -DCMAKE_CXX_COMPILER_TARGET=$(shell uname -m)-linux-gnu -DATTNMUX_RANDOM_CASES=OFF \
+		-DPython_EXECUTABLE=$(CURDIR)/$(VENV)/bin/python -Dnanobind_DIR="$$(python -m nanobind --cmake_dir)"
+	cmake --build build/clang --target _native random_cases
+	build/clang/random_cases $(SEED) $(CASES)
+	$(VENV)/bin/python benchmarks/builds.py build/clang/_native.*.so $(OPTIONS)
+
+wheel: $(VENV)/build-tools
+	$(PIP) auditwheel build patchelf
+	$(VENV)/bin/python tools/build_wheel.py
 
 compile-check: $(VENV)/installed
 	$(VENV)/bin/python tools/compile_check.py --sweep
@@ -133,6 +173,10 @@ build/native/compiled-once: | $(VENV)/build-tools
 $(VENV)/tools: $(VENV)/build-tools Makefile pyproject.toml
 	$(VENV)/bin/python -c '$(PRINT_REQUIREMENTS)' > $(VENV)/requirements.txt
 	$(PIP) --requirement $(VENV)/requirements.txt build clang-format hypothesis mypy pytest pytest-xdist ruff
+	touch $@
+
+$(VENV)/clang: $(VENV)/build-tools
+	$(PIP) ziglang
 	touch $@
 
 # Only docs/recipes.md and a baseline of `attnmux bench` need these, which bring SciPy and scikit-learn.

@@ -19,7 +19,9 @@ void attend(const Problem& p, const Kernels& kernels, int max_threads) {
 
 void attend_checked(const Problem& p, const Kernels& kernels, int max_threads) {
   const Schedule schedule = make_schedule(p, kernels, max_threads);
-  const std::unique_ptr<float[]> partials(new float[schedule.partial_floats]);
+  // Records are read in whole vectors, which may pass the end of the last.
+  const std::unique_ptr<float[]> partials(
+      new float[schedule.partial_floats + kCacheLine / sizeof(float)]);
   run_tasks(schedule.threads, Index(schedule.tasks.size()),
             [&](Index i, char* scratch, Turns* turns) {
               const Task& task = schedule.tasks[i];

@@ -15,7 +15,7 @@ using SoftmaxKernel = Index (*)(const Problem&, const Task&, char* scratch, floa
                                 Following<Task>);
 
 struct Kernels {
-  Index max_narrow_rows;
+  bool (*is_narrow)(const Problem&, Index rows, Index keys);
   Index tile_rows;  // The wide kernel's tasks start at multiples of this.
   Index (*wide_task_rows)(const Problem&);
   SoftmaxKernel attend_narrow, attend_wide;
@@ -35,8 +35,9 @@ struct Kernels {
 // The fastest instruction set may differ between the kernels that arithmetic limits, as in prefill,
 // and those that memory limits, as in decode.
 inline Kernels for_phases(Kernels prefill, const Kernels& decode) {
-  prefill.max_narrow_rows = decode.max_narrow_rows;
+  prefill.is_narrow = decode.is_narrow;
   prefill.attend_narrow = decode.attend_narrow;
+  prefill.merge_splits = decode.merge_splits;  // It must round as the narrow kernel does.
   prefill.attend_recurrent = decode.attend_recurrent;
   prefill.project = decode.project;
   return prefill;

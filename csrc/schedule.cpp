@@ -13,13 +13,16 @@
 namespace attnmux {
 namespace {
 
-constexpr Index kMinSplitKeys = 512;
+// A split has kSplitKeys, or fewer where a sequence would not have kEnoughTasks otherwise.
+constexpr Index kMinKeysToSplit = 1024;
+constexpr Index kSplitKeys = 512;
+constexpr double kEnoughTasks = 32;
 constexpr Index kMaxSplits = 64;
 constexpr Index kSplitMultiple = 64;
 // With more rows than this, a split costs more. Such a sequence is split only until its rows times
 // its splits reach kEnoughRows, which keeps the threads of any machine busy.
 constexpr Index kFewRows = 128;
-constexpr Index kMinSplitKeysOfManyRows = 2048;
+constexpr Index kSplitKeysOfManyRows = 2048;
 constexpr Index kEnoughRows = 1 << 14;
 constexpr Index kMergeRows = 8;
 
@@ -43,12 +46,19 @@ struct Splits {
   Range keys;
   Index length;
 
-  Splits(const Problem& p, Index rows, Range all) : keys(all), length(kMaxLength) {
+  Splits(const Problem& p, const Kernels& kernels, Index rows, Range all)
+      : keys(all), length(kMaxLength) {
     const bool few = rows <= kFewRows;
-    const Index shortest = few ? kMinSplitKeys : kMinSplitKeysOfManyRows;
     const Index most = few ? kMaxSplits : std::min(kMaxSplits, kEnoughRows / rows / p.k.heads);
-    if (most < 2 || keys.size() <= 2 * shortest) return;
-    length = std::max(shortest, round_up(ceil_div(keys.size(), most), kSplitMultiple));
+    if (most < 2 || keys.size() < (few ? kMinKeysToSplit : 2 * kSplitKeysOfManyRows + 1)) return;
+    // More tasks than there is work for threads would only add their own cost.
+    const double threads = double(cost_of(p, rows, keys.size())) * p.k.heads / kMinThreadCost;
+    const Index wanted = ceil_div(Index(std::clamp(threads, 1.0, kEnoughTasks)), p.k.heads);
+    const Index shortest = kSplitKeys / (kernels.is_narrow(p, rows, keys.size()) ? 4 : 2);
+    const Index usual = few ? std::clamp(keys.size() / wanted / kSplitMultiple * kSplitMultiple,
+                                         shortest, kSplitKeys)
+                            : kSplitKeysOfManyRows;
+    length = round_up(std::max(usual, ceil_div(keys.size(), most)), kSplitMultiple);
   }
 
   Index count() const {
@@ -77,7 +87,7 @@ class Builder {
     total *= double(p_.k.heads);
     const int threads = threads_for(total, max_threads);
     const double share = threads == 1 ? total : total / threads / kTasksPerThread;
-    task_cost_ = Index(std::clamp(share, double(kMinTaskCost), 1e18));
+    task_cost_ = Index(std::clamp(share, double(kMinTaskCost), 1e17));
     if (p_.shared_count > 0) add_shared_keys();
     const Run* run = runs_.data();
     for (Index i = 0; i < p_.sequence_count; ++i) {
@@ -126,10 +136,10 @@ class Builder {
         seen = hull(seen, overlap(keys_seen(p_, s.tokens()), leader.keys));
       }
       const Index rows = (Index(sharers.size()) - first_sharer) * group_;
-      const Splits splits(p_, rows, seen);
+      const Splits splits(p_, kernels_, rows, seen);
       for (Index i = first; i < end; ++i) runs_[i].splits = splits.count();
       for (Index i = 0; i < splits.count(); ++i) {
-        add_split(leader.sequence, &sharers[first_sharer], rows, splits.at(i), i);
+        add(task_of(leader.sequence, &sharers[first_sharer], rows, splits.at(i), i));
       }
     }
     sharers.push_back(sharers.back());
@@ -143,17 +153,23 @@ class Builder {
     const Sequence& s = p_.sequences[sequence];
     const Range keys = keys_seen(p_, s.tokens());
     const Index rows = s.query_len * group_, first_partial = schedule_.partial_floats;
-    if (run == last && Splits(p_, rows, keys).count() < 2) {
-      return add_split(sequence, nullptr, rows, keys, -1);
+    if (run == last) {
+      Task whole = task_of(sequence, nullptr, rows, keys, -1);
+      const Splits splits(p_, kernels_, rows, keys);
+      if (splits.count() < 2) return add(whole);
+      whole.split_keys = splits.length;
+      if (joins_its_splits(whole, splits)) return add(whole);
     }
     Index count = 0;
     const auto next_partial = [&] { return first_partial + count * split_floats(p_, s); };
     for (Index begin = 0;; begin = run++->keys.end) {
       const Range gap{begin, run == last ? kMaxLength : run->keys.begin};
       require(gap.begin <= gap.end, "a sequence's shared keys overlap");
-      const Splits splits(p_, rows, overlap(keys, gap));
+      const Splits splits(p_, kernels_, rows, overlap(keys, gap));
       for (Index i = 0; i < splits.count(); ++i, ++count) {
-        add_split(sequence, nullptr, rows, splits.at(i), next_partial());
+        Task task = task_of(sequence, nullptr, rows, splits.at(i), next_partial());
+        task.narrow = kernels_.is_narrow(p_, rows, splits.keys.size());
+        add(task);
       }
       if (run == last) break;
       for (Index t = 0; t < s.query_len; ++t)
@@ -169,13 +185,23 @@ class Builder {
     }
   }
 
-  void add_split(Index sequence, const Sharer* sharers, Index rows, Range keys, Index partial) {
-    const bool narrow = rows <= kernels_.max_narrow_rows && !has_scaled_rows(p_.k.format);
-    const Task whole{sequence,        sharers,   rows,
-                     {0, p_.k.heads}, {0, rows}, keys,
-                     narrow,          partial,   cost_of(p_, rows, keys.size())};
-    narrow ? add_by_heads(whole) : add_by_rows(whole);
+  // Where the batch has enough tasks without them, a narrow task takes all of its splits. That
+  // saves preparing the queries for each, and passing on the results. Short splits gain the most
+  // from it.
+  bool joins_its_splits(const Task& whole, const Splits& splits) const {
+    const Index heads = p_.k.token_major() ? p_.k.heads : 1;
+    return whole.narrow &&
+           whole.cost <= task_cost_ * (splits.length < kSplitKeys ? kCoarser : 1) / heads;
   }
+
+  Task task_of(Index sequence, const Sharer* sharers, Index rows, Range keys, Index partial) const {
+    const bool narrow = kernels_.is_narrow(p_, rows, keys.size());
+    return {sequence,        sharers,   rows,
+            {0, p_.k.heads}, {0, rows}, keys,
+            narrow,          partial,   cost_of(p_, rows, keys.size())};
+  }
+
+  void add(const Task& whole) { whole.narrow ? add_by_heads(whole) : add_by_rows(whole); }
 
   void add_by_heads(const Task& whole) {
     const Index heads = p_.k.heads;

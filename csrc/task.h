@@ -26,6 +26,8 @@ struct Task {
   // the number of the split.
   Index partial;
   Index cost;
+  // A narrow task may have all the splits, and join them itself. They end at multiples of this.
+  Index split_keys = kMaxLength;
 };
 
 // Joins the splits of some rows of one KV head of one sequence.

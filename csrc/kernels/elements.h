@@ -52,7 +52,6 @@ constexpr bool kPaired = kIsBFloat16<T>;
 template <class T>
 constexpr bool kPaired = false;
 // Without such instructions, these appear only in branches that `if constexpr` discards.
-struct Shorts {};
 Vec pair_dot(Vec, Vec, Vec);
 Shorts round_both(Vec, Vec);
 template <int kFirst>

@@ -15,11 +15,12 @@ struct Fp8 {
   using Stored = std::uint8_t;
   static constexpr float kFactor = 256;
 
-  ALWAYS_INLINE static Vec from_high_bytes(Halves bytes) {
-    typedef std::int16_t Signed __attribute__((vector_size(sizeof(Halves))));
-    const Halves h = Halves(Signed(bytes) >> 1) & 0xbf80;
+  ALWAYS_INLINE static void read_chunk(const void* from, Vec (&to)[2]) {
+    const Shorts h = widen_bytes<std::int8_t>(from) << 7 & 0xbf80;
     // Only NaN, which is all ones, carries into the exponent's top bit.
-    return from_float16(h | ((h + 0x80) & 0x4000));
+    Halves halves[2];
+    store(halves, h | ((h + 0x80) & 0x4000));
+    to[0] = from_float16(halves[0]), to[1] = from_float16(halves[1]);
   }
 };
 
@@ -35,10 +36,10 @@ constexpr bool kIsFp8 = std::is_same_v<S, Fp8>;
 template <class S>
 constexpr bool kIsInt = std::is_same_v<S, IntCodes<8>> || std::is_same_v<S, IntCodes<4>>;
 
-// Types of under 32 bits are read as a chunk's even channels and its odd ones, which a shift and a
+// These types are read as a chunk's even channels and its odd ones, which a shift and a
 // mask give more cheaply than widening does.
 template <class S>
-constexpr bool kEvenOdd = kIsBFloat16<S> || kIsFp8<S> || kIsInt<S>;
+constexpr bool kEvenOdd = kIsBFloat16<S> || kIsInt<S>;
 
 template <class Action>
 auto with_codes(Format format, Action action) {
@@ -79,9 +80,7 @@ ALWAYS_INLINE void read_chunk(const char* row, Index first, [[maybe_unused]] Ind
     to[0] = levels.of(codes & ((1 << S::kBits) - 1));
     to[1] = levels.of(codes >> S::kBits);
   } else if constexpr (kIsFp8<S>) {
-    const Halves pairs = load<Halves>(row + first);
-    to[0] = Fp8::from_high_bytes(pairs << 8);
-    to[1] = Fp8::from_high_bytes(pairs);
+    Fp8::read_chunk(row + first, to);
   } else if constexpr (kIsBFloat16<S>) {
     const Bits pairs = load<Bits>(row + first * kBytes<S>);
     to[0] = Vec(pairs << 16);
@@ -92,12 +91,24 @@ ALWAYS_INLINE void read_chunk(const char* row, Index first, [[maybe_unused]] Ind
   }
 }
 
+// Whether rows of this type can be multiplied as pairs of bfloat16.
+template <class S>
+constexpr bool kReadsAsPairs = kPaired<S>;
+
 // Reads one chunk of two rows as bfloat16. Each row gets a vector, or with kPairedUp their channels
 // are paired as `pair_up_by_fours` does.
-#ifndef ATTNMUX_HAS_PAIR_DOT
-template <class S, bool kPairedUp>
-void read_two_rows(const char* const* rows, Index first, Vec&, Vec&);
-#else
+template <bool kPairedUp, class S>
+ALWAYS_INLINE void read_two_rows(S, const char* const* rows, Index first, Vec& one, Vec& other) {
+  const Shorts a = load<Shorts>(rows[0] + first * kBytes<S>),
+               b = load<Shorts>(rows[1] + first * kBytes<S>);
+  if constexpr (kPairedUp) return pair_up_by_fours(a, b, one, other);
+  one = Vec(a), other = Vec(b);
+}
+
+#ifdef ATTNMUX_HAS_BYTE_DOT
+template <>
+inline constexpr bool kReadsAsPairs<Fp8> = true;
+
 // A table of the low and the high byte of each e4m3 magnitude as bfloat16.
 struct Fp8Table {
   alignas(Vec) std::uint8_t bytes[2][128]{};
@@ -115,22 +126,16 @@ struct Fp8Table {
   }
 };
 
-template <class S, bool kPairedUp>
-ALWAYS_INLINE void read_two_rows(const char* const* rows, Index first, Vec& one, Vec& other) {
+template <bool kPairedUp>
+ALWAYS_INLINE void read_two_rows(Fp8, const char* const* rows, Index first, Vec& one, Vec& other) {
+  static constexpr Fp8Table kTable;
+  // Takes bytes from the two rows in turn, one or eight at a time, to suit `join_bytes`.
+  const Bits lanes = kLaneNumbers, runs = lanes / 4 * 8 + lanes % 2 * 4 + (lanes & 2) * 32;
+  const Bits places = kPairedUp ? lanes * 0x02020202 + 0x41014000 : runs * 0x01010101 + 0x03020100;
+  const Bits codes =
+      pick_bytes(repeated<32>(rows[0] + first), places, repeated<32>(rows[1] + first));
   Shorts a, b;
-  if constexpr (kIsFp8<S>) {
-    static constexpr Fp8Table kTable;
-    // Takes bytes from the two rows in turn, one or eight at a time, to suit `join_bytes`.
-    const Bits lanes = kLaneNumbers, runs = lanes / 4 * 8 + lanes % 2 * 4 + (lanes & 2) * 32;
-    const Bits places =
-        kPairedUp ? lanes * 0x02020202 + 0x41014000 : runs * 0x01010101 + 0x03020100;
-    const Bits codes =
-        pick_bytes(repeated<32>(rows[0] + first), places, repeated<32>(rows[1] + first));
-    join_bytes(kTable.of(codes, 0), kTable.of(codes, 1) | (codes & 0x80808080), a, b);
-  } else {
-    a = load<Shorts>(rows[0] + first * kBytes<S>), b = load<Shorts>(rows[1] + first * kBytes<S>);
-    if constexpr (kPairedUp) return pair_up_by_fours(a, b, one, other);
-  }
+  join_bytes(kTable.of(codes, 0), kTable.of(codes, 1) | (codes & 0x80808080), a, b);
   one = Vec(a), other = Vec(b);
 }
 #endif
@@ -144,9 +149,11 @@ ALWAYS_INLINE void store_in_order(float* to, Vec even, Vec odd) {
 inline void decode_fp8(Row row, float scale, float* to) {
   const Vec factor = splat(Fp8::kFactor);
   for (Index d = 0; d < row.dim; d += kChunk) {
-    const Halves pairs = read_stored<Fp8, Halves>(row, d);
-    store_in_order(to + d, Fp8::from_high_bytes(pairs << 8) * factor * scale,
-                   Fp8::from_high_bytes(pairs) * factor * scale);
+    const Halves codes = read_stored<Fp8, Halves>(row, d);
+    Vec parts[2];
+    Fp8::read_chunk(&codes, parts);
+    store(to + d, parts[0] * factor * scale);
+    store(to + d + kLanes, parts[1] * factor * scale);
   }
 }
 

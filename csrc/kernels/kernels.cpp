@@ -15,8 +15,13 @@
 namespace attnmux::ATTNMUX_ISA {
 namespace {
 
-// Up to this many rows, the wide kernel would leave too many of its lanes empty.
-constexpr Index kMaxNarrowRows = std::max(16, kLanes * 3 / 2);
+// With few rows the wide kernel would leave too many of its lanes empty. 16 rows fill them, and it
+// then wins if they are several vectors, or if there are too few keys to repay the narrow kernel's
+// work on each row. It would have to decode a quantised cache first.
+bool is_narrow(const Problem& p, Index rows, Index keys) {
+  if (rows == 16 && p.k.format == Format::plain) return kLanes == 16 && keys > kBlockKeys;
+  return rows <= std::max(16, kLanes * 3 / 2) && !has_scaled_rows(p.k.format);
+}
 
 // A kernel's constructor takes its arrays from the scratch memory, or with none only measures them.
 template <class Kernel, class Call, class Work, class... Arguments>
@@ -42,14 +47,13 @@ Index attend_narrow(const Problem& p, const Task& task, char* memory, float* par
                     Following<Task> following) {
   if (p.k.format == Format::plain) {
     return with_element(p.dtype, [&](auto t) {
-      return run<NarrowKernel<decltype(t), kPaired<decltype(t)>>>(p, task, memory, partials,
-                                                                  following);
+      return run<NarrowKernel<decltype(t), kIsBFloat16<decltype(t)>>>(p, task, memory, partials,
+                                                                      following);
     });
   }
   return with_codes(p.k.format, [&](auto s) {
     return p.dtype == Dtype::bfloat16
-               ? run<NarrowKernel<decltype(s), kPaired<BFloat16>>>(p, task, memory, partials,
-                                                                   following)
+               ? run<NarrowKernel<decltype(s), true>>(p, task, memory, partials, following)
                : run<NarrowKernel<decltype(s), false>>(p, task, memory, partials, following);
   });
 }
@@ -91,9 +95,9 @@ float multiply_adds(Dtype dtype, Index operations) {
 
 }  // namespace
 
-extern const Kernels kernels{kMaxNarrowRows, kTileRows,     wide_task_rows, attend_narrow,
-                             attend_wide,    merge_splits,  merge,          encode,
-                             project,        rank_keys,     attend_chunked, attend_recurrent,
-                             convolve,       multiply_adds, only_read};
+extern const Kernels kernels{is_narrow,   kTileRows,     wide_task_rows, attend_narrow,
+                             attend_wide, merge_splits,  merge,          encode,
+                             project,     rank_keys,     attend_chunked, attend_recurrent,
+                             convolve,    multiply_adds, only_read};
 
 }  // namespace attnmux::ATTNMUX_ISA

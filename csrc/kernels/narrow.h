@@ -6,14 +6,15 @@
 #pragma once
 
 #include "bias.h"
-#include "coded_rows.h"
+#include "coded_keys.h"
+#include "coded_values.h"
 #include "key_block.h"
 #include "results.h"
 
 namespace attnmux::ATTNMUX_ISA {
 
-// S is the type that the cache stores. kCoarse says that the results are bfloat16 and that the CPU
-// multiplies bfloat16 and bytes itself, so that the products may be less precise than float32.
+// S is the type that the cache stores. kCoarse says that the results are bfloat16, so that the
+// products may be less precise than float32.
 template <class S, bool kCoarse>
 class NarrowKernel {
  public:
@@ -27,7 +28,10 @@ class NarrowKernel {
         tile_count_(tiles_per_head_ * task.heads.size()),
         tiles_(scratch.take<Tile>(tile_count_)),
         queries_(scratch.take<Vec>(tile_count_ * k_.factor_vectors())),
-        values_(scratch.take<Vec>(tile_count_ * v_.sum_vectors())) {}
+        values_(scratch.take<Vec>(tile_count_ * v_.sum_vectors())),
+        joined_(scratch.take<JoinedSplits>(joins() ? tile_count_ * kMaxFactors : 0)),
+        joined_values_(scratch.take<float>(
+            joins() ? tile_count_ * kMaxFactors * round_up(p.v.dim, kLanes) : 0)) {}
 
   // Works through a block in the order of its memory: one head at a time in HND, and in NHD as
   // many as share the token rows that are being fetched.
@@ -55,12 +59,15 @@ class NarrowKernel {
         Lookahead ahead = memory.over(heads.size() * head_work);
         for (Index head = heads.begin; head < heads.end; ++head) update_head(head, *block, ahead);
       }
+      if (more && block->keys.end % task_.split_keys == 0) {
+        for (Index t = 0; t < tile_count_; ++t) finish_split(t, false, partials), clear(tiles_[t]);
+      }
     }
-    for (Index t = 0; t < tile_count_; ++t) finish_tile(tiles_[t], partials);
+    for (Index t = 0; t < tile_count_; ++t) finish_split(t, true, partials);
   }
 
  private:
-  static constexpr bool kCoded = kCoarse && kIsInt<S>, kInPairs = kCoarse && !kCoded;
+  static constexpr bool kCoded = kCoarse && kIsInt<S>, kInPairs = kCoarse && kReadsAsPairs<S>;
   using Keys = std::conditional_t<kCoded, CodedKeys<S>, StreamedRows<S, kInPairs>>;
   using Values = std::conditional_t<kCoded, CodedValues<S>, StreamedRows<S, kInPairs>>;
   using Exact = std::conditional_t<kCoarse, BFloat16, S>;  // The weights' needed precision.
@@ -110,15 +117,16 @@ class NarrowKernel {
     const char* v[kBlockKeys];
   };
 
+  bool joins() const { return task_.split_keys != kMaxLength; }
+
   void start_tile(Index t) {
     Tile& tile = tiles_[t] = Tile{};
     const Index first = task_.rows.begin + t % tiles_per_head_ * kMaxFactors;
     tile.head = task_.heads.begin + t / tiles_per_head_;
     tile.rows = {first, std::min(first + kMaxFactors, task_.rows.end)};
-    tile.top = splat(kNoScore);
     tile.queries = queries_ + t * k_.factor_vectors();
     tile.values = values_ + t * v_.sum_vectors();
-    std::fill_n(tile.values, v_.sum_vectors(), Vec{});
+    clear(tile);
     const int slots = slots_for(tile.rows.size());
     for (int lane = 0; lane < kLanes; ++lane) tile.key_of_lane[lane] = lane >> slots / 2;
     RowCursor row(p_, task_, tile.head, first);
@@ -126,11 +134,18 @@ class NarrowKernel {
       const Query query = row.query();
       for (int lane = r; lane < kLanes; lane += slots) tile.lanes.set(lane, query);
       tile.visibility.add(query.keys);
+      if (const Index i = t * kMaxFactors + r; joins())
+        joined_[i].start(joined_values_ + i * round_up(p_.v.dim, kLanes), p_.v.dim);
       if (p_.bias.data) tile.bias_rows[r] = row.in(p_.bias);
       with_factors(tile.rows.size(), [&](auto count) {
         k_.template set_factor<count>(tile.queries, r, p_.dtype, row.in(p_.q));
       });
     }
+  }
+
+  void clear(Tile& tile) const {
+    tile.top = splat(kNoScore), tile.total = Vec{};
+    std::fill_n(tile.values, v_.sum_vectors(), Vec{});
   }
 
   void update_head(Index head, const KeyBlock& block, Lookahead& ahead) {
@@ -221,14 +236,21 @@ class NarrowKernel {
     return decay;
   }
 
-  void finish_tile(const Tile& tile, float* partials) const {
+  void finish_split(Index t, bool is_last, float* partials) const {
+    const Tile& tile = tiles_[t];
     const int slots = slots_for(tile.rows.size());
     RowCursor row(p_, task_, tile.head, tile.rows.begin);
     for (int r = 0; r < tile.rows.size(); ++r, row.next()) {
       float values[kRowFloats], total = 0;
       v_.get_sum(tile.values, r, values);
       for (int lane = r; lane < kLanes; lane += slots) total += tile.total[lane];
-      deliver(p_, task_, partials, row, {values, tile.top[r], total});
+      RowResult result{values, tile.top[r], total};
+      if (joins()) {
+        JoinedSplits& joined = joined_[t * kMaxFactors + r];
+        joined.add(result, p_.v.dim, Scoring(p_, tile.head).to_log2());
+        result = {joined.values, joined.top, joined.total};
+      }
+      if (is_last) deliver(p_, task_, partials, row, result);
     }
   }
 
@@ -241,6 +263,8 @@ class NarrowKernel {
   Tile* const tiles_;
   Vec* const queries_;
   Vec* const values_;
+  JoinedSplits* const joined_;  // [tile][row]
+  float* const joined_values_;
 };
 
 }  // namespace attnmux::ATTNMUX_ISA

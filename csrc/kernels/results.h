@@ -44,23 +44,41 @@ inline void deliver(const Problem& p, const Task& task, float* partials, const R
   record[p.v.dim + 1] = r.total;
 }
 
+// One row's result over the splits so far. All splits go through this one function and in their
+// order, so the bits are the same whether one task has them all or each has its own.
+struct JoinedSplits {
+  float top, total;
+  float* values;  // It has room for whole vectors.
+
+  void start(float* room, Index dim) {
+    *this = {kNoScore, 0, room};
+    std::fill_n(room, round_up(dim, kLanes), 0.f);
+  }
+
+  [[gnu::noinline]] void add(const RowResult& split, Index dim, float to_log2) {
+    const float less = std::exp2((std::min(top, split.top) - std::max(top, split.top)) * to_log2);
+    const float earlier = top < split.top ? less : 1, later = top < split.top ? 1 : less;
+    top = std::max(top, split.top), total = total * earlier + split.total * later;
+    float* const sums = values;
+    for (Index d = 0; d < dim; d += kLanes) {
+      store(sums + d, multiply_add(load(split.values + d), splat(later), load(sums + d) * earlier));
+    }
+  }
+};
+
 inline void merge_splits(const Problem& p, const Merge& merge, const float* partials) {
   const Index dim = p.v.dim, stride = split_floats(p, p.sequences[merge.sequence]);
   const float to_log2 = Scoring(p, merge.head).to_log2();
   RowCursor row(p, merge.sequence, nullptr, merge.head, merge.rows.begin);
   for (Index left = merge.rows.size(); left > 0; --left, row.next()) {
-    const Index first = row.record(merge.partial);
-    float values[round_up(kMaxHeadDim, kLanes)], top = kNoScore, total = 0;
-    std::fill_n(values, round_up(dim, kLanes), 0.f);
-    for (Index i = 0; i < merge.splits; ++i)
-      top = std::max(top, partials[first + i * stride + dim]);
+    float values[kRowFloats];
+    JoinedSplits joined;
+    joined.start(values, dim);
     for (Index i = 0; i < merge.splits; ++i) {
-      const float* const record = partials + first + i * stride;
-      const float weight = std::exp2((record[dim] - top) * to_log2);
-      total += weight * record[dim + 1];
-      for (Index d = 0; d < dim; ++d) values[d] += weight * record[d];
+      const float* const record = partials + row.record(merge.partial) + i * stride;
+      joined.add({record, record[dim], record[dim + 1]}, dim, to_log2);
     }
-    write_output(p, row, {values, top, total});
+    write_output(p, row, {values, joined.top, joined.total});
   }
 }
 

@@ -139,10 +139,10 @@ class StreamedRows {
     for (Index c = 0; c < chunks_; ++c) {
       const Vec* const sum = sums + (c * kMaxFactors + number) * 2;
       Vec first = sum[0] * kScale, second = sum[1] * kScale;
-      if constexpr (kInPairs) {
+      if constexpr (kInPairs && kLanes == 16) {
         exchange<4>(first, second);
         exchange<8>(first, second);
-      } else if constexpr (kEvenOdd<S>) {
+      } else if constexpr (!kInPairs && kEvenOdd<S>) {
         interleave(first, second);
       }
       store(to + std::min(c * kChunk, last_), first);
@@ -159,7 +159,7 @@ class StreamedRows {
   template <bool kPairedUp>
   ALWAYS_INLINE void read(const char* const* rows, Index first, Vec (&to)[2]) const {
     if constexpr (kInPairs) {
-      read_two_rows<S, kPairedUp>(rows, first, to[0], to[1]);
+      read_two_rows<kPairedUp>(S{}, rows, first, to[0], to[1]);
     } else {
       read_chunk<S>(rows[0], first, scales_, to);
     }

@@ -3,7 +3,8 @@
 // Query rows lie in the lanes. Both products therefore broadcast one operand of K or V and multiply
 // it by a few vectors, and softmax needs no reduction across lanes. Each block of V is staged,
 // which means converted to operands in scratch memory, and then serves every tile of the task. So
-// is K, unless it is stored as operands already. `top` and `total` are as in narrow.h.
+// is K, unless it is stored as operands already. A lone tile reads such V in place too. `top` and
+// `total` are as in narrow.h.
 #pragma once
 
 #include "bias.h"
@@ -32,7 +33,10 @@ class WideKernel {
         depth_(ceil_div(p.k.dim, kPerOperand<T>)),
         q_depth_(round_up(depth_, kLanes)),
         value_dim_(round_up(p.v.dim, kLanes)),
-        staged_once_(!kPaired<T> && p.values_are_keys()),
+        v_in_place_(kBytes<T> == sizeof(float) && p.v.format == Format::plain &&
+                    p.v.dim_stride == kBytes<T> && p.v.dim % kMaxColumns == 0 &&
+                    task.rows.size() <= kTileRows),
+        staged_once_(!kPaired<T> && !v_in_place_ && p.values_are_keys()),
         k_in_place_(!staged_once_ && kBytes<T> * kPerOperand<T> == sizeof(float) &&
                     p.k.dim_stride == kBytes<T> && p.k.dim % kPerOperand<T> == 0),
         k_stride_(staged_once_ ? spread_stride(depth_) : q_depth_),
@@ -217,7 +221,11 @@ class WideKernel {
         copy_operands<E>(key, depth_, k_ + j * k_stride_);
       }
     }
-    if (staged_once_) return;
+    for (Index j = padded.begin; v_in_place_ && j < padded.end; ++j) {
+      const Row value = row(block.v, p_.v, j);
+      v_rows_[j] = value.data ? value.data : kZeroRow;
+    }
+    if (staged_once_ || v_in_place_) return;
     for (Index j = padded.begin; j < padded.end; j += kPerOperand<T>) {
       float* const to = v_ + j / kPerOperand<T> * v_stride_;
       if constexpr (kPaired<T>) {
@@ -261,7 +269,11 @@ class WideKernel {
       top[v] = bias_of(first_row).add_to(scores_ + v, keys, scoring_, tile.top[v]);
     }
     weigh(tile, keys.size(), top, decay);
-    add_values<kColumns, kVectors>(tile, keys, first ? nullptr : decay, ahead);
+    if constexpr (std::is_same_v<T, Float32>) {
+      if (v_in_place_)
+        return add_values<kColumns, kVectors, true>(tile, keys, first ? nullptr : decay, ahead);
+    }
+    add_values<kColumns, kVectors, false>(tile, keys, first ? nullptr : decay, ahead);
   }
 
   // Computes the block's dot products, and sets `top` to each row's highest score so far.
@@ -271,18 +283,18 @@ class WideKernel {
     Vec* const scores = scores_;
     Vec largest[kVectors];
     UNROLL for (int v = 0; v < kVectors; ++v) largest[v] = tile.top[v];
-    for (Index j = 0; j < keys.size(); j += kColumns) {
-      ahead.step(kColumns * p_.k.dim);
-      Vec sums[kColumns][kVectors];
+    by_columns<kColumns, kVectors>(keys.size(), [&](auto columns, Index j) INLINE_LAMBDA {
+      ahead.step(columns * p_.k.dim);
+      Vec sums[columns][kVectors];
       multiply<T>([=](int c, Index i) { return load<float>(k[j + c] + i * sizeof(float)); },
                   tile.queries, depth_, sums);
-      UNROLL for (int c = 0; c < kColumns; ++c) {
+      UNROLL for (int c = 0; c < columns; ++c) {
         UNROLL for (int v = 0; v < kVectors; ++v) {
           scores[(j + c) * kTileVectors + v] = sums[c][v];
           largest[v] = larger(sums[c][v], largest[v]);
         }
       }
-    }
+    });
     UNROLL for (int v = 0; v < kVectors; ++v) top[v] = largest[v];
   }
 
@@ -333,21 +345,40 @@ class WideKernel {
   }
 
   // Adds the weighted values. `decay` is null at a tile's first block, which has no earlier sums.
-  template <int kColumns, int kVectors>
+  template <int kColumns, int kVectors, bool kInPlace>
   [[gnu::noinline]] void add_values(const Tile& tile, Range keys, const Vec* decay,
                                     Fetches& ahead) {
-    const float* const v_rows = v_ + keys.begin % block_keys_ / kPerOperand<T> * v_stride_;
+    const Index first = keys.begin % block_keys_, depth = keys.size() / kPerOperand<T>;
+    const char* const* const rows = v_rows_ + first;
+    const float* const staged = v_ + first / kPerOperand<T> * v_stride_;
     Vec* values = tile.values;
-    for (Index d = 0; d < p_.v.dim; d += kColumns) {
-      ahead.step(kColumns * keys.size());
-      Vec sums[kColumns][kVectors];
-      multiply<T>(v_rows + d, 1, v_stride_, scores_, keys.size() / kPerOperand<T>, sums);
-      UNROLL for (int c = 0; c < kColumns; ++c, values += kTileVectors) {
+    by_columns<kColumns, kVectors>(p_.v.dim, [&](auto columns, Index d) INLINE_LAMBDA {
+      ahead.step(columns * keys.size());
+      Vec sums[columns][kVectors];
+      if constexpr (kInPlace) {
+        multiply<T>([=](int c, Index i) { return load<float>(rows[i] + (d + c) * sizeof(float)); },
+                    scores_, depth, sums);
+      } else {
+        multiply<T>(staged + d, 1, v_stride_, scores_, depth, sums);
+      }
+      UNROLL for (int c = 0; c < columns; ++c, values += kTileVectors) {
         UNROLL for (int v = 0; v < kVectors; ++v) {
           values[v] = decay ? multiply_add(values[v], decay[v], sums[c][v]) : sums[c][v];
         }
       }
+    });
+  }
+
+  // Calls `action` with a constant number of columns and the first of them. With 16 registers, two
+  // vectors by four columns would be too few sums to keep the multipliers busy.
+  template <int kColumns, int kVectors, class Action>
+  ALWAYS_INLINE static void by_columns(Index count, Action action) {
+    Index first = 0;
+    if constexpr (kVectors == 2 && kAccumulators == 8) {
+      for (const Index end = count / 12 * 12; first < end; first += 6)
+        action(std::integral_constant<int, 6>(), first);
     }
+    for (; first < count; first += kColumns) action(std::integral_constant<int, kColumns>(), first);
   }
 
   void finish_tile(const Tile& tile, float* partials) {
@@ -375,6 +406,7 @@ class WideKernel {
   const Scoring scoring_;
   const TreeKeys tree_;
   const Index block_keys_, depth_, q_depth_, value_dim_;
+  const bool v_in_place_;
   const bool staged_once_;  // The staged keys are the values too.
   const bool k_in_place_;
   const Index k_stride_, v_stride_, tile_count_;
@@ -387,6 +419,7 @@ class WideKernel {
   float* const finished_;
   const char** const bias_rows_;  // [tile][row]
   const char* k_rows_[kLongBlockKeys];
+  const char* v_rows_[kLongBlockKeys];
 };
 
 }  // namespace attnmux::ATTNMUX_ISA

@@ -2,20 +2,16 @@
 // products (VNNI) and byte shuffles (VBMI) that quantised caches are read with.
 #pragma once
 
-#include <cstring>
-#include <type_traits>
+#define ATTNMUX_HAS_PAIR_DOT
+#define ATTNMUX_HAS_BYTE_DOT
+#define ATTNMUX_HAS_SIDE_BY_SIDE
 
 #include "avx512.h"
-
-#define ATTNMUX_HAS_PAIR_DOT
 
 namespace attnmux::ATTNMUX_ISA {
 
 // Each lane of a and b holds two bfloat16. Gives c + a.low * b.low + a.high * b.high.
 inline Vec pair_dot(Vec a, Vec b, Vec c) { return _mm512_dpbf16_ps(c, __m512bh(a), __m512bh(b)); }
-
-typedef std::int32_t Ints __attribute__((vector_size(64)));
-typedef std::uint16_t Shorts __attribute__((vector_size(64)));
 
 constexpr Bits kLaneNumbers{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
 
@@ -36,28 +32,15 @@ inline void pair_up_by_fours(Shorts a, Shorts b, Vec& low, Vec& high) {
   high = Vec(_mm512_unpackhi_epi16(__m512i(a), __m512i(b)));
 }
 
-// Loads kCount bytes, and repeats them across the vector.
-template <int kCount>
-inline Bits repeated(const void* from) {
-  if constexpr (kCount == 32) {
-    return Bits(_mm512_broadcast_i64x4(_mm256_loadu_si256(static_cast<const __m256i*>(from))));
-  } else if constexpr (kCount == 16) {
-    return Bits(_mm512_broadcast_i32x4(_mm_loadu_si128(static_cast<const __m128i*>(from))));
-  } else {
-    std::conditional_t<kCount == 8, std::int64_t, std::int32_t> word;
-    std::memcpy(&word, from, kCount);
-    return Bits(kCount == 8 ? _mm512_set1_epi64(word) : _mm512_set1_epi32(int(word)));
-  }
-}
-
 // Picks bytes by the low seven bits of each byte of `places`. Those from 64 up come from b.
 inline Bits pick_bytes(Bits a, Bits places, Bits b) {
   return Bits(_mm512_permutex2var_epi8(__m512i(a), __m512i(places), __m512i(b)));
 }
 
-// Each lane picks one of the four lanes in its own 128 bits.
-inline Bits pick_in_fours(Bits x, Bits places) {
-  return Bits(_mm512_permutevar_ps(Vec(x), __m512i(places)));
+template <int kBytes>
+inline Bits side_by_side(const char* a, const char* b) {
+  const Bits places = kLaneNumbers * kBytes * 0x01010101 + 0x41400100;
+  return pick_bytes(repeated<16 * kBytes>(a), places, repeated<16 * kBytes>(b));
 }
 
 // Joins bytes into 16 bits: `first` gets the first eight of every sixteen.
@@ -66,12 +49,9 @@ inline void join_bytes(Bits low, Bits high, Shorts& first, Shorts& second) {
   second = Shorts(_mm512_unpackhi_epi8(__m512i(low), __m512i(high)));
 }
 
-// Each lane adds four products of an unsigned and a signed byte, or two of signed 16-bit integers.
+// Each lane adds four products of an unsigned and a signed byte.
 inline Ints byte_dot(Bits a, Bits b, Ints c) {
   return Ints(_mm512_dpbusd_epi32(__m512i(c), __m512i(a), __m512i(b)));
-}
-inline Ints short_dot(Bits a, Bits b, Ints c) {
-  return Ints(_mm512_dpwssd_epi32(__m512i(c), __m512i(a), __m512i(b)));
 }
 
 // Rounds the lanes of a and then b to bfloat16, and pairs each run of kRun lanes with the next.

@@ -3,6 +3,11 @@
 #pragma once
 
 #include <cstdint>
+#include <cstring>
+
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
 
 namespace attnmux::ATTNMUX_ISA {
 
@@ -14,7 +19,9 @@ constexpr int kTaskKilobytes = 256;  // A wide task's queries and sums take this
 typedef float Vec __attribute__((vector_size(16)));
 typedef std::uint8_t Bytes __attribute__((vector_size(4)));
 typedef std::uint16_t Halves __attribute__((vector_size(8)));
+typedef std::uint16_t Shorts __attribute__((vector_size(16)));
 typedef std::uint32_t Bits __attribute__((vector_size(16)));
+typedef std::int32_t Ints __attribute__((vector_size(16)));
 
 inline Vec splat(float x) { return Vec{x, x, x, x}; }
 inline Vec multiply_add(Vec a, Vec b, Vec c) { return a * b + c; }
@@ -24,6 +31,24 @@ inline Bits widen(Bytes b) { return __builtin_convertvector(b, Bits); }
 inline Bits widen(Halves h) { return __builtin_convertvector(h, Bits); }
 // Each lane's value must fit in 16 bits.
 inline Halves narrow(Bits x) { return __builtin_convertvector(x, Halves); }
+
+// Loads a byte for each 16 bits, with zeros or with its sign in the high half.
+template <class Byte>
+inline Shorts widen_bytes(const void* from) {
+  typedef Byte Narrow __attribute__((vector_size(sizeof(Halves))));
+  Narrow bytes;
+  std::memcpy(&bytes, from, sizeof bytes);
+  return __builtin_convertvector(bytes, Shorts);
+}
+
+// Each lane adds two products of signed 16-bit integers.
+inline Ints short_dot(Bits a, Bits b, Ints c) {
+#ifdef __SSE2__
+  return c + Ints(_mm_madd_epi16(__m128i(a), __m128i(b)));
+#else
+  return c + (Ints(a << 16) >> 16) * (Ints(b << 16) >> 16) + (Ints(a) >> 16) * (Ints(b) >> 16);
+#endif
+}
 
 inline Vec from_float16(Halves h) {
   const Bits x = widen(h), magnitude = x & 0x7fff;
@@ -43,5 +68,16 @@ inline Halves to_float16(Vec v) {
   h = magnitude > 0x7f800000 ? Bits{} + 0x7e00 : h;
   return __builtin_convertvector(h | (x >> 16 & 0x8000), Halves);
 }
+
+// Loads kCount bytes, and repeats them across the vector.
+template <int kCount>
+inline Bits repeated(const void* from) {
+  std::uint32_t words[kCount / 4];
+  std::memcpy(words, from, kCount);
+  return Bits{words[0], words[4 % kCount / 4], words[8 % kCount / 4], words[12 % kCount / 4]};
+}
+
+// Each lane picks one of the four words before `end`. The last four lanes must pick the last word.
+inline Bits pick_before(const char* end, Bits) { return repeated<4>(end - 4); }
 
 }  // namespace attnmux::ATTNMUX_ISA

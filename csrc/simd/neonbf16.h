@@ -29,8 +29,9 @@ template <int kRun>
 inline Vec round_to_pairs(Vec a, Vec b) {
   const Shorts x = round_both(a, b);
   if constexpr (kRun == 1) return Vec(x);
-  if constexpr (kRun == 2) return Vec(__builtin_shufflevector(x, x, 0, 2, 1, 3, 4, 6, 5, 7));
-  return Vec(__builtin_shufflevector(x, x, 0, 4, 1, 5, 2, 6, 3, 7));
+  if constexpr (kRun == kLanes) return pair_up<0>(x, vextq_u16(x, x, kLanes));
+  const uint8x16_t places{0, 1, 4, 5, 2, 3, 6, 7, 8, 9, 12, 13, 10, 11, 14, 15};
+  return vreinterpretq_f32_u8(vqtbl1q_u8(vreinterpretq_u8_u16(x), places));
 }
 
 }  // namespace attnmux::ATTNMUX_ISA

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstring>
+#include <type_traits>
 #include <utility>
 
 #include ATTNMUX_ISA_HEADER
@@ -11,10 +12,9 @@
 #define UNROLL _Pragma("GCC unroll 16")
 #define NO_UNROLL _Pragma("GCC unroll 1")
 #define ALWAYS_INLINE [[gnu::always_inline]] inline
+#define INLINE_LAMBDA __attribute__((always_inline))
 
 namespace attnmux::ATTNMUX_ISA {
-
-typedef std::int32_t Ints __attribute__((vector_size(sizeof(Vec))));
 
 template <class V = Vec>
 ALWAYS_INLINE V load(const void* from) {
@@ -27,6 +27,15 @@ template <class V>
 ALWAYS_INLINE void store(void* to, V v) {
   std::memcpy(to, &v, sizeof v);
 }
+
+#ifndef ATTNMUX_HAS_SIDE_BY_SIDE
+// Lane i begins with the i-th kBytes bytes of a, and its high half with those of b.
+template <int kBytes>
+ALWAYS_INLINE Bits side_by_side(const char* a, const char* b) {
+  using Run = std::conditional_t<kBytes == 2, Halves, Bytes>;
+  return widen(load<Run>(a)) | widen(load<Run>(b)) << 16;
+}
+#endif
 
 ALWAYS_INLINE Vec absolute(Vec x) { return Vec(Bits(x) & 0x7fffffff); }
 

@@ -110,6 +110,10 @@ inline Words short_dot(__m512i c, __m512i a, __m512i b) {
   };
   return each_lane<Words>([&](int i) { return Words(c)[i] + product(2 * i) + product(2 * i + 1); });
 }
+template <class Byte>
+Shorts widen_bytes(__m256i b) {
+  return each_lane<Shorts>([&](int i) { return reinterpret_cast<const Byte*>(&b)[i]; });
+}
 
 }  // namespace emulated
 
@@ -139,4 +143,7 @@ inline Words short_dot(__m512i c, __m512i a, __m512i b) {
 #define _mm512_unpacklo_epi16(a, b) emulated::unpack(a, b, 0)
 #define _mm512_unpackhi_epi16(a, b) emulated::unpack(a, b, 4)
 #define _mm512_dpbusd_epi32 emulated::byte_dot
+#define _mm512_cvtepi8_epi16 emulated::widen_bytes<std::int8_t>
+#define _mm512_cvtepu8_epi16 emulated::widen_bytes<std::uint8_t>
+#define _mm512_madd_epi16(a, b) emulated::short_dot(__m512i{}, a, b)
 #define _mm512_dpwssd_epi32 emulated::short_dot

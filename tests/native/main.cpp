@@ -76,6 +76,7 @@ int main(int argc, char** argv) {
     const auto& kind = kKinds[seed % std::size(kKinds)];
     run(seed, kind.name, kind.run);
     run(seed, "flush to zero", try_flush_to_zero);
+    run(seed, "many threads", try_many_threads);
   }
   std::printf("%llu cases from seed %llu passed on", count, first);
   for (const auto& set : attnmux::instruction_sets()) std::printf(" %s", set.name);

@@ -49,6 +49,7 @@ void try_choose_keys(RandomCase&);
 void try_convolve(RandomCase&);
 void try_attend_linear(RandomCase&);
 void try_flush_to_zero(RandomCase&);
+void try_many_threads(RandomCase&);
 void try_merge(RandomCase&);
 void try_project(RandomCase&);
 void try_write_cache(RandomCase&);

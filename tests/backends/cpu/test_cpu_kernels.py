@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+from masked import Masked
 from oracle import DTYPES, Case, assert_close
 
 import attnmux as am
@@ -27,6 +28,21 @@ def test_bits_depend_on_neither_batch_mates_nor_threads(build_cpu, set_threads, 
     for count in (1, 2, 7):
         set_threads(count)
         assert all(map(torch.equal, alone.with_cache(return_lse=True), expected))
+
+
+@each_dtype
+@pytest.mark.parametrize("kv_dtype", ["auto", "int8"])
+@pytest.mark.parametrize("lens", [(1, 1024), (4, 1300), (1, 2570)], ids=str)
+def test_splits_give_the_same_bits_whether_one_task_joins_them_or_many_have_one(
+    build_cpu, set_threads, dtype, kv_dtype, lens
+):
+    attn = build_cpu("HND", heads=8, kv_heads=2, head_dim=72, dtype=dtype, kv_dtype=kv_dtype)
+    case = Masked(attn, [lens])
+    set_threads(1)
+    case.check()
+    joined = case.run(return_lse=True)
+    set_threads(7)
+    assert all(map(torch.equal, case.run(return_lse=True), joined))
 
 
 @each_dtype
