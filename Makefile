@@ -32,13 +32,14 @@ SEED ?= 0
 RANDOM_CASES := cmake -S . -G Ninja --log-level=WARNING -DATTNMUX_RANDOM_CASES=ON -DATTNMUX_WERROR=ON
 # The package ziglang is a Clang with the headers and libraries of every system.
 ZIG := $(CURDIR)/$(VENV)/bin/python;-m;ziglang;c++
-WITH_ZIG = $(RANDOM_CASES) -DCMAKE_CXX_COMPILER='$(ZIG)' -DCMAKE_BUILD_TYPE=Release
-MACOS := aarch64-macos
-WINDOWS := x86_64-windows-gnu
-PARSE := $(VENV)/bin/python -m ziglang c++ -std=c++17 -Wall -Wextra -Werror -Icsrc -S -emit-llvm \
-	-Xclang -disable-llvm-passes -o build/parsed.ll -x c++ /dev/null
-kernels_of = -DATTNMUX_ISA=$(1) -DATTNMUX_ISA_HEADER='"$(1).h"' \
-	$(addprefix -include ,$(wildcard csrc/*.cpp) csrc/kernels/kernels.cpp)
+WITH_ZIG := $(RANDOM_CASES) -DCMAKE_CXX_COMPILER='$(ZIG)' -DCMAKE_BUILD_TYPE=Release
+FOR_MACOS := $(WITH_ZIG) -DCMAKE_CXX_COMPILER_TARGET=aarch64-macos -DCMAKE_SYSTEM_NAME=Darwin \
+	-DCMAKE_SYSTEM_PROCESSOR=arm64
+FOR_WINDOWS := $(WITH_ZIG) -DCMAKE_CXX_COMPILER_TARGET=x86_64-windows-gnu -DCMAKE_SYSTEM_NAME=Windows \
+	-DCMAKE_SYSTEM_PROCESSOR=AMD64
+# This neither optimises nor links, and so takes seconds in place of minutes.
+QUICKLY := -DCMAKE_TRY_COMPILE_TARGET_TYPE=STATIC_LIBRARY \
+	-DCMAKE_CXX_FLAGS_RELEASE='-O1 -g0 -emit-llvm -Xclang -disable-llvm-passes'
 SANITIZERS := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
 
 .PHONY: demo test test-all ready lint format bench random-cases sanitize neon portable portable-quick wheel compile-check mutation-check host-time \
@@ -99,18 +100,17 @@ neon: $(VENV)/build-tools
 	cmake --build build/neon
 	qemu-aarch64 -L /usr/aarch64-linux-gnu build/neon/random_cases $(SEED) $(CASES)
 
-# Only parses the kernels, with the instruction set that has the most code.
 portable-quick: $(VENV)/clang
-	$(PARSE) -target $(MACOS) -mcpu=baseline+bf16 -DATTNMUX_AARCH64 $(call kernels_of,neonbf16)
-	$(PARSE) -target $(WINDOWS) -mcpu=cooperlake+avx512vbmi -DATTNMUX_X86 $(call kernels_of,avx512bf16)
+	$(FOR_MACOS) $(QUICKLY) -B build/macos-quick
+	cmake --build build/macos-quick --target core kernels_neonbf16
+	$(FOR_WINDOWS) $(QUICKLY) -B build/windows-quick
+	cmake --build build/windows-quick --target core kernels_avx2
 
 portable: CASES ?= 500
 portable: $(VENV)/installed $(VENV)/clang
-	$(WITH_ZIG) -B build/macos -DCMAKE_CXX_COMPILER_TARGET=$(MACOS) -DCMAKE_SYSTEM_NAME=Darwin \
-		-DCMAKE_SYSTEM_PROCESSOR=arm64
+	$(FOR_MACOS) -B build/macos
 	cmake --build build/macos
-	$(WITH_ZIG) -B build/windows -DCMAKE_CXX_COMPILER_TARGET=$(WINDOWS) -DCMAKE_SYSTEM_NAME=Windows \
-		-DCMAKE_SYSTEM_PROCESSOR=AMD64
+	$(FOR_WINDOWS) -B build/windows
 	cmake --build build/windows
 	if command -v wine; then WINEDEBUG=-all WINEPREFIX=$(CURDIR)/build/wine \
 		wine build/windows/random_cases.exe $(SEED) $(CASES); else echo 'Not run: wine is missing'; fi
