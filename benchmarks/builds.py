@@ -64,7 +64,7 @@ def main() -> None:
     parser.add_argument("--dtype", action="append", help="the default is bfloat16 and float32")
     parser.add_argument("--kv-dtype", default="auto")
     parser.add_argument("--rounds", type=int, default=9)
-    args, spawn = parser.parse_args(), multiprocessing.get_context("spawn")
+    args, spawn = parser.parse_intermixed_args(), multiprocessing.get_context("spawn")
     with (
         ProcessPoolExecutor(1, spawn, load_build, (None,)) as installed,
         ProcessPoolExecutor(1, spawn, load_build, (args.build,)) as other,

@@ -25,6 +25,11 @@ print(out.mean().item(), *(warning.message for warning in caught))
 """
 
 
+@pytest.fixture(autouse=True)
+def kernels_are_required(monkeypatch):
+    monkeypatch.setenv("REQUIRE_ATTNMUX_KERNELS", "1")
+
+
 def run(*command, cwd):
     done = subprocess.run([str(part) for part in command], cwd=cwd, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
@@ -77,6 +82,17 @@ def test_a_wheel_built_from_the_source_distribution(source, tmp_path, smollm):
     )
     extension.unlink()
     assert "sdpa 1.0 backend 'cpu' failed to load: ModuleNotFound" in run(
+        scripts / "python", "-c", CHECK, cwd=tmp_path
+    )
+
+
+def test_without_a_compiler_sdpa_serves_unless_the_kernels_are_required(source, tmp_path, monkeypatch):
+    monkeypatch.setenv("CXX", shutil.which("false"))
+    with pytest.raises(AssertionError, match="CMake"):
+        install(tmp_path, source)
+    monkeypatch.delenv("REQUIRE_ATTNMUX_KERNELS")
+    scripts, package = install(tmp_path, source)
+    assert f"{package} sdpa 1.0 backend 'cpu' failed to load" in run(
         scripts / "python", "-c", CHECK, cwd=tmp_path
     )
 

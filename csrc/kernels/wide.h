@@ -283,7 +283,8 @@ class WideKernel {
     Vec* const scores = scores_;
     Vec largest[kVectors];
     UNROLL for (int v = 0; v < kVectors; ++v) largest[v] = tile.top[v];
-    by_columns<kColumns, kVectors>(keys.size(), [&](auto columns, Index j) INLINE_LAMBDA {
+    by_columns<kColumns, kVectors>(keys.size(), [&](auto width, Index j) INLINE_LAMBDA {
+      constexpr int columns = width;
       ahead.step(columns * p_.k.dim);
       Vec sums[columns][kVectors];
       multiply<T>([=](int c, Index i) { return load<float>(k[j + c] + i * sizeof(float)); },
@@ -352,7 +353,8 @@ class WideKernel {
     const char* const* const rows = v_rows_ + first;
     const float* const staged = v_ + first / kPerOperand<T> * v_stride_;
     Vec* values = tile.values;
-    by_columns<kColumns, kVectors>(p_.v.dim, [&](auto columns, Index d) INLINE_LAMBDA {
+    by_columns<kColumns, kVectors>(p_.v.dim, [&](auto width, Index d) INLINE_LAMBDA {
+      constexpr int columns = width;
       ahead.step(columns * keys.size());
       Vec sums[columns][kVectors];
       if constexpr (kInPlace) {

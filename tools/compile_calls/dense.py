@@ -75,7 +75,7 @@ CALLS = [
     _call("dense 256", dense, head_dim=256),
     _call("dense 128, float16, groups of 32", dense, head_dim=128, dtype="float16", kv_heads=1),
     _call("dense 256, softcap", dense, head_dim=256, softcap=50.0),
-    *(_call(f"dense 128, {x}", dense, head_dim=128, kv_dtype=x) for x in ("fp8", "int8", "int4")),
+    *(_call(f"dense 128, {x}", dense, head_dim=128, kv_dtype=x) for x in ("int8", "int4")),
     _call("mla expanded", dense, head_dim=192, value_dim=128, kv_heads=32, lens=[PREFILL], cached=False),
     _call("mla absorbed, 16 heads", mla, MAIN_GPUS, heads=16, lens=[DECODE]),
     _call("mla absorbed, 16 heads, fp8", mla, ["sm80"], heads=16, lens=[DECODE], kv_dtype="fp8"),
@@ -86,7 +86,8 @@ CALLS = [
     _call("bias 128, float32", dense, head_dim=128, bias=torch.float32),
     _call("bias 128, boolean", dense, head_dim=128, bias=torch.bool),
     _call("bias 256", dense, head_dim=256, bias=torch.bfloat16),
-    # On sm80 these two spill a few bytes outside the loops. Blocks that do not would take a fifth more steps.
+    # On sm80 these three spill a few bytes. Blocks that do not would take more steps.
+    _call("dense 128, fp8", dense, may_spill=True, head_dim=128, kv_dtype="fp8"),
     _call("dense 128, pages of 16, NHD", dense, may_spill=True, head_dim=128, page_size=16, layout="NHD"),
     _call(
         "vision 72",

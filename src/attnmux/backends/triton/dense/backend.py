@@ -4,6 +4,7 @@ A batch takes up to two launches of one kernel: one with short tiles for the seq
 with tall tiles for those that prefill. A launch that splits keys is followed by one that merges the splits.
 """
 
+from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -43,11 +44,11 @@ class TritonDense(TritonBackend[GroupedSpec]):
         super().__init__(spec, device)
         self._group = spec.heads // spec.kv_heads
         both = (False, True)
-        self._settings = {(a, b): self._settings_for(decode=a, values_in_keys=b) for a in both for b in both}
+        self._settings = {key: self._settings_for(*key) for key in product(both, repeat=3)}
         self._schedulers = {decode: self._scheduler(decode) for decode in both}
 
-    def _settings_for(self, decode: bool, values_in_keys: bool) -> tuple[Config, DenseConstants]:
-        spec, config = self.spec, config_for(self.gpu, self.spec, decode, values_in_keys)
+    def _settings_for(self, decode: bool, values_in_keys: bool, trees: bool) -> tuple[Config, DenseConstants]:
+        spec, config = self.spec, config_for(self.gpu, self.spec, decode, values_in_keys, trees)
         key_parts, value_parts = parts_of(spec.head_dim), parts_of(spec.value_dim)
         if values_in_keys:
             value_parts = tuple(part for part in key_parts if part[0] < spec.value_dim)
@@ -55,9 +56,9 @@ class TritonDense(TritonBackend[GroupedSpec]):
         return config, DenseConstants(*sizes, key_parts, value_parts, values_in_keys)
 
     def _scheduler(self, decode: bool) -> Scheduler:
-        spec, (config, _) = self.spec, self._settings[decode, False]
+        spec, (config, _) = self.spec, self._settings[decode, False, False]
         # A few speculative tokens count as decode too.
-        few = max(2 * self._settings[True, False][0].block_m // self._group, 1)
+        few = max(2 * self._settings[True, False, False][0].block_m // self._group, 1)
         programs = self.gpu.processors * (_DECODE_PROGRAMS if decode else 1)
         return Scheduler(
             query_lens=range(1, few + 1) if decode else range(few + 1, MAX_LENGTH + 1),
@@ -102,7 +103,7 @@ class TritonDense(TritonBackend[GroupedSpec]):
         tree = prepared.tree, None if prepared.tree is None else prepared.tree.shape[1]
         bias = call.bias, None if call.bias is None else BiasLayout.of(call.bias, prepared.batch_indices)
         for decode, (_, tasks, split_tasks, _) in prepared.phases:
-            config, constants = self._settings[decode, values_in_keys]
+            config, constants = self._settings[decode, values_in_keys, prepared.tree is not None]
             constants = constants._replace(layout_barrier=barrier, has_gaps=prepared.has_gaps)
             used_rows = min(config.block_m, prepared.max_rows)
             results = Results.of(self, call.out, call.lse, split_tasks * spec.kv_heads * used_rows)

@@ -30,8 +30,13 @@ _DECODE: _Table = {
 _FLOAT32 = ((32, 32, 8, 2), (32, 16, 8, 2), (16, 16, 8, 2), (16, 16, 8, 2), (16, 16, 8, 1))
 
 
-def config_for(gpu: Gpu, spec: GroupedSpec, decode: bool, values_in_keys: bool) -> Config:
-    """Decode is limited by memory and takes short tiles, while prefill takes tall ones."""
+def config_for(
+    gpu: Gpu, spec: GroupedSpec, decode: bool, values_in_keys: bool, trees: bool = False
+) -> Config:
+    """Decode is limited by memory and takes short tiles, while prefill takes tall ones.
+
+    Neither `values_in_keys` nor `trees` changes block_m, by which a batch is cut into tasks.
+    """
     size = next(i for i, (k, v) in enumerate(_SIZES) if spec.head_dim <= k and spec.value_dim <= v)
     if gpu.generation == "interpreter":
         config = Config(16 if decode else 256, 64, 4, 1)
@@ -45,8 +50,12 @@ def config_for(gpu: Gpu, spec: GroupedSpec, decode: bool, values_in_keys: bool) 
             # Converting quantised rows takes registers.
             block_m = config.block_m if spec.value_dim <= 128 else 32
             config = config._replace(block_m=block_m, block_n=min(config.block_n, 32))
-        if spec.bias and not decode:  # A block of the bias takes registers too, and so do its addresses.
+        if spec.bias or (trees and not decode):  # A block's mask takes registers, and so do its addresses.
             config = config._replace(block_n=max(config.block_n // 2, 16))
+        if spec.bias and not decode and gpu.generation == "sm80":
+            config = config._replace(block_m=min(config.block_m, 64))
+        elif spec.bias and not decode and gpu.generation == "sm100":
+            config = config._replace(num_warps=8)
     if decode:
         group = spec.heads // spec.kv_heads
         return config._replace(block_m=min(max(power_of_two(group), 16), config.block_m))

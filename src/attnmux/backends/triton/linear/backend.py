@@ -59,7 +59,7 @@ class TritonLinear(TritonBackend[LinearSpec]):
     def __init__(self, spec: LinearSpec, device: torch.device) -> None:
         super().__init__(spec, device)
         self._key_block = padded(spec.key_dim)
-        self._chunk_config = chunk_config(self.gpu.generation, spec)
+        self._chunk_tokens = chunk_config(self.gpu.generation, spec).tokens
         self._rule = Rule.of(spec)
         self._constants = {
             "RULE": self._rule,
@@ -124,7 +124,8 @@ class TritonLinear(TritonBackend[LinearSpec]):
         )
 
     def _launch_chunked(self, sequences: _Sequences, call: LinearCall) -> None:
-        spec, config, count = self.spec, self._chunk_config, len(sequences.lens)
+        spec, count = self.spec, len(sequences.lens)
+        config = chunk_config(self.gpu.generation, spec, sequences.has_checkpoints)
         chunk_count = blocks_in(len(call.q), count, config.tokens)
         chunks = self._new_chunks(chunk_count, call.q.dtype)
         self.launch(
@@ -164,7 +165,7 @@ class TritonLinear(TritonBackend[LinearSpec]):
             self._launch_recurrent(rest, call, None)
 
     def _new_chunks(self, count: int, dtype: torch.dtype) -> Chunks:
-        rule, tokens, keys = self._rule, self._chunk_config.tokens, self._key_block
+        rule, tokens, keys = self._rule, self._chunk_tokens, self._key_block
         heads = count * self.spec.value_heads
 
         def tiles(columns: int, group: int = 1) -> torch.Tensor:
@@ -181,7 +182,7 @@ class TritonLinear(TritonBackend[LinearSpec]):
     def _to_checkpoints(self, sequences: _Sequences, chunk_count: int, call: LinearCall) -> _Sequences:
         """Gives each chunk's tokens up to its last checkpoint, as sequences for the recurrent kernel."""
         starts, lens, sources = (self.scratch(chunk_count, dtype=torch.int64) for _ in range(3))
-        tokens = self._chunk_config.tokens
+        tokens = self._chunk_tokens
         self.launch(
             checkpoints_kernel,
             (chunk_count,),

@@ -42,7 +42,8 @@ _FLOAT32 = ChunkConfig(16, 16, 8, 1)
 _SM100_WITHOUT_RACE = ChunkConfig(64, 16, 2, 2)
 
 
-def chunk_config(generation: Generation, spec: LinearSpec) -> ChunkConfig:
+def chunk_config(generation: Generation, spec: LinearSpec, checkpoints: bool = False) -> ChunkConfig:
+    """Checkpoints never change the length of a chunk."""
     config = _CHUNK_CONFIGS[generation]
     if generation == "sm100" and TorchVersion(triton.__version__) < "3.8":
         config = _SM100_WITHOUT_RACE
@@ -53,6 +54,12 @@ def chunk_config(generation: Generation, spec: LinearSpec) -> ChunkConfig:
     if spec.gate == "channel" and config.tokens > 16 and generation != "interpreter":
         # Such gates take several more products of a chunk with itself, and more tiles in shared memory.
         config = config._replace(tokens=32, weights_warps=2)
+    # Storing checkpoints takes registers, and so do the decays of single channels.
+    if generation in ("sm80", "sm86") and (checkpoints or spec.gate == "channel"):
+        config = config._replace(values=16)
+    elif generation == "sm90" and checkpoints:
+        is_plain_delta = spec.rule == "delta" and spec.gate != "channel"
+        config = config._replace(values=min(config.values, 32 if is_plain_delta else 64), num_warps=8)
     values, gates = min(config.values, padded(spec.value_dim)), min(config.gates, padded(spec.key_dim))
     return config._replace(values=values, gates=gates)
 
