@@ -65,6 +65,8 @@ def main() -> None:
     parser.add_argument("--kv-dtype", default="auto")
     parser.add_argument("--rounds", type=int, default=9)
     args, spawn = parser.parse_intermixed_args(), multiprocessing.get_context("spawn")
+    # Otherwise one process may take page faults for each large result, and the other not.
+    os.environ["GLIBC_TUNABLES"] = f"glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={1 << 34}"
     with (
         ProcessPoolExecutor(1, spawn, load_build, (None,)) as installed,
         ProcessPoolExecutor(1, spawn, load_build, (args.build,)) as other,

@@ -1,7 +1,7 @@
 """Which dtypes torch multiplies slowly on this CPU, and what to tell the user.
 
 Linear layers take most of a model's time, so a slow dtype costs more than any attention can win back.
-This goes by what torch says of the CPU, because a library should not time things in its caller's process.
+This goes by what torch says of the CPU, so that the advice is immediate and the same in every run.
 """
 
 import logging

@@ -36,10 +36,14 @@ _CACHED, _UNCACHED, _ON_DEVICE = (
     "with a batch on the device",
 )
 _PREFILL, _PLANNING, _LARGE = "prefill, with a cache", "planning long", "in a large batch"
+_GATES = "with gates from"
 _SHORT, _DECODE, _PROMPT = (_CACHED, _UNCACHED, _PREFILL, _ON_DEVICE), "8,200 keys", "a prompt of"
 # Together these should reach every mutant that any spec does. The tool lists those that they do not.
 SUBJECTS = [
-    Subject(am.ConvSpec(channels=16, width=4, **_HALF), (*_SHORT, "other phase", "planning", _LARGE)),
+    Subject(
+        am.ConvSpec(channels=16, width=4, **_HALF), (*_SHORT, "other phase", "planning", _LARGE, "trees")
+    ),
+    Subject(am.ConvSpec(channels=16, width=4, activation=None, **_HALF), (_CACHED,)),
     Subject(
         _DENSE, (*_SHORT, "key ranges", "see no key", _PLANNING, _DECODE, "chunk of", _PROMPT, "long batch")
     ),
@@ -58,6 +62,8 @@ SUBJECTS = [
         (_CACHED, _PLANNING),
         5,
     ),
+    Subject(replace(_DENSE, alibi=True), ("trees",)),
+    Subject(replace(_DENSE, bias=True), ("a bias", "a mask", "a long mask", f"decode, {_ON_DEVICE}")),
     Subject(am.VisionSpec(heads=1, head_dim=16, **_HALF), (_ON_DEVICE, "planning")),
     Subject(
         am.MLASpec(heads=1, latent_dim=80, rope_dim=144, nope_dim=16, value_dim=16, scale=0.1, **_HALF),
@@ -76,8 +82,11 @@ SUBJECTS = [
     Subject(_INDEXER, (_CACHED, _PREFILL, f"decode, {_ON_DEVICE}")),
     Subject(replace(_INDEXER, topk=128), (_DECODE,)),
     Subject(replace(_INDEXER, heads=130, head_dim=80, ratio=4, kv_dtype="fp8"), (_CACHED, _PLANNING)),
-    Subject(_LINEAR, (*_SHORT, "other phase")),
+    Subject(_LINEAR, (*_SHORT, "other phase", "checkpoints", "trees")),
     Subject(replace(_LINEAR, l2norm=False), (_CACHED, _PREFILL)),
+    Subject(replace(_LINEAR, gate="channel"), (_CACHED, _PREFILL, _GATES)),
+    Subject(replace(_LINEAR, rule="additive", l2norm=False), (_CACHED, _PREFILL, _GATES)),
+    Subject(replace(_LINEAR, rule="additive", gate="channel"), (_PREFILL,)),
 ]
 
 
