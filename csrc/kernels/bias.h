@@ -59,17 +59,21 @@ class BiasRows {
       using T = decltype(t);
       const Index direct = bias_.key_stride == kBytes<T> ? end_ - kLanes : -1;
       for (Index key = keys.begin; key < keys.end; key += kLanes) {
+        // The row's last vector overlaps the one before it, which is far quicker than padding it.
+        const Index first = direct >= 0 ? std::min(key, direct) : key;
         Vec square[kLanes];
-        if (key <= direct) {
-          UNROLL for (int i = 0; i < kLanes; ++i) square[i] = T::read(rows_[i] + key * kBytes<T>);
+        if (direct >= 0) {
+          UNROLL for (int i = 0; i < kLanes; ++i) square[i] = T::read(rows_[i] + first * kBytes<T>);
         } else {
           Vec padded[kLanes];
           NO_UNROLL for (int i = 0; i < kLanes; ++i) padded[i] = read<T>(i, key);
           UNROLL for (int i = 0; i < kLanes; ++i) square[i] = padded[i];
         }
         transpose(square);
-        UNROLL for (int i = 0; i < kLanes; ++i, scores += kTileVectors) {
-          if (key + i < keys.end) top = larger(*scores = scoring.add(*scores, square[i]), top);
+        UNROLL for (int i = 0; i < kLanes; ++i) {
+          if (first + i < key || first + i >= keys.end) continue;
+          Vec& score = scores[(first + i - keys.begin) * kTileVectors];
+          top = larger(score = scoring.add(score, square[i]), top);
         }
       }
       return top;
