@@ -84,7 +84,7 @@ def is_measured_cpu() -> bool:
     is_intel_with_bfloat16 = (
         "avx512_bf16" in facts.get("flags", "") and facts.get("vendor_id") == "GenuineIntel"
     )
-    return facts.get("model") in map(str, models) and not is_intel_with_bfloat16
+    return facts.get("model", "") in map(str, models) and not is_intel_with_bfloat16
 
 
 @functools.cache

@@ -77,7 +77,8 @@ def _measure(spec: Spec, device: torch.device, candidates: Mapping[_Key, Attenti
 def _calls(
     spec: Spec, device: torch.device, phase: str, candidates: Mapping[_Key, Attention[Any]], units: int
 ) -> dict[_Key, Callable[[], Any]]:
-    first, queries = next(iter(candidates.values())), units * _QUERIES_IN_A_UNIT if phase == "prefill" else 1
+    first: Any = next(iter(candidates.values()))
+    queries = units * _QUERIES_IN_A_UNIT if phase == "prefill" else 1
     problem = problem_for(spec, device, Scenario(phase, ((queries, _KEYS),), ordinary=True))
     one, batch = problem.cache(first), problem.batch(_PAGE_SIZE)
     if phase == "prefill":
