@@ -29,6 +29,8 @@ VLLM := build/vllm-$(VLLM_VERSION)
 VLLM_PIP := $(VLLM)/bin/python -m pip install --quiet --no-warn-conflicts --constraint $(ANY_TRANSFORMERS)
 
 SEED ?= 0
+# Ninja cannot share make's jobs, and would complain of them.
+BUILD := MAKEFLAGS= cmake --build
 RANDOM_CASES := cmake -S . -G Ninja --log-level=WARNING -DATTNMUX_RANDOM_CASES=ON -DATTNMUX_WERROR=ON
 # The package ziglang is a Clang with the headers and libraries of every system.
 ZIG := $(CURDIR)/$(VENV)/bin/python;-m;ziglang;c++
@@ -78,10 +80,11 @@ bench: $(VENV)/installed
 	$(VENV)/bin/attnmux bench
 	$(VENV)/bin/python benchmarks/model.py $(MODEL)
 	$(VENV)/bin/python benchmarks/jobs.py
+	$(VENV)/bin/python benchmarks/features.py
 
 random-cases: CASES ?= 200
 random-cases: $(VENV)/installed
-	cmake --build build/native --target random_cases
+	$(BUILD) build/native --target random_cases
 	build/native/random_cases $(SEED) $(CASES)
 
 # -Og, because unrolled kernels take many minutes to compile with sanitizers.
@@ -89,7 +92,7 @@ sanitize: CASES ?= 2000
 sanitize: EMULATE ?= OFF
 sanitize: $(VENV)/build-tools
 	$(RANDOM_CASES) -B build/sanitize -DATTNMUX_EMULATE_AVX512=$(EMULATE) -DCMAKE_CXX_FLAGS='-Og -g1 $(SANITIZERS)'
-	cmake --build build/sanitize
+	$(BUILD) build/sanitize
 	build/sanitize/random_cases $(SEED) $(CASES)
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user.
@@ -97,26 +100,26 @@ neon: CASES ?= 500
 neon: $(VENV)/build-tools
 	$(RANDOM_CASES) -B build/neon -DCMAKE_BUILD_TYPE=Release -DCMAKE_SYSTEM_NAME=Linux \
 		-DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
-	cmake --build build/neon
+	$(BUILD) build/neon
 	qemu-aarch64 -L /usr/aarch64-linux-gnu build/neon/random_cases $(SEED) $(CASES)
 
 portable-quick: $(VENV)/clang
 	$(FOR_MACOS) $(QUICKLY) -B build/macos-quick
-	cmake --build build/macos-quick --target core kernels_neonbf16
+	$(BUILD) build/macos-quick --target core kernels_neonbf16
 	$(FOR_WINDOWS) $(QUICKLY) -B build/windows-quick
-	cmake --build build/windows-quick --target core kernels_avx2
+	$(BUILD) build/windows-quick --target core kernels_avx2
 
 portable: CASES ?= 500
 portable: $(VENV)/installed $(VENV)/clang
 	$(FOR_MACOS) -B build/macos
-	cmake --build build/macos
+	$(BUILD) build/macos
 	$(FOR_WINDOWS) -B build/windows
-	cmake --build build/windows
+	$(BUILD) build/windows
 	if command -v wine; then WINEDEBUG=-all WINEPREFIX=$(CURDIR)/build/wine \
 		wine build/windows/random_cases.exe $(SEED) $(CASES); else echo 'Not run: wine is missing'; fi
 	$(WITH_ZIG) -B build/clang -DCMAKE_CXX_COMPILER_TARGET=$(shell uname -m)-linux-gnu -DATTNMUX_RANDOM_CASES=OFF \
 		-DPython_EXECUTABLE=$(CURDIR)/$(VENV)/bin/python -Dnanobind_DIR="$$(python -m nanobind --cmake_dir)"
-	cmake --build build/clang --target _native random_cases
+	$(BUILD) build/clang --target _native random_cases
 	build/clang/random_cases $(SEED) $(CASES)
 	$(VENV)/bin/python benchmarks/builds.py build/clang/_native.*.so $(OPTIONS)
 

@@ -17,13 +17,16 @@ GPT2 = {"heads": 12, "head_dim": 64}
 
 def caches_of(attn: am.DenseAttention, pages: int) -> list[am.PagedCache]:
     caches = [attn.new_cache(pages) for _ in range(LAYERS)]
+    spec, locations = attn.spec, torch.arange(pages * PAGE)
+    rows = torch.randn(2, len(locations), spec.kv_heads, spec.head_dim, dtype=getattr(torch, spec.dtype))
     for cache in caches:
-        cache.k.normal_(), cache.v.normal_()
+        cache.write(*rows, locations)
     return caches
 
 
 def reading(attn: am.DenseAttention, batch: am.Batch, caches: list[am.PagedCache], **options: Any) -> Step:
-    q = torch.randn(sum(batch.query_lens), attn.spec.heads, attn.spec.head_dim, dtype=caches[0].k.dtype)
+    spec = attn.spec
+    q = torch.randn(sum(batch.query_lens), spec.heads, spec.head_dim, dtype=getattr(torch, spec.dtype))
     return lambda: [attn(q, None, None, batch, cache, **options) for cache in caches]
 
 
@@ -70,6 +73,17 @@ def prefix(sizes: dict[str, Any], sequences: int, keys: int, by_hand: bool, dtyp
     return merged if by_hand else reading(plain, batch, caches), reading(sharing, batch, caches)
 
 
+def quantised(kv_dtype: str, dtype: torch.dtype) -> Pair:
+    """Decode of 32 sequences of 1,024 keys, against a cache that is not quantised."""
+    table = torch.randperm(32 * 1024 // PAGE).view(32, -1)
+    attns = [
+        am.build(am.DenseSpec(**LLAMA, dtype=dtype, kv_dtype=x), page_size=PAGE) for x in ("auto", kv_dtype)
+    ]
+    batch = am.Batch([1] * 32, [1024] * 32, table)
+    plain, coded = (reading(attn, batch, caches_of(attn, table.numel())) for attn in attns)
+    return plain, coded
+
+
 def merging(tokens: int, dtype: torch.dtype) -> Pair:
     """Against the same arithmetic in torch's operations."""
     parts = [torch.randn(tokens, 32, 128, dtype=dtype), torch.randn(tokens, 32)]
@@ -102,6 +116,7 @@ CASES = {
     "merge-1": partial(merging, 1),
     "merge-512": partial(merging, 512),
     "table-skewed": skewed_table,
+    **{f"quantised-{x}": partial(quantised, x) for x in ("fp8", "int8", "int4")},
 }
 
 if __name__ == "__main__":

@@ -181,7 +181,8 @@ def test_cache_clear_removes_only_its_own_files(command):
     theirs = disk_cache.folder() / "tuning/notes.json"
     theirs.write_text("{}")
     code, out, _ = command("cache", "clear", "--json")
-    assert (code, json.loads(out)["removed"]) == (0, {"verdicts": 1, "plugins": 1, "tuning": 1})
+    removed = {"verdicts": 1, "plugins": 1, "tuning": 1, "autotuning": 1}
+    assert (code, json.loads(out)["removed"]) == (0, removed)
     assert [file for file in disk_cache.folder().rglob("*") if file.is_file()] == [theirs]
 
 

@@ -158,6 +158,7 @@ class _Resolver:
         refused: The names and lists that cannot, and the unknown names, each with the phases concerned.
         setup: The result, after tuning. `layout_source` and `page_size_source` say what decided its cache.
         autotuning, tuning: This CPU's timings if it is unmeasured, and the timings that choose the backends.
+        variants: By backend and phase, the variant that autotuning chose.
     """
 
     def __init__(self, spec: Spec, platform: Platform, request: Request) -> None:
@@ -167,6 +168,7 @@ class _Resolver:
         self.ranked = {phase: self._by_priority(phase) for phase in _PHASE_ORDER}
         self.prober = Prober(spec, platform.device, request.validate, request.share_prefixes)
         self.stored = None if platform.device is None else Tuning.stored_for(spec, platform.device)
+        self.variants: dict[str, dict[str, str]] = {}
 
     def run(self, warn: Callable[[str], None]) -> Resolved:
         while not self._attempt():
