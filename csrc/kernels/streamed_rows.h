@@ -93,6 +93,9 @@ class StreamedRows {
     constexpr int kSlots = slots_for(kFactors), kRows = kLanes / kSlots;
     // Few rows are taken at once, because memory comes faster when it is read in order.
     constexpr int kRowsAtOnce = std::min(kRows, kFactors > 2 ? 4 : 2);
+    // A read gives two rows of pairs, but a vector of four lanes may have room for only one.
+    constexpr bool kIsTwoRows = kInPairs && kRows > 1;
+    constexpr int kParts = kInPairs && !kIsTwoRows ? 1 : 2;
     Lookahead ahead = shared_ahead;
     for (const Vec* const end = products + vectors; products != end; ++products, rows += kRows) {
       Vec dots[kLanes];
@@ -104,8 +107,9 @@ class StreamedRows {
           ahead.step(kRowsAtOnce);
           UNROLL for (int j = part; j < part + kRowsAtOnce; j += kRowsPerRead) {
             Vec parts[2];
-            read<false>(rows + j, kIsInt<S> ? first : std::min(first, last_), parts);
-            UNROLL for (int v = 0; v < 2; ++v) {
+            const char* const two_rows[] = {rows[j], rows[j + kIsTwoRows]};
+            read<false>(two_rows, kIsInt<S> ? first : std::min(first, last_), parts);
+            UNROLL for (int v = 0; v < kParts; ++v) {
               UNROLL for (int f = 0; f < kFactors; ++f) {
                 Vec& dot = dots[(j + v % kRowsPerRead) * kSlots + f];
                 const Vec operand = operands[f * kOperandVectors + v % kOperandVectors];

@@ -8,8 +8,10 @@
 
 namespace attnmux::ATTNMUX_ISA {
 
+// This is not the intrinsic, because GCC 12 would encode a constant operand as float16.
 inline Vec pair_dot(Vec a, Vec b, Vec c) {
-  return vbfdotq_f32(c, vreinterpretq_bf16_f32(a), vreinterpretq_bf16_f32(b));
+  asm("bfdot %0.4s, %1.8h, %2.8h" : "+w"(c) : "w"(a), "w"(b));
+  return c;
 }
 
 inline Shorts round_both(Vec a, Vec b) {
