@@ -37,18 +37,29 @@ def _for_interpreter(case: ConformanceCase) -> ConformanceCase:
     return replace(case, spec=spec, thorough=False)
 
 
-def main(folder: str) -> None:
-    sources = Path(folder).resolve()
-    sources.mkdir(parents=True, exist_ok=True)
-    sys.path[:0] = [str(vendor_sources.download(source, sources, {})) for source in NEEDED]
-    os.environ |= {"TRITON_INTERPRET": "1", "FLA_CACHE_RESULTS": "0"}
+def _adapt_the_interpreter() -> None:
     from triton.runtime.autotuner import Autotuner
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
     # There is nothing to time, so each kernel takes its first settings.
     pruned = Autotuner.prune_configs
     Autotuner.prune_configs = lambda self, arguments: pruned(self, arguments)[:1]
     Autotuner._bench = lambda *_, **__: [0.0]
-    importlib.import_module("fla.ops.common.chunk_delta_h").range = lambda *x: map(LoopIndex, range(*x))
+    for module in ("chunk_delta_h", "chunk_h"):
+        importlib.import_module(f"fla.ops.common.{module}").range = lambda *x: map(LoopIndex, range(*x))
+    # The interpreter turns a comparison of scalars into integers when it broadcasts that.
+    load = InterpreterBuilder.create_masked_load
+    InterpreterBuilder.create_masked_load = lambda self, pointers, mask, *rest: load(
+        self, pointers, TensorHandle(mask.data.astype(bool), mask.dtype), *rest
+    )
+
+
+def main(folder: str) -> None:
+    sources = Path(folder).resolve()
+    sources.mkdir(parents=True, exist_ok=True)
+    sys.path[:0] = [str(vendor_sources.download(source, sources, {})) for source in NEEDED]
+    os.environ |= {"TRITON_INTERPRET": "1", "FLA_CACHE_RESULTS": "0"}
+    _adapt_the_interpreter()
 
     entry, failures = registry.find("fla", "linear"), 0
     for case in dict.fromkeys(map(_for_interpreter, cases_for(entry, "cuda", "sm90"))):
