@@ -107,6 +107,7 @@ def test_cross_attention(tmp_path):
 @pytest.mark.parametrize("window", [None, 48, 5])
 def test_causal_and_bidirectional_requests_in_one_step(window):
     """Only a diffusion model makes such steps, so this one goes straight to both backends' own classes."""
+    import vllm
     from vllm.config import DeviceConfig, VllmConfig, set_current_vllm_config
     from vllm.v1.attention.backend import CommonAttentionMetadata
     from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
@@ -130,7 +131,7 @@ def test_causal_and_bidirectional_requests_in_one_step(window):
         max_seq_len=60,
         block_table_tensor=table,
         slot_mapping=torch.zeros(38, dtype=torch.long),
-        causal=torch.tensor([False, True, False, False]),
+        causal=torch.tensor([0, 1, 0, 0], dtype=torch.bool if vllm.__version__ < "0.32" else torch.int32),
     )
     config = VllmConfig(device_config=DeviceConfig("cpu"))
     config.model_config = SimpleNamespace(
