@@ -36,6 +36,11 @@ os.environ["ATTNMUX_CACHE_DIR"] = str(next(_cache_folders))
 os.environ["ATTNMUX_AUTOTUNE"] = "0"  # No test may depend on this CPU's timings.
 
 
+def pytest_collection_modifyitems(items):
+    # This file takes minutes. If it came last, the other worker would be idle for those.
+    items.sort(key=lambda item: item.path.name != "test_compile_check.py")
+
+
 def pytest_collection_finish():
     # Else each full collection walks through all of torch and transformers.
     gc.freeze()
