@@ -69,15 +69,6 @@ inline Halves to_float16(Vec v) {
   return __builtin_convertvector(h | (x >> 16 & 0x8000), Halves);
 }
 
-// Loads kCount bytes, and repeats them across the vector.
-template <int kCount>
-inline Bits repeated(const void* from) {
-  std::uint32_t words[kCount / 4];
-  std::memcpy(words, from, kCount);
-  return Bits{words[0], words[4 % kCount / 4], words[8 % kCount / 4], words[12 % kCount / 4]};
-}
-
-// Each lane picks one of the four words before `end`. The last four lanes must pick the last word.
-inline Bits pick_before(const char* end, Bits) { return repeated<4>(end - 4); }
-
 }  // namespace attnmux::ATTNMUX_ISA
+
+#include "four_lanes.h"  // It needs the types above.

@@ -44,13 +44,6 @@ inline Ints short_dot(Bits a, Bits b, Ints c) {
                    vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y)));
 }
 
-template <int kCount>
-inline Bits repeated(const void* from) {
-  std::uint32_t words[kCount / 4];
-  std::memcpy(words, from, kCount);
-  return Bits{words[0], words[4 % kCount / 4], words[8 % kCount / 4], words[12 % kCount / 4]};
-}
-
-inline Bits pick_before(const char* end, Bits) { return repeated<4>(end - 4); }
-
 }  // namespace attnmux::ATTNMUX_ISA
+
+#include "four_lanes.h"  // It needs the types above.

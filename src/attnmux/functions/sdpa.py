@@ -16,6 +16,7 @@ from attnmux.functions.kernels import attention_runner
 from attnmux.options import variable
 from attnmux.selection import select
 from attnmux.specs import DTYPES, DenseSpec
+from attnmux.specs.base import MAX_FLOAT, MIN_FLOAT
 from attnmux.transforms import active_transform, is_eager
 
 if TYPE_CHECKING:
@@ -65,7 +66,7 @@ def scaled_dot_product_attention(
         >>> attnmux.scaled_dot_product_attention(x, x, x, is_causal=True).shape
         torch.Size([2, 8, 50, 64])
     """
-    is_plain = not dropout_p and (scale is None or (type(scale) is float and 1e-15 <= scale <= 1e15))
+    is_plain = not dropout_p and (scale is None or (type(scale) is float and MIN_FLOAT <= scale <= MAX_FLOAT))
     q, k, v, mask = query, key, value, attn_mask
     if torch.compiler.is_compiling() or _is_any_autocast_enabled():
         q, k, v, mask = [_as_autocast_would(x) for x in (q, k, v, mask)]
@@ -161,7 +162,7 @@ def _unsupported(
         return f"the tensors are {q.dtype}"
     if len(given) > 3 and (is_causal or given[3].dtype not in (torch.bool, torch.float32, q.dtype)):
         return "the mask comes with is_causal" if is_causal else f"the mask is {given[3].dtype}"
-    if not (scale is None or (isinstance(scale, int | float) and 1e-15 <= scale <= 1e15)):
+    if not (scale is None or (isinstance(scale, int | float) and MIN_FLOAT <= scale <= MAX_FLOAT)):
         return "the scale is not a number from 1e-15 to 1e15"
     if not (isinstance(is_causal, bool) and isinstance(enable_gqa, bool)):
         return "is_causal or enable_gqa is not a bool"

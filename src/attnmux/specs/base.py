@@ -23,6 +23,7 @@ KV_DTYPES = {
 # the right is true. It reaches the backend's call under the same name.
 SCORE_MODIFIERS = {"sinks": "sinks", "alibi_slopes": "alibi", "bias": "bias"}
 MAX_SIZE = 1 << 16  # This bounds both the size of a head and the number of heads.
+MIN_FLOAT, MAX_FLOAT = 1e-15, 1e15  # These bound a scale or a softcap.
 
 
 def parse_dtype(dtype: object) -> str:
@@ -36,7 +37,7 @@ def sizes(**fields: Any) -> dict[str, int]:
 def positive_float(what: str, value: Any) -> float:
     # These bounds keep the number's products and quotients with other factors inside float32.
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if not is_number or not 1e-15 <= value <= 1e15:
+    if not is_number or not MIN_FLOAT <= value <= MAX_FLOAT:
         raise InputError(f"{what} must be a number from 1e-15 to 1e15; got {value!r}")
     return float(value)
 
