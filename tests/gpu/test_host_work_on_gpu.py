@@ -159,5 +159,5 @@ def test_through_transformers_no_later_layer_waits(name, monkeypatch):
 def test_the_planning_kernel_gives_what_torch_gives():
     from planning import assert_the_kernel_plans_as_torch_does, random_planning
 
-    for seed in range(12):
+    for seed in range(40):
         assert_the_kernel_plans_as_torch_does(*random_planning(Random(seed), GPU), GPU)

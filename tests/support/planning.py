@@ -15,7 +15,7 @@ def random_planning(random, device=CPU):
     """A builder, and a recipe for tensors of any type and stride in which some values are bad."""
     count, faults = random.choice([1, 2, 3, 11]), random.choice([0, 0.1, 0.4])
 
-    def spoilt(values):
+    def spoilt(values, faults=faults):
         values = torch.as_tensor(values)
         for i in range(values.numel()):
             if random.random() < faults:
@@ -26,12 +26,25 @@ def random_planning(random, device=CPU):
     def numbers(most):
         return torch.tensor([random.randint(0, most) for _ in range(count)])
 
-    def batch(kv_lens):
+    def batch(kv_lens, **drafts):
         width, bounds = random.choice([3, 12]), {"max_query_len": 10, "max_kv_len": random.choice([20, 99])}
         table = torch.arange(count * width).view(count, width)
         return am.Batch.on_device(
-            *map(spoilt, (starts.clone(), kv_lens, table)), slots=spoilt(numbers(9)), **bounds
+            *map(spoilt, (starts.clone(), kv_lens, table)), slots=spoilt(numbers(9)), **bounds, **drafts
         )
+
+    def by_row(of_sequence):
+        """A value for each row of the call. A fault spoils a whole sequence, so these have fewer."""
+        own = [x for length in query_lens.tolist() for x in of_sequence(length)]
+        return spoilt([0] * int(starts[0]) + own + [0] * 10, faults / 8)
+
+    def parents(length):
+        reach = random.choice([1, 2, 10])
+        return [max(i - random.randint(1, reach), -1) for i in range(length)]
+
+    def snapshots(length):
+        gaps = random.choice([0, 0, 0.3, 1])
+        return [-1 if random.random() < gaps else random.randint(8, 40) for _ in range(length)]
 
     query_lens = numbers(random.choice([2, 11]))
     starts = torch.cat([torch.tensor([random.randint(0, 2)]), query_lens]).cumsum(0)
@@ -47,7 +60,10 @@ def random_planning(random, device=CPU):
         ]
     )
     rows = max(int(starts[-1]) + random.randint(-2, 10), 1), random.randint(0, 20 * count)
-    given = batch(query_lens + numbers(14) - random.choice([0, 3]))._device_tensors
+    takes_trees = isinstance(builder, StateBuilder) or builder.ratio == 1
+    drafts = {"snapshots": by_row(snapshots)} if random.random() < 0.6 else {}
+    drafts |= {"parents": by_row(parents)} if takes_trees and random.random() < 0.6 else {}
+    given = batch(query_lens + numbers(14) - random.choice([0, 3]), **drafts)._device_tensors
     return builder, builder.recipe(given, rows)
 
 

@@ -27,21 +27,30 @@ REPLAYS = Path(__file__).with_name("replayed_launches.py")
 
 @pytest.mark.parametrize("query_len", [1, 50])
 @pytest.mark.parametrize("name", MODELS)
-def test_a_step_makes_one_copy_and_no_wait_and_a_graphs_plan_few_launches(name, query_len, monkeypatch):
+def test_a_step_makes_one_copy_and_no_wait(name, query_len, monkeypatch):
     model, counts = MODELS[name], collections.Counter()
     monkeypatch.setattr(TritonBackend, "launch", lambda *x, **y: counts.update(launches=1))
     monkeypatch.delattr(Pages, "dense")
     attn = model.attention(META)
     layer = model.layer(attn, zeros_on(META), len(KV_LENS) * query_len, cache_for(attn, KV_LENS))
-    batch, (on_device, _) = batch_of(KV_LENS, query_len), device_batch_of(KV_LENS, META)
+    batch = batch_of(KV_LENS, query_len)
     with TorchWork(counts):
         layer(batch), layer(batch)
     assert (counts["copies"], counts["waits"]) == (1, 0)
-    layer(on_device)
+
+
+@pytest.mark.parametrize(
+    ("name", "drafts"), [(name, x) for name, model in MODELS.items() for x in model.drafts]
+)
+def test_a_graphs_plan_takes_few_launches(name, drafts, monkeypatch):
+    model, counts = MODELS[name], collections.Counter()
+    monkeypatch.setattr(TritonBackend, "launch", lambda *x, **y: counts.update(launches=1))
+    attn, (batch, _) = model.attention(META), device_batch_of(KV_LENS, META, drafts)
+    model.layer(attn, zeros_on(META), len(KV_LENS) * (drafts or 1), cache_for(attn, KV_LENS))(batch)
     counts.clear()
     with TorchWork(counts):
-        attn.plan(on_device)
-    assert list(counts) == ["launches"] and counts["launches"] <= 2
+        attn.plan(batch)
+    assert list(counts) == ["launches"] and counts["launches"] <= (4 if drafts else 2)
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ class Counts(NamedTuple):
     waits: int
     """How often the host waits for the device in that step."""
     plan_launches: int
-    """The launches of `attn.plan` for a batch on the device."""
+    """The launches of `attn.plan` for a batch on the device, with trees and snapshots if it takes any."""
     recompiles: int
     """The kernels that further lengths, numbers of pages and numbers of sequences compile."""
 
@@ -63,11 +63,15 @@ def counts_of(model: Model, device: torch.device) -> Counts:
         batch = batch_of(KV_LENS)
         for layer in layers:
             layer(batch)
-    batch, _ = device_batch_of(KV_LENS, device)
-    layers[0](batch)
-    with counting() as planning:
-        attn.plan(batch)
-    return Counts(step["copies"], step["waits"] + planning["waits"], planning["launches"], sweep["compiles"])
+    plans = []
+    for drafts in model.drafts:
+        batch, tokens = device_batch_of(KV_LENS, device, drafts)[0], len(KV_LENS) * (drafts or 1)
+        model.layer(attn, new, tokens, cache_for(attn, KV_LENS, spare=tokens))(batch)
+        with counting() as planning:
+            attn.plan(batch)
+        plans.append(planning)
+    waits, launches = step["waits"] + sum(x["waits"] for x in plans), max(x["launches"] for x in plans)
+    return Counts(step["copies"], waits, launches, sweep["compiles"])
 
 
 def _microseconds(

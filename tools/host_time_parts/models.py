@@ -29,6 +29,11 @@ class Model(NamedTuple):
         backends = {"prefill": backend, "decode": backend}
         return attention_on(backends, self.spec, device, "HND", PAGE_SIZE, on_device=True)
 
+    @property
+    def drafts(self) -> tuple[int, ...]:
+        """The sizes of tree that a graph is tried with. A plain decode step has 0."""
+        return (0,) if self.spec.family == "sparse" else (0, 31)
+
     def layer(self, attn: Any, new: New, tokens: int, cache: Any) -> Layer:
         positional, named = self.arguments(new, tokens)
         return functools.partial(attn, *positional, cache=cache, **named)
@@ -106,8 +111,15 @@ def batch_of(kv_lens: Sequence[int], query_len: int = 1) -> am.Batch:
     return am.Batch([query_len] * len(kv_lens), kv_lens, _table(kv_lens), slots=range(len(kv_lens)))
 
 
-def device_batch_of(kv_lens: Sequence[int], device: torch.device) -> tuple[am.Batch, torch.Tensor]:
-    """A batch of decodes for a CUDA graph, and its tensor of lengths."""
-    numbers, lens = torch.arange(len(kv_lens) + 1).to(device), torch.tensor(kv_lens).to(device)
-    bounds = {"max_query_len": 1, "max_kv_len": max(kv_lens)}
-    return am.Batch.on_device(numbers, lens, _table(kv_lens).to(device), slots=numbers[:-1], **bounds), lens
+def device_batch_of(
+    kv_lens: Sequence[int], device: torch.device, drafts: int = 0
+) -> tuple[am.Batch, torch.Tensor]:
+    """A batch for a CUDA graph, and its tensor of lengths. Each sequence decodes, or has a tree of drafts."""
+    count, query_len = len(kv_lens), drafts or 1
+    starts, slots, lens = torch.arange(count + 1) * query_len, torch.arange(count), torch.tensor(kv_lens)
+    named = {"query_starts": starts, "kv_lens": lens, "page_table": _table(kv_lens), "slots": slots}
+    if drafts:
+        named["parents"] = ((torch.arange(drafts) - 1) // 2).repeat(count)
+        named["snapshots"] = count + torch.arange(count * drafts)
+    named = {name: x.to(device) for name, x in named.items()}
+    return am.Batch.on_device(**named, max_query_len=query_len, max_kv_len=max(kv_lens)), named["kv_lens"]

@@ -57,7 +57,8 @@ class RangeBuilder(NamedTuple):
     def recipe(self, given: DeviceTensors, rows: tuple[int, int]) -> Recipe:
         _refuse_trees(not self.takes_trees and given.parents is not None)
         table = device.own_table(given, self.mode)
-        rule = KeyRule(table, self.page_size, self.ratio, self.causal, self.window, self.chunk)
+        causal = self.causal or given.parents is not None  # A token sees only the path that leads to it.
+        rule = KeyRule(table, self.page_size, self.ratio, causal, self.window, self.chunk)
         return Recipe(given, rows, self.mode, (rule,))
 
     def on_device(self, recipe: Recipe) -> Metadata[Plan]:

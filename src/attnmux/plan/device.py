@@ -178,8 +178,8 @@ class DeviceQueries:
         if self.indices is not None and self.parents is not None:
             trees = Trees(self.parents, self.indices, self._given.max_query_len)
             lo = trees.first_keys(self.positions, window, chunk) * self.is_real
-            hi = (self.positions + 1) * self.is_real
-            tree = trees.numbers((self.count(self.parents != self.indices - 1) == 0)[self.seq_of_row])
+            branches = self.count(self.parents != self.indices - 1) > 0
+            tree = trees.numbers(~(branches[self.seq_of_row] & self.is_real))
         most_keys, key_starts = self.max_kv_len // ratio, self._key_starts
         if table is not None:
             table = table[:, : -(-most_keys // page_size) or 1]

@@ -15,6 +15,10 @@ from attnmux.testing.comparing import Mismatch
 from attnmux.testing.problems import Problem
 
 _LONG = 1100  # The page table has this many columns, and the long sequences twice as many new keys.
+_LONG_DRAFT = 600  # A kernel may leave far larger trees to torch.
+# These sequences have no other fault. Of each pair, one is bad in its first row and one in its last.
+_BAD_PARENTS, _BAD_SNAPSHOTS = (7, 9), (10, 12)
+_PLAIN_CHAIN, _CHAIN_WITH_GAP, _TREE_WITH_GAP, _TREE_ON_OWN_SLOT = 5, 13, 17, 18
 
 
 def check_planning(problem: Problem[Any], attn: Attention[Any], reference: Attention[Any]) -> None:
@@ -50,10 +54,16 @@ def _faulty_batch(problem: Problem[Any], like: DeviceBatch, page_size: int) -> D
     def draw(low: int, high: int, *shape: int) -> torch.Tensor:
         return torch.randint(low, high, shape, generator=problem.generator)
 
-    query_lens, slots = draw(1, 9, count), draw(0, 99, count)
-    query_lens[[0, -1]] = 2 * _LONG * ratio
+    given, query_lens, slots = like._device_tensors, draw(1, 9, count), draw(0, 99, count)
+    if given.parents is None and given.snapshots is None:
+        query_lens[[0, -1]] = 2 * _LONG * ratio
+    else:
+        query_lens[[0, *_BAD_PARENTS, *_BAD_SNAPSHOTS]] = _LONG_DRAFT
+        query_lens[[_PLAIN_CHAIN, _CHAIN_WITH_GAP, _TREE_WITH_GAP, _TREE_ON_OWN_SLOT]] = 8
     kv_lens = query_lens + draw(0, 4 * ratio, count)
     kv_lens[[0, -1]] += _LONG * min(page_size, 256) // 2
+    if given.parents is not None and (chunk := getattr(problem.spec, "chunk", None)):
+        kv_lens[0] = _LONG_DRAFT + max(min(chunk, _LONG * page_size) - 20, 0)  # A chunk begins in its tree.
     starts, table = (
         torch.cat([torch.zeros(1, dtype=torch.int64), query_lens.cumsum(0)]),
         draw(0, 999, count, _LONG),
@@ -65,18 +75,9 @@ def _faulty_batch(problem: Problem[Any], like: DeviceBatch, page_size: int) -> D
     slots[6:-1:5] = -1
     table[:, ::3] += 1 << 32  # In int64 these pages are invalid, although their lower halves are not.
 
-    given, parents, snapshots = like._device_tensors, None, None
-    indices = torch.cat([torch.arange(length) for length in (*query_lens.tolist(), 3)])
-    if given.snapshots is not None:
-        snapshots = draw(100, 999, len(indices))
-        snapshots[starts[3:-2:4] - 1], snapshots[starts[8:-2:12]] = -1, -2  # These are invalid.
-        snapshots = problem.as_input(snapshots, given.snapshots.dtype)
-    if given.parents is not None:
-        parents = (indices - draw(1, 4, len(indices))).clamp(min=-1)
-        parents[starts[3:-2:8]], parents[starts[5:-2:10]] = 0, -2  # These are invalid.
-        parents = problem.as_input(parents, given.parents.dtype)
-    starts, kv_lens, table, slots = (
-        problem.as_input(x, given.kv_lens.dtype) for x in (starts, kv_lens, table, slots)
+    parents, snapshots = _faulty_drafts(query_lens, slots, problem.generator)
+    starts, kv_lens, table, slots, parents, snapshots = (
+        problem.as_input(x, given.kv_lens.dtype) for x in (starts, kv_lens, table, slots, parents, snapshots)
     )
     batch = Batch.on_device(
         starts,
@@ -85,8 +86,24 @@ def _faulty_batch(problem: Problem[Any], like: DeviceBatch, page_size: int) -> D
         max_query_len=int(query_lens.max()),
         max_kv_len=int(kv_lens.max()),
         slots=None if given.slots is None else slots,
-        snapshots=snapshots,
-        parents=parents,
+        snapshots=None if given.snapshots is None else snapshots,
+        parents=None if given.parents is None else parents,
     )
     assert isinstance(batch, DeviceBatch)
     return batch
+
+
+def _faulty_drafts(
+    query_lens: torch.Tensor, slots: torch.Tensor, generator: torch.Generator
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Parents and snapshots for each row. Most sequences are trees with a snapshot of every token."""
+    lens = (*query_lens.tolist(), 3)
+    parents = [(torch.arange(n) - torch.randint(1, 4, (n,), generator=generator)).clamp(min=-1) for n in lens]
+    snapshots = [torch.randint(100, 999, (n,), generator=generator) for n in lens]
+    for chain in (_PLAIN_CHAIN, _CHAIN_WITH_GAP):
+        parents[chain] = torch.arange(lens[chain]) - 1
+    parents[_BAD_PARENTS[0]][0], parents[_BAD_PARENTS[1]][-1] = 0, -2
+    snapshots[_BAD_SNAPSHOTS[0]][0], snapshots[_BAD_SNAPSHOTS[1]][-1] = -2, -1
+    snapshots[_PLAIN_CHAIN][:] = snapshots[_CHAIN_WITH_GAP][0] = snapshots[_TREE_WITH_GAP][0] = -1
+    snapshots[_TREE_ON_OWN_SLOT][0] = slots[_TREE_ON_OWN_SLOT]
+    return torch.cat(parents), torch.cat(snapshots)

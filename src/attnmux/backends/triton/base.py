@@ -7,7 +7,7 @@ import torch
 
 from attnmux.backends.protocol import Backend, Rows, SpecT
 from attnmux.backends.triton import gpus, tensors
-from attnmux.backends.triton.planning import plan_kernel, planning_arguments
+from attnmux.backends.triton.planning.launches import planning_launches
 from attnmux.backends.triton.replay import Replayer, current_recording, tensors_in
 from attnmux.backends.triton.writing import write_kernel
 from attnmux.cache import LatentCache, PagedCache
@@ -76,10 +76,17 @@ class TritonBackend(Backend[SpecT]):
         return lambda: replayer.run(launch, (), (), tuple([x.data_ptr() for x in given]))
 
     def _planning_kernel(self, recipe: Recipe, metadata: AnyMetadata) -> Callable[[], None] | None:
-        if recipe.given.parents is not None or recipe.given.snapshots is not None:
-            return None  # The kernel reads neither.
-        arguments = planning_arguments(recipe, metadata, self.planning_block)
-        return self.bound(plan_kernel, (len(recipe.given.kv_lens),), *arguments)
+        grid, launches = (
+            (len(recipe.given.kv_lens),),
+            planning_launches(recipe, metadata, self.planning_block),
+        )
+        bound = [self.bound(kernel, grid, *arguments) for kernel, arguments in launches]
+
+        def plan() -> None:
+            for launch in bound:
+                launch()
+
+        return plan if bound else None
 
     def write(self, cache: PagedCache, k: torch.Tensor, v: torch.Tensor, locations: torch.Tensor) -> None:
         locations = locations.contiguous()

@@ -1,88 +1,21 @@
-"""The kernel that plans a `Batch.on_device` in one launch. It gives exactly what plan/device.py gives.
+"""The kernel that plans a whole batch, apart from the sequences that branch, which trees.py then numbers.
 
 Each program takes one sequence, with its rows of the call and its row of each page table. The rows before the
 first sequence and after the last one go with those two.
 """
 
-from typing import NamedTuple
-
-import torch
 import triton
 import triton.language as tl
 
-from attnmux.plan import Mode, Plan, StatePlan
-from attnmux.plan.device import KeyRule, Recipe
-from attnmux.plan.metadata import AnyMetadata
+from attnmux.options import MAX_LENGTH
 
-
-class _Keys(NamedTuple):
-    """The tensors that a `KeyRule` fills, and the engine's page table."""
-
-    kv_lens: torch.Tensor
-    key_starts: torch.Tensor
-    key_lo: torch.Tensor
-    key_hi: torch.Tensor
-    page_table: torch.Tensor | None
-    given_table: torch.Tensor | None
-
-
-class _Rule(NamedTuple):
-    """The compile-time constants of a `KeyRule`, with 0 in place of None."""
-
-    page_size: int
-    ratio: int
-    causal: bool
-    window: int
-    chunk: int
-    is_hidden: bool
-
-
-class _Constants(NamedTuple):
-    """What is fixed in a `Recipe`, and the number of elements that a loop takes at a time."""
-
-    writes: bool
-    ratio: int
-    counts_keys: bool
-    entry_ratio: int
-    block: int
-
-
-def _keys_arguments(rule: KeyRule, plan: Plan) -> tuple[object, ...]:
-    keys = _Keys(plan.kv_lens, plan.key_starts, plan.key_lo, plan.key_hi, plan.page_table, rule.table)
-    page_size, mask = 0 if rule.table is None else rule.page_size, (rule.window or 0, rule.chunk or 0)
-    sizes: tuple[int, ...] = 0, 0, 0
-    if rule.table is not None and plan.page_table is not None:
-        sizes = *rule.table.stride(), plan.page_table.shape[1]
-    return keys, _Rule(page_size, rule.ratio, rule.causal, *mask, rule.is_hidden), *sizes
-
-
-def planning_arguments(recipe: Recipe, metadata: AnyMetadata, block: int) -> tuple[object, ...]:
-    """The arguments of `plan_kernel`, with which it overwrites the tensors of `metadata`."""
-    given, (first, *others) = recipe.given, metadata.plans()
-    own: tuple[object, ...] = None, None, 0, 0, 0
-    entries = own
-    slots = sources = targets = None
-    if isinstance(first, StatePlan):
-        slots, sources, targets = given.slots, first.sources, first.targets
-    else:
-        own = _keys_arguments(recipe.rules[0], first)
-    if others and isinstance(others[0], Plan):
-        entries = _keys_arguments(recipe.rules[1], others[0])
-    vectors = given.query_starts, given.kv_lens, slots, recipe.entry_lens
-    writes = recipe.mode is Mode.WRITE
-    return (
-        *(y for x in vectors for y in (x, 0 if x is None else x.stride(0))),
-        *(*recipe.rows, given.max_query_len, recipe.max_kv_len, recipe.most_counted, recipe.most_entries),
-        *(first.query_starts, first.query_lens, metadata.is_padding, metadata.locations, sources, targets),
-        *own,
-        *entries,
-        _Constants(writes, recipe.ratio, recipe.counts_keys, recipe.entry_ratio or 0, block),
-    )
+_NEVER = tl.constexpr(MAX_LENGTH)  # This is the `leave` of a token that is in no tree.
 
 
 @triton.jit(
     do_not_specialize=[
         *("starts_stride", "lens_stride", "slots_stride", "entry_lens_stride"),
+        *("parents_stride", "snapshots_stride"),
         *("tokens", "key_rows", "max_query_len", "max_kv_len", "most_counted", "most_entries"),
         *("own_stride", "own_step", "own_width", "entries_stride", "entries_step", "entries_width"),
     ]
@@ -96,6 +29,10 @@ def plan_kernel(
     slots_stride: tl.tensor,
     entry_lens: tl.tensor,
     entry_lens_stride: tl.tensor,
+    parents: tl.tensor,
+    parents_stride: tl.tensor,
+    snapshots: tl.tensor,
+    snapshots_stride: tl.tensor,
     tokens: tl.tensor,
     key_rows: tl.tensor,
     max_query_len: tl.tensor,
@@ -108,6 +45,8 @@ def plan_kernel(
     locations: tl.tensor,
     sources: tl.tensor,
     targets: tl.tensor,
+    kept_parents: tl.tensor,
+    tree: tl.tensor,
     own: tl.tuple,
     OWN: tl.constexpr,
     own_stride: tl.tensor,
@@ -144,6 +83,16 @@ def plan_kernel(
     if slots is not None:
         slot = tl.load(slots + sequence * slots_stride).to(tl.int64)
         is_valid &= slot >= 0
+    if parents is not None:
+        are_valid, branches = _check_parents(parents, parents_stride, start, end, BLOCK)
+        is_valid &= are_valid & (kv_len >= query_len)
+    if snapshots is not None:
+        are_valid, has_snapshots, keeps_all = _check_snapshots(
+            snapshots, snapshots_stride, start, end, slot, BLOCK
+        )
+        is_valid &= are_valid
+    if parents is not None and slots is not None:  # A token of a tree reads its parent's state from a slot.
+        is_valid &= ~branches if snapshots is None else ~branches | keeps_all
     if CONST.entry_ratio > 0:
         # Triton's division rounds toward zero, and torch's rounds down.
         needed = tl.where(
@@ -180,7 +129,17 @@ def plan_kernel(
         positions = rows + (kv_len - end)
         tl.store(is_padding + rows, ~is_real, mine)
         if slots is not None:
-            tl.store(targets + rows, tl.where(is_real & (rows == end - 1), slot, -1), mine)
+            target = tl.where(is_real & (rows == end - 1), slot, -1)
+            if snapshots is not None:
+                snapshot = tl.load(snapshots + rows * snapshots_stride, is_real, other=-1)
+                target = tl.where(has_snapshots, snapshot.to(tl.int64), target)
+            tl.store(targets + rows, target, mine)
+        if kept_parents is not None:
+            tl.store(kept_parents + rows, tl.load(parents + rows * parents_stride, is_real, other=-1), mine)
+        if tree is not None:
+            tl.store(tree + rows, tl.where(is_real, rows - start, 0), mine)
+            tl.store(tree + tokens + rows, 0, mine)
+            tl.store(tree + tokens + tokens + rows, _NEVER, mine)
         if OWN is not None:
             _store_ranges(own, OWN, rows, mine, positions, tl.where(is_real, kv_len, 0))
         if ENTRIES is not None:
@@ -236,6 +195,48 @@ def _before(
 
 
 @triton.jit
+def _any(flags: tl.tensor) -> tl.tensor:
+    return tl.max(flags.to(tl.int32)) > 0
+
+
+@triton.jit
+def _check_parents(
+    parents: tl.tensor, stride: tl.tensor, start: tl.tensor, end: tl.tensor, BLOCK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Gives whether each parent of these rows comes before its child, and whether they are not a chain."""
+    is_bad = tl.full((BLOCK,), 0, tl.int1)
+    branches = is_bad
+    for first in range(start, end, BLOCK):
+        rows = first + tl.arange(0, BLOCK).to(tl.int64)
+        parent = tl.load(parents + rows * stride, rows < end, other=-1)
+        is_bad |= (parent < -1) | (parent >= rows - start)
+        branches |= (rows < end) & (parent != rows - start - 1)
+    return ~_any(is_bad), _any(branches)
+
+
+@triton.jit
+def _check_snapshots(
+    snapshots: tl.tensor,
+    stride: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    slot: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Gives whether these rows' snapshots are valid, if there are any, and if each has a slot of its own."""
+    is_bad = tl.full((BLOCK,), 0, tl.int1)
+    is_given, is_lost = is_bad, is_bad
+    for first in range(start, end, BLOCK):
+        rows = first + tl.arange(0, BLOCK).to(tl.int64)
+        snapshot = tl.load(snapshots + rows * stride, rows < end, other=-1)
+        is_bad |= (snapshot < -1) | ((rows == end - 1) & (snapshot < 0))
+        is_given |= snapshot != -1
+        is_lost |= (rows < end) & ((snapshot < 0) | (snapshot == slot))
+    has_any = _any(is_given)
+    return ~(has_any & _any(is_bad)), has_any, ~_any(is_lost)
+
+
+@triton.jit
 def _key_rows_of(
     kv_len: tl.tensor, rows: tl.tensor, most_counted: tl.tensor, CONST: tl.constexpr
 ) -> tl.tensor:
@@ -288,6 +289,13 @@ def _store_sequence(
 def _store_ranges(
     keys: tl.tuple, RULE: tl.constexpr, rows: tl.tensor, mine: tl.tensor, positions: tl.tensor, hi: tl.tensor
 ) -> None:
+    lo, hi = visible_range(positions, hi, RULE)
+    tl.store(keys.key_lo + rows, lo, mine)
+    tl.store(keys.key_hi + rows, hi, mine)
+
+
+@triton.jit
+def visible_range(positions: tl.tensor, hi: tl.tensor, RULE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Applies the rule of plan/masks.py. `hi` comes as each row's number of keys."""
     lo = tl.full(positions.shape, 0, tl.int64)
     if RULE.causal:
@@ -298,5 +306,4 @@ def _store_ranges(
         start = positions // RULE.chunk * RULE.chunk
         lo, hi = tl.maximum(lo, start), tl.where(positions < 0, 0, tl.minimum(hi, start + RULE.chunk))
     hi = lo if RULE.is_hidden else hi // RULE.ratio
-    tl.store(keys.key_lo + rows, tl.where(lo < hi, lo, 0), mine)
-    tl.store(keys.key_hi + rows, tl.where(lo < hi, hi, 0), mine)
+    return tl.where(lo < hi, lo, 0), tl.where(lo < hi, hi, 0)
