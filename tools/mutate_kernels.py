@@ -117,21 +117,23 @@ def main() -> None:
     # This fills new memory with NaN, where a mutant might otherwise find an earlier run's right results.
     torch.use_deterministic_algorithms(True)
 
-    found: dict[tuple[str, Mutant, str], list[str]] = collections.defaultdict(list)
+    found: dict[tuple[str, Mutant], list[str]] = collections.defaultdict(list)
     chosen = options.gpu or GENERATIONS
     for generation, verdicts in zip(chosen, judge(chosen, options.part, SUBJECTS, options.journal)):
         if not verdicts:
             parser.error(f"no mutant has {options.part!r} in its name")
         print(f"{generation}: {_counted([verdict for verdict, _ in verdicts.values()])}", flush=True)
         for mutant, (verdict, step) in verdicts.items():
-            found[verdict, mutant, step * (verdict == MISSED)].append(generation)
+            found[verdict, mutant].append(generation)
+            if verdict == MISSED:
+                print(f"    {mutant}\n        It changes the results of {step}", flush=True)
     for wanted in (NOT_REACHED, HARMLESS, ROUNDING, MISSED):
-        for (verdict, mutant, step), generations in sorted(found.items()):
+        for (verdict, mutant), generations in sorted(found.items()):
             where = "" if generations == chosen else f" on {', '.join(generations)}"
             if verdict == wanted:
-                print(f"{verdict}{where}: {mutant}" + (step and f"\n    It changes the results of {step}"))
+                print(f"{verdict}{where}: {mutant}")
     print(f"In all, {_counted([key[0] for key, generations in found.items() for _ in generations])}")
-    sys.exit(any(verdict == MISSED for verdict, _, _ in found))
+    sys.exit(any(verdict == MISSED for verdict, _ in found))
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ from triton.runtime.errors import InterpreterError
 
 from attnmux.backends.triton import gpus
 from attnmux.backends.triton.base import TritonBackend
-from attnmux.testing import problems
+from attnmux.testing import problems, scenarios
 from attnmux.testing.comparing import TOLERANCE
 from attnmux.testing.problems import Problem
 from attnmux.testing.runner import CaseRunner
@@ -55,7 +55,9 @@ class Runner:
     def __init__(self, switches: Switches, journal: Path | None) -> None:
         self._switches, self._journal, self._tiles = switches, journal, dict[object, str]()
         names = sorted(x for x in sys.modules if x.startswith(("attnmux.", "mutate_kernels_parts.")))
-        names.remove(Step.__module__)  # A step is a part of its own key.
+        # A step is a part of its own key, so the modules that only list steps may change.
+        listing = Step.__module__, scenarios.__name__, scenarios.features.__name__, scenarios.long.__name__
+        names = [name for name in names if name not in listing]
         self._version = _hash([Path(x).read_bytes() for name in names if (x := sys.modules[name].__file__)])
         self._launches: dict[bytes, Any] = {}
         self._results: dict[str, Result] = {}

@@ -4,7 +4,7 @@ import math
 import random
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import attnmux as am
 from attnmux.backends import registry
@@ -36,7 +36,7 @@ _CACHED, _UNCACHED, _ON_DEVICE = (
     "with a batch on the device",
 )
 _PREFILL, _PLANNING, _LARGE = "prefill, with a cache", "planning long", "in a large batch"
-_GATES = "with gates from"
+_GATES, _DRAFTS = "with gates from", "planning parents"
 _SHORT, _DECODE, _PROMPT = (_CACHED, _UNCACHED, _PREFILL, _ON_DEVICE), "8,200 keys", "a prompt of"
 # Together these should reach every mutant that any spec does. The tool lists those that they do not.
 SUBJECTS = [
@@ -62,7 +62,8 @@ SUBJECTS = [
         (_CACHED, _PLANNING),
         5,
     ),
-    Subject(replace(_DENSE, alibi=True), ("trees",)),
+    Subject(replace(_DENSE, alibi=True), ("trees", _DRAFTS)),
+    Subject(replace(_DENSE, window=3), (_DRAFTS, "trees on the device")),
     Subject(replace(_DENSE, bias=True), ("a bias", "a mask", "a long mask", f"decode, {_ON_DEVICE}")),
     Subject(am.VisionSpec(heads=1, head_dim=16, **_HALF), (_ON_DEVICE, "planning")),
     Subject(
@@ -145,9 +146,21 @@ def _witnesses(subject: Subject) -> Iterator[Step]:
         return tuple((new := draw(1, queries), new + draw(0, past)) for _ in range(count))
 
     scenario = Scenario("random lengths", (), cached=spec.family != "vision", stale=stale)
-    for changes in (
+    kinds: list[dict[str, Any]] = [
         {"lens": lens(1, most, past) + lens(1, 1, past) + lens(2, 3, 9), "layers": (4,)},
         {"lens": lens(1, 5, 300), "key_ranges": spec.family != "linear", "layers": (5,)},
         {"lens": (*lens(1, 5, 300), *lens(2, 2, 9), (2, 0)), "on_device": True, "layers": (7,)},
-    ):
+    ]
+    if any("trees" in phrase for phrase in subject.scenarios):
+        drafts = {"trees": True, "checkpoints": spec.family == "linear"}
+        kinds += [
+            {"lens": lens(2, most, past) + lens(2, 9, 9), "layers": (4,), **drafts},
+            {
+                "lens": (*lens(2, 40, 300), *lens(2, 9, 9), (2, 0)),
+                "on_device": True,
+                "layers": (7,),
+                **drafts,
+            },
+        ]
+    for changes in kinds:
         yield Step(case, spec, replace(scenario, **changes), is_witness=True)
