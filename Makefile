@@ -137,6 +137,7 @@ host-time: $(VENV)/installed
 	$(VENV)/bin/python tools/host_time.py
 
 vendor-check: $(VENV)/installed $(VENV)/tools
+	$(PIP) unearth
 	$(VENV)/bin/python tools/vendor_sources.py build/vendors $(SOURCES)
 	$(VENV)/bin/python tools/fla_interpreted.py build/vendors
 

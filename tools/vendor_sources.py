@@ -11,25 +11,30 @@ import json
 import os
 import subprocess
 import sys
+import tarfile
 import tempfile
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+
+class SourcePackage(str):
+    """The requirement of a release that has no wheel."""
+
+
 Source = str | tuple[str, str, str]
-"""A wheel's requirement, or a repository with a commit and a folder in it."""
+"""A release's requirement, or a repository with a commit and a folder in it."""
 
 FLASH_ATTENTION = "https://github.com/Dao-AILab/flash-attention"
 FLA = "fla-core==0.6.2"
 MSLK = "https://github.com/meta-pytorch/MSLK", "a4182284fbc4c5205d9427b923a0e999c48b03a7", "."  # 1.3.0-rc1
 # Each release is a module with its source, and then any source whose functions it passes off as its own.
 RELEASES: list[tuple[str, *tuple[Source, ...]]] = [
-    # This is release 2.8.3.post1. It has no wheel, and pip runs a source package in order to fetch it.
-    ("flash_attn", (FLASH_ATTENTION, "a8aa52b1ab3e9ca574c8a33b3f35afc017ffa2e2", ".")),
+    ("flash_attn", SourcePackage("flash-attn==2.8.3.post2")),
     ("flash_attn_interface", (FLASH_ATTENTION, "0251105a2fb19d2957484b7f023cd8c115286ced", "hopper")),
     ("flash_attn.cute", "flash-attn-4==4.0.0b43"),
-    ("flashinfer", "flashinfer-python==0.7.8"),
+    ("flashinfer", "flashinfer-python==0.7.8.post1"),
     (
         "flash_mla",
         ("https://github.com/deepseek-ai/FlashMLA", "9241ae3ef9bac614dd25e45e507e089f888280e0", "."),
@@ -49,7 +54,7 @@ def download(source: Source, folder: Path, clones: Mapping[str, str]) -> Path:
     target = folder / (source if isinstance(source, str) else f"{Path(source[0]).name}-{source[1]}")
     if not target.exists():
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            unpack = _unpack_wheel if isinstance(source, str) else _unpack_commit
+            unpack = {str: _unpack_wheel, SourcePackage: _unpack_source, tuple: _unpack_commit}[type(source)]
             unpack(source, Path(scratch), clones).rename(target)
     return target
 
@@ -60,6 +65,15 @@ def _unpack_wheel(requirement: str, scratch: Path, _: Mapping[str, str]) -> Path
         [sys.executable, "-m", "pip", "download", *options, "-d", scratch, requirement], check=True
     )
     return _python_files(next(scratch.glob("*.whl")), scratch / "files")
+
+
+def _unpack_source(requirement: str, scratch: Path, _: Mapping[str, str]) -> Path:
+    """pip would run the package's setup.py in order to fetch it, and unearth does not."""
+    command = [sys.executable, "-m", "unearth", "--no-binary", "--download", scratch, requirement]
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    with tarfile.open(next(scratch.glob("*.tar.gz"))) as files:
+        files.extractall(scratch / "files", [x for x in files if x.name.endswith(".py")], filter="data")
+    return next((scratch / "files").iterdir())
 
 
 def _unpack_commit(source: tuple[str, str, str], scratch: Path, clones: Mapping[str, str]) -> Path:
