@@ -7,11 +7,13 @@ With each GPU's tiles, every mutant gets one of these verdicts:
     caught        the probe fails, even with the tolerance of bfloat16
     missed        the probe passes, yet some result changes by more than rounding; this fails the check
     rounding      bits change, but the results stay within the far tighter tolerance of float16
+    out of bounds it reads or writes beside its tensors, yet no bit changes even if garbage lies there
     harmless      it changes the kernel's path, but no bit of any output, LSE or cache
     not reached   it changes no kernel's path, like a branch that is made to do what it does anyway
 
-The last three hold for the probe's batches, and for random ones that are no part of the probe. They are
+The last four hold for the probe's batches, and for random ones that are no part of the probe. They are
 listed, since no test can prove them for all inputs. A run that is interrupted resumes from its journal.
+The check also fails if a kernel without a mutant leaves its tensors, or if two of its programs race.
 """
 
 import argparse
@@ -28,8 +30,8 @@ from mutate_kernels_parts.steps import SUBJECTS, Step, Subject, steps_of
 
 from attnmux.backends.triton.gpus import GPUS, Gpu
 
-VERDICTS = "caught", "missed", "rounding", "harmless", "not reached"
-CAUGHT, MISSED, ROUNDING, HARMLESS, NOT_REACHED = VERDICTS
+VERDICTS = "caught", "missed", "rounding", "out of bounds", "harmless", "not reached"
+CAUGHT, MISSED, ROUNDING, OUT_OF_BOUNDS, HARMLESS, NOT_REACHED = VERDICTS
 GENERATIONS = sorted(GPUS.keys() - {"interpreter"}, key=lambda name: (name != "sm90", name))
 _STEPS_BETWEEN_LINES = 20
 Verdicts = dict[Mutant, tuple[str, str]]
@@ -69,8 +71,8 @@ def judge(
 def _try(runner: Runner, gpu: Gpu, step: Step, so_far: dict[int, str]) -> dict[int, tuple[str, str]]:
     """Gives the verdicts that this step changes, of the mutants in `so_far`."""
     sound = runner.run(gpu, step)
-    if sound.failure:
-        raise RuntimeError(f"without a mutant, {step} on {gpu.generation} {sound.failure}")
+    if fault := sound.failure or " and ".join(sound.faults):
+        raise RuntimeError(f"without a mutant, {step} on {gpu.generation} {fault}")
     reached = sorted(so_far.keys() & sound.reached)
     verdicts = {i: (HARMLESS, "") for i in reached if so_far[i] == NOT_REACHED}
     # Those that have been harmless so far will mostly be so again, and share a run.
@@ -79,6 +81,8 @@ def _try(runner: Runner, gpu: Gpu, step: Step, so_far: dict[int, str]) -> dict[i
         for i, result in _those_that_show(runner, gpu, step, group):
             if result.failure and not step.is_witness:
                 verdicts[i] = CAUGHT, str(step)
+            elif not result.failure and result.digest == sound.digest:
+                verdicts |= {i: (OUT_OF_BOUNDS, str(step))} if so_far[i] in (HARMLESS, NOT_REACHED) else {}
             elif result.failure or runner.run(gpu, step, [i], tight=True).failure:
                 verdicts[i] = MISSED, str(step)
             elif so_far[i] != MISSED:
@@ -87,11 +91,11 @@ def _try(runner: Runner, gpu: Gpu, step: Step, so_far: dict[int, str]) -> dict[i
 
 
 def _those_that_show(runner: Runner, gpu: Gpu, step: Step, group: list[int]) -> Iterator[tuple[int, Result]]:
-    """The mutants of the group that change the step's results, each with its result when it is on alone."""
+    """The mutants of the group that show in the step's result, each with its result when it is on alone."""
     if not group:
         return
     result = runner.run(gpu, step, group)
-    if result.failure is None and result.digest == runner.run(gpu, step).digest:
+    if not (result.failure or result.faults) and result.digest == runner.run(gpu, step).digest:
         # One mutant may have led the kernel around another.
         yield from _those_that_show(runner, gpu, step, [i for i in group if i not in result.reached])
     elif len(group) == 1:
@@ -127,7 +131,7 @@ def main() -> None:
             found[verdict, mutant].append(generation)
             if verdict == MISSED:
                 print(f"    {mutant}\n        It changes the results of {step}", flush=True)
-    for wanted in (NOT_REACHED, HARMLESS, ROUNDING, MISSED):
+    for wanted in (NOT_REACHED, HARMLESS, OUT_OF_BOUNDS, ROUNDING, MISSED):
         for (verdict, mutant), generations in sorted(found.items()):
             where = "" if generations == chosen else f" on {', '.join(generations)}"
             if verdict == wanted:

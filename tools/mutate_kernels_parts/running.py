@@ -25,6 +25,7 @@ from attnmux.testing.problems import Problem
 from attnmux.testing.runner import CaseRunner
 from attnmux.testing.scenarios import Scenario
 from mutate_kernels_parts.launches import remembering
+from mutate_kernels_parts.memory import checking_memory
 from mutate_kernels_parts.mutants import Switches
 from mutate_kernels_parts.steps import Step
 
@@ -38,12 +39,14 @@ class Result(NamedTuple):
         failure: How the probe failed, or None if it passed.
         digest: A hash of every output, LSE and cache.
         reached: As in `Switches`.
+        faults: Those that `checking_memory` found. Races are looked for only without mutants.
     """
 
     failure: str | None
     digest: str = ""
     reached: Collection[int] = ()
     seconds: float = 0
+    faults: Collection[str] = ()
 
 
 class Runner:
@@ -107,15 +110,21 @@ class Runner:
         switches, start, failure = self._switches, time.process_time(), None
         switches.active, switches.reached = set(mutants), set()
         runner = CaseRunner(_TARGET, _CPU, step.case)
-        with _as_on(gpu), remembering(switches, self._launches), _recorded() as digests:
+        with (
+            _as_on(gpu),
+            remembering(switches, self._launches),
+            checking_memory(finds_races=not mutants) as faults,
+            _recorded() as digests,
+        ):
             try:
                 runner.run_scenario(step.spec, step.scenario)
             except (AssertionError, InterpreterError) as error:
                 failure = runner.failure(error)
-        return Result(failure, _hash(digests), sorted(switches.reached), time.process_time() - start)
+        seconds = time.process_time() - start
+        return Result(failure, _hash(digests), sorted(switches.reached), seconds, sorted(faults))
 
     def _in_child(self, gpu: gpus.Gpu, step: Step, mutants: Collection[int], seconds: int) -> Result:
-        """A mutant may write anywhere in memory, or never end."""
+        """A mutant may write to any of its tensors, or never end."""
         reader, writer = os.pipe()
         if (child := os.fork()) == 0:
             try:

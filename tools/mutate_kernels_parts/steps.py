@@ -41,7 +41,8 @@ _SHORT, _DECODE, _PROMPT = (_CACHED, _UNCACHED, _PREFILL, _ON_DEVICE), "8,200 ke
 # Together these should reach every mutant that any spec does. The tool lists those that they do not.
 SUBJECTS = [
     Subject(
-        am.ConvSpec(channels=16, width=4, **_HALF), (*_SHORT, "other phase", "planning", _LARGE, "trees")
+        am.ConvSpec(channels=16, width=4, **_HALF),
+        (*_SHORT, "other phase", "planning", _LARGE, "trees", "checkpoints"),
     ),
     Subject(am.ConvSpec(channels=16, width=4, activation=None, **_HALF), (_CACHED,)),
     Subject(
@@ -80,13 +81,15 @@ SUBJECTS = [
     ),
     Subject(replace(_SPARSE, window=100, ratio=4), (_CACHED, "decode, without indices", _PLANNING)),
     Subject(replace(_SPARSE, ratio=4), (_PLANNING,)),
-    Subject(_INDEXER, (_CACHED, _PREFILL, f"decode, {_ON_DEVICE}")),
-    Subject(replace(_INDEXER, topk=128), (_DECODE,)),
-    Subject(replace(_INDEXER, heads=130, head_dim=80, ratio=4, kv_dtype="fp8"), (_CACHED, _PLANNING)),
+    Subject(_INDEXER, (_CACHED, _PREFILL, _ON_DEVICE)),
+    Subject(replace(_INDEXER, kv_dtype="fp8"), (_CACHED,)),
+    Subject(replace(_INDEXER, heads=16, topk=128), (_DECODE,)),
+    Subject(replace(_INDEXER, heads=130, head_dim=81, ratio=4, kv_dtype="fp8"), (_CACHED, _PLANNING)),
     Subject(_LINEAR, (*_SHORT, "other phase", "checkpoints", "trees")),
     Subject(replace(_LINEAR, l2norm=False), (_CACHED, _PREFILL)),
     Subject(replace(_LINEAR, gate="channel"), (_CACHED, _PREFILL, _GATES)),
-    Subject(replace(_LINEAR, rule="additive", l2norm=False), (_CACHED, _PREFILL, _GATES)),
+    Subject(replace(_LINEAR, rule="additive", l2norm=False), (_CACHED, _PREFILL, _GATES, "large steps")),
+    Subject(replace(_LINEAR, gate="channel", dtype="float32"), (_PREFILL,)),
     Subject(replace(_LINEAR, rule="additive", gate="channel"), (_PREFILL,)),
 ]
 

@@ -10,7 +10,8 @@ import torch
 from attnmux.attention import Attention
 from attnmux.batch import Batch, DeviceBatch
 from attnmux.plan import Plan
-from attnmux.plan.builders import SparseBuilder
+from attnmux.plan.builders import PlanBuilder, SparseBuilder
+from attnmux.plan.device import Recipe
 from attnmux.testing.comparing import Mismatch
 from attnmux.testing.problems import Problem
 
@@ -19,6 +20,7 @@ _LONG_DRAFT = 600  # A kernel may leave far larger trees to torch.
 # These sequences have no other fault. Of each pair, one is bad in its first row and one in its last.
 _BAD_PARENTS, _BAD_SNAPSHOTS = (7, 9), (10, 12)
 _PLAIN_CHAIN, _CHAIN_WITH_GAP, _TREE_WITH_GAP, _TREE_ON_OWN_SLOT = 5, 13, 17, 18
+_TOO_FEW_ENTRIES = 19
 
 
 def check_planning(problem: Problem[Any], attn: Attention[Any], reference: Attention[Any]) -> None:
@@ -27,14 +29,22 @@ def check_planning(problem: Problem[Any], attn: Attention[Any], reference: Atten
     assert isinstance(small, DeviceBatch)
     problem.call(attn, small, problem.cache(reference))
     (builder,) = attn._planner.buffers(small)._builders
-    batch = _faulty_batch(problem, small, attn.page_size)
-    if isinstance(builder, SparseBuilder) and builder.entries is not None:
-        builder = builder._replace(entries=_faulty_batch(problem, small, attn.page_size))
-    given = batch._device_tensors
+    given = _faulty_batch(problem, small, attn.page_size)._device_tensors
     tokens = int(given.query_starts[-1]) + 3
-    recipe = builder.recipe(
-        given, (tokens, tokens if problem.scenario.cached else int(given.kv_lens.abs().sum()))
-    )
+    rows = tokens, tokens if problem.scenario.cached else int(given.kv_lens.abs().sum())
+    # A sequence may also lack what it needs because the call leaves out the snapshots or the entries.
+    if given.parents is not None and given.snapshots is not None:
+        _compare_plans(attn, builder, builder.recipe(given._replace(snapshots=None), rows))
+    if isinstance(builder, SparseBuilder) and builder.entries is not None:
+        builder = builder._replace(entries=None)
+        _compare_plans(attn, builder, builder.recipe(given, rows))
+        entries = _faulty_batch(problem, small, attn.page_size)
+        entries._device_tensors.kv_lens[_TOO_FEW_ENTRIES] = 1
+        builder = builder._replace(entries=entries)
+    _compare_plans(attn, builder, builder.recipe(given, rows))
+
+
+def _compare_plans(attn: Attention[Any], builder: PlanBuilder, recipe: Recipe) -> None:
     wanted, found = builder.on_device(recipe), builder.on_device(recipe)
     # A plan with pages has no use for these, so a kernel need not write them.
     unused = [x.key_starts for x in found.plans() if isinstance(x, Plan) and x.page_table is not None]
@@ -49,7 +59,8 @@ def check_planning(problem: Problem[Any], attn: Attention[Any], reference: Atten
 
 def _faulty_batch(problem: Problem[Any], like: DeviceBatch, page_size: int) -> DeviceBatch:
     """A batch with the tensors that `like` has. The sequences at its ends are long, and some are invalid."""
-    count, ratio = problem.scenario.planned_sequences, min(getattr(problem.spec, "ratio", None) or 1, 4)
+    count, tokens_per_entry = problem.scenario.planned_sequences, getattr(problem.spec, "ratio", None) or 1
+    ratio = min(tokens_per_entry, 4)
 
     def draw(low: int, high: int, *shape: int) -> torch.Tensor:
         return torch.randint(low, high, shape, generator=problem.generator)
@@ -62,6 +73,7 @@ def _faulty_batch(problem: Problem[Any], like: DeviceBatch, page_size: int) -> D
         query_lens[[_PLAIN_CHAIN, _CHAIN_WITH_GAP, _TREE_WITH_GAP, _TREE_ON_OWN_SLOT]] = 8
     kv_lens = query_lens + draw(0, 4 * ratio, count)
     kv_lens[[0, -1]] += _LONG * min(page_size, 256) // 2
+    kv_lens[_TOO_FEW_ENTRIES] += 2 * tokens_per_entry
     if given.parents is not None and (chunk := getattr(problem.spec, "chunk", None)):
         kv_lens[0] = _LONG_DRAFT + max(min(chunk, _LONG * page_size) - 20, 0)  # A chunk begins in its tree.
     starts, table = (

@@ -113,7 +113,7 @@ def test_rows(writer, kind, shifted):
     values = theirs._gather(torch.arange(33))
     assert_same_values(ours._gather(torch.arange(33)), values)
     described = describe_rows(Rows(ours.kv, ours), GPUS["interpreter"])
-    assert_reads(described, 0, values, [(0, 512), (512, 64), (128, 32), (384, 128)])
+    assert_reads(described, 0, values, [(0, 256), (128, 32), (384, 64), (448, 64), (512, 64)])
 
 
 def test_locations_outside_the_cache_are_skipped(writer):

@@ -73,6 +73,7 @@ def load_rows(
     elif FORMAT.body <= START:
         x = _load_tail(rows, FORMAT, wanted, channels)
     else:
+        tl.static_assert(FORMAT.body >= min(START + WIDTH, FORMAT.dim), "a part has both body and tail")
         groups = _groups(FORMAT, START, WIDTH)
         has_scale = wanted & (groups * FORMAT.group < FORMAT.body)
         if FORMAT.name == "v4_rows":
@@ -82,8 +83,6 @@ def load_rows(
             scales = _load_words(rows + FORMAT.scales_at, groups, has_scale, tl.uint32, FORMAT)
         codes = tl.load(rows + channels, wanted & (channels < FORMAT.body), other=0)
         x = _from_fp8(codes, FORMAT, tl.float32) * _spread(scales.to(tl.float32, bitcast=True), WIDTH)
-        if FORMAT.body < START + WIDTH and FORMAT.body < FORMAT.dim:
-            x = tl.where(channels < FORMAT.body, x, _load_tail(rows, FORMAT, wanted, channels))
     return _layout_barrier(x.to(dtype)) if BARRIER else x.to(dtype)
 
 

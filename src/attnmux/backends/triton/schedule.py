@@ -214,8 +214,10 @@ def tasks_kernel(
         tl.store(task + 1, left // splits, wanted)
         tl.store(task + 2, splits - 1 - left % splits, wanted)
         tl.store(task + 3, splits, wanted)
-    for spare in range(4 * total + sequence * BLOCK, 4 * count.to(tl.int64), sequences * BLOCK):
-        tl.store(tasks + spare + steps, -1, spare + steps < 4 * count.to(tl.int64))
+    # These steps are short, so that the probe's few spare tasks take several.
+    fields, last = tl.arange(0, 16), 4 * count.to(tl.int64)
+    for spare in range(4 * total + sequence * 16, last, sequences * 16):
+        tl.store(tasks + spare + fields, -1, spare + fields < last)
 
 
 @triton.jit

@@ -140,13 +140,15 @@ def long(case: ConformanceCase) -> Iterator[Scenario]:
     if getattr(case.spec, "bias", False):
         yield scenario("with a long mask", ((few, 4200), (few, 2100)), 0, bias=BiasForm(True, hides=True))
     if has_trees(case) and many > 1:  # The trees lie across multiples of 512 keys.
-        lens = ((few, 4096 + few // 2), (many, 1024 + many // 2))
+        lens: Lens = ((few, 4096 + few // 2), (many, 1024 + many // 2))
         yield scenario("with trees after many keys", lens, 0, trees=True)
     elif _drafts(case) > 1:
         yield scenario(f"with {few} queries in decode over many keys", ((few, 4096 + few // 2),), 0)
     has_checkpoints = case.checkpoints and case.spec.family == "linear"
     if has_checkpoints and case.stage == "prefill":
-        yield scenario("with checkpoints in a long prompt", ((1100, 1109),), 0, checkpoints=True)
+        # The third sequence's own slot takes the state after its first token, which is far from its end.
+        lens = ((1100, 1109), (2, 9), (300, 309))
+        yield scenario("with checkpoints in a long prompt", lens, 0, checkpoints=True)
     if (has_trees(case) or has_checkpoints) and case.on_device and case.strict and case.stage == "prefill":
         fields = {"on_device": True, "trees": case.trees, "checkpoints": has_checkpoints}
         yield _scenario(
