@@ -253,6 +253,19 @@ def test_a_fault_in_the_linear_family_is_found(fault, spec, cause, stage):
         run(fault, spec, stage, "")
 
 
+@pytest.mark.parametrize("is_before", [True, False])
+@pytest.mark.parametrize("spec", [replace(DENSE, kv_dtype="int4"), MLA, KDA, CONV], ids=str)
+def test_a_write_beside_the_cache_is_found(spec, is_before):
+    class Strays(faulty.Right):
+        def attend(self, plan, call):
+            super().attend(plan, call)
+            x = call.state if spec.family == "linear" else call.kv.data if spec is MLA else call.v
+            x.as_strided((1,), (1,), x.storage_offset() + x.stride(0) * (-1 if is_before else len(x))).zero_()
+
+    with pytest.raises(Mismatch, match="before or after the cache"):
+        run(Strays, spec, "decode", "with a cache")
+
+
 @pytest.mark.parametrize("named", ["with checkpoints", "checkpoints in a long prompt"])
 def test_snapshots_with_gaps_are_tried(named):
     with pytest.raises(Mismatch, match=f"does not store every snapshot.*{named}"):

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from triton.runtime import interpreter
 
-from attnmux.addresses import extent
+from attnmux.addresses import span_of
 from attnmux.backends.triton.replay import tensors_in
 
 OUT_OF_BOUNDS, RACE = "uses memory outside its tensors", "has a race between two programs"
@@ -42,9 +42,14 @@ class _Span:
         return ((writers != 0) & (writers != program)).any() or (is_store and not is_only_reader.all())
 
 
-def _spans_of(tensors: Iterator[torch.Tensor]) -> list[_Span]:
+def _storage_of(tensor: torch.Tensor) -> tuple[int, int]:
+    storage = tensor.untyped_storage()
+    return storage.data_ptr(), storage.data_ptr() + storage.nbytes()
+
+
+def _spans_of(tensors: Iterator[torch.Tensor], strictly: bool) -> list[_Span]:
     bounds: list[list[int]] = []
-    for begin, end in sorted((x.data_ptr(), x.data_ptr() + extent(x)) for x in tensors):
+    for begin, end in sorted(map(span_of if strictly else _storage_of, tensors)):
         if bounds and begin < bounds[-1][1]:
             bounds[-1][1] = max(bounds[-1][1], end)
         else:
@@ -55,8 +60,8 @@ def _spans_of(tensors: Iterator[torch.Tensor]) -> list[_Span]:
 class _Launch:
     """The accesses of one launch. Its faults go into `faults`."""
 
-    def __init__(self, tensors: Iterator[torch.Tensor], faults: set[str], finds_races: bool) -> None:
-        self._spans, self._faults, self._finds_races = _spans_of(tensors), faults, finds_races
+    def __init__(self, tensors: Iterator[torch.Tensor], faults: set[str], strictly: bool) -> None:
+        self._spans, self._faults, self._finds_races = _spans_of(tensors, strictly), faults, strictly
 
     def allowed(self, pointers: Any, mask: Any, is_store: bool) -> Any:
         """Gives the mask without the addresses that are out of bounds, or raises where a GPU would."""
@@ -86,15 +91,19 @@ class _Launch:
 
 
 @contextlib.contextmanager
-def checking_memory(finds_races: bool = True) -> Iterator[set[str]]:
-    """Gives a set that gets the faults of the launches inside it. Finding races doubles their time."""
+def checking_memory(strictly: bool = True) -> Iterator[set[str]]:
+    """Gives a set that gets the faults of the launches inside it.
+
+    Unless `strictly`, it looks for no races, and a kernel may use the whole storage of a tensor. That is how
+    the probe gets to see what is written to the margins of its caches.
+    """
     builder, executor, faults = interpreter.interpreter_builder, interpreter.GridExecutor, set[str]()
     stock_launch, stock_load = executor.__call__, builder.create_masked_load
-    stock_store, current = builder.create_masked_store, _Launch(iter(()), faults, finds_races)
+    stock_store, current = builder.create_masked_store, _Launch(iter(()), faults, strictly)
 
     def launch(self: Any, *arguments: Any, **named: Any) -> None:
         nonlocal current
-        current = _Launch(tensors_in((arguments, list(named.values()))), faults, finds_races)
+        current = _Launch(tensors_in((arguments, list(named.values()))), faults, strictly)
         stock_launch(self, *arguments, **named)
 
     def load(pointers: Any, mask: Any, other: Any, *more: Any) -> Any:

@@ -39,7 +39,7 @@ class Result(NamedTuple):
         failure: How the probe failed, or None if it passed.
         digest: A hash of every output, LSE and cache.
         reached: As in `Switches`.
-        faults: Those that `checking_memory` found. Races are looked for only without mutants.
+        faults: Those that `checking_memory` found. It looks strictly only where there is no mutant.
     """
 
     failure: str | None
@@ -113,7 +113,7 @@ class Runner:
         with (
             _as_on(gpu),
             remembering(switches, self._launches),
-            checking_memory(finds_races=not mutants) as faults,
+            checking_memory(strictly=not mutants) as faults,
             _recorded() as digests,
         ):
             try:

@@ -21,6 +21,7 @@ from attnmux.selection.probe_runner import MIXED, UNREACHABLE, ConformanceCase
 from attnmux.specs import DenseSpec, Spec
 from attnmux.testing.attentions import attention_on, reference_for
 from attnmux.testing.comparing import Mismatch
+from attnmux.testing.margins import check_margins
 from attnmux.testing.planning import check_planning
 from attnmux.testing.problems import problem_for
 from attnmux.testing.problems.base import FAR_OUTSIDE, Problem
@@ -162,6 +163,7 @@ def check_on_device(problem: Problem[Any], attn: Attention[Any], reference: Atte
             snapshots.copy_(torch.where(snapshots < 0, snapshots, outside[snapshots % 2 * 2]))
         attn.plan(batch)
         problem.call(attn, batch, cache)
+        check_margins(cache)
         if not all(map(torch.equal, before, problem.stored(cache))):
             raise Mismatch("it writes to the cache for pages or slots that lie outside it")
 

@@ -12,11 +12,14 @@ from numpy.typing import NDArray
 
 from attnmux.attention import Attention
 from attnmux.batch import Batch
+from attnmux.cache.base import Cache
 from attnmux.specs import Spec
 from attnmux.testing.comparing import TOLERANCE, Mismatch, agrees, compare, compare_bits
+from attnmux.testing.margins import add_margins
 from attnmux.testing.scenarios import Scenario
 from attnmux.testing.trees import random_parents
 
+CacheT = TypeVar("CacheT", bound=Cache)
 SpecT = TypeVar("SpecT", bound=Spec)
 Ints = NDArray[np.int64]
 FAR_OUTSIDE = (1 << 31) - 1
@@ -125,6 +128,12 @@ class Problem(abc.ABC, Generic[SpecT]):
     def unwritten(self) -> torch.Tensor:
         """A tensor for `out`. It holds NaN, so that a row which the backend leaves alone shows."""
         return self.as_input(torch.full(self.out_shape(), torch.nan, dtype=self.dtype, device=self.device))
+
+    def guarded(self, cache: CacheT) -> CacheT:
+        """The cache, with margins for `check_margins` unless it is for timing."""
+        if not self.scenario.ordinary:
+            add_margins(cache)
+        return cache
 
     def as_input(self, values: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
         """The values on the device, with this layer's strides, and by default in the spec's dtype."""

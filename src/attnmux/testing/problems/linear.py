@@ -15,6 +15,7 @@ from attnmux.specs import ConvSpec, LinearSpec
 from attnmux.testing.attentions import attention_on, reference_for
 from attnmux.testing.chunked_reference import ChunkedReference
 from attnmux.testing.comparing import Mismatch, compare_stored
+from attnmux.testing.margins import check_margins
 from attnmux.testing.problems.base import Problem, SpecT
 
 _MAX_SNAPSHOTS = 5
@@ -85,11 +86,12 @@ class _StatefulProblem(Problem[SpecT]):
         for slot, past in zip(slots, self.past_lens):
             if slot >= 0 and past > 0:
                 state[slot] = torch.randn(state.shape[1:], generator=generator) / 2
-        return StateCache(state)
+        return self.guarded(StateCache(state))
 
     def check(self, attn: Attention[Any], reference: Attention[Any], batch: Batch) -> torch.Tensor:
         cache, wanted = self.cache(reference), self.cache(reference)
         out: torch.Tensor = self.call(attn, batch, cache, out=self.unwritten())
+        check_margins(cache)
         expected = self.call(reference, batch, wanted)
         try:
             self.compare(out, expected)

@@ -24,6 +24,7 @@ from attnmux.testing.comparing import (
     compare_lse,
     compare_stored,
 )
+from attnmux.testing.margins import check_margins
 from attnmux.testing.modifiers import MODIFIERS, Layer, modifiers_of
 from attnmux.testing.problems.base import Ints, Pages, Problem, SpecT
 
@@ -118,7 +119,7 @@ class PagedProblem(Problem[SpecT]):
 
     def filled_cache(self, reference: Any, pages: Pages, rows: Rows, kept: torch.Tensor | slice) -> Any:
         """A new cache that holds `rows[kept]`, and the scenario's stale value everywhere else."""
-        cache = reference.new_cache(pages.count, **self.cache_options())
+        cache = self.guarded(reference.new_cache(pages.count, **self.cache_options()))
         stale = (x.new_full((len(pages.everywhere), *x.shape[1:]), self.scenario.stale) for x in rows)
         cache.write(*stale, pages.everywhere)
         cache.write(*(x[kept] for x in rows), pages.locations[kept])
@@ -135,6 +136,7 @@ class PagedProblem(Problem[SpecT]):
         """Raises Mismatch unless the new tokens are stored, and nothing else in the cache has changed."""
         if not self.scenario.cached:
             return
+        check_margins(cache)
         pages, wanted = self.pages(reference.page_size), PagedProblem.cache(self, reference)
         wanted.write(*self.new_rows, pages.locations[self.is_new])
         if all(map(torch.equal, self.stored(cache), self.stored(wanted))):
