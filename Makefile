@@ -127,8 +127,10 @@ wheel: $(VENV)/build-tools
 	$(PIP) auditwheel build patchelf
 	$(VENV)/bin/python tools/build_wheel.py
 
-compile-check: $(VENV)/installed
-	$(VENV)/bin/python tools/compile_check.py --sweep
+# The launch settings avoid spills with the newest Triton. TRITON=3.6.0 checks that an older one compiles them.
+compile-check: $(VENV)/installed $(if $(TRITON),build/triton-$(TRITON)/installed)
+	$(if $(TRITON),PYTHONPATH=build/triton-$(TRITON)) $(VENV)/bin/python tools/compile_check.py --sweep \
+		$(if $(TRITON),--may-spill) $(OPTIONS)
 
 mutation-check: $(VENV)/installed
 	$(VENV)/bin/python tools/mutate_kernels.py $(OPTIONS)
@@ -195,6 +197,10 @@ $(ANY_TRANSFORMERS): constraints.txt
 $(OLDEST)/installed: $(VENV)/build-tools $(ANY_TRANSFORMERS)
 	$(VENV)/bin/python $(INSTALL) --constraint $(ANY_TRANSFORMERS) --upgrade --no-warn-conflicts \
 		--target $(OLDEST) transformers==$(OLDEST_TRANSFORMERS)
+	touch $@
+
+build/triton-%/installed: $(VENV)/build-tools
+	$(VENV)/bin/python $(INSTALL) --no-deps --upgrade --target $(@D) triton==$*
 	touch $@
 
 # vLLM pins its own transformers. Its torchvision, torchaudio and torchcodec are not needed for text.

@@ -1,6 +1,6 @@
 """`make compile-check`: compiles the triton backend's kernels for GPUs that are not here.
 
-    python tools/compile_check.py [--sweep] [--gpu sm90] [part of a call's name]
+    python tools/compile_check.py [--sweep] [--gpu sm90] [--may-spill] [part of a call's name]
 
 compile_calls/ lists calls of the public API. They run on CPU tensors, and each launch that they make is
 compiled with its real arguments, instead of being run.
@@ -169,12 +169,18 @@ def main() -> None:
     parser.add_argument("name", nargs="?", default="")
     parser.add_argument("--sweep", action="store_true", help="every call on every GPU")
     parser.add_argument("--gpu", choices=TARGETS, help="every call on this GPU")
+    parser.add_argument("--may-spill", action="store_true", help="only report spills, as for an older Triton")
     options = parser.parse_args()
     faults, compiled_for = [], {generation: set() for generation in TARGETS}
     print(f"{'GPU':7}{'call':44}{'kernel':28}{'shared':>7}{'registers':>10}{'spilled':>8}  matrix")
-    for call in (call for call in all_calls() if options.name in call.name):
+    calls = [x._replace(may_spill=x.may_spill or options.may_spill) for x in all_calls()]
+    for call in (call for call in calls if options.name in call.name):
         for generation in [options.gpu] if options.gpu else TARGETS if options.sweep else call.gpus:
-            found = compile_launches(call, generation).values()
+            try:
+                found = compile_launches(call, generation).values()
+            except (RuntimeError, triton.CompilationError) as error:
+                faults.append(f"{generation}, {call.name}: does not compile: {error}")
+                continue
             for stats in found:
                 figures = f"{stats.shared_memory:7}{stats.registers:10}{stats.spilled:8}  {stats.matrix}"
                 print(f"{generation:7}{call.name:44}{stats.kernel:28}{figures}", flush=True)

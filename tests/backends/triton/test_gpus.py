@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from attnmux import LinearSpec
-from attnmux.backends.triton import gpus
+from attnmux import DenseSpec, LinearSpec
+from attnmux.backends.triton import gpus, load
 from attnmux.backends.triton.linear import configs
 
 
@@ -33,6 +33,24 @@ def test_each_gpu_gets_its_generation(monkeypatch, capability, hip, generation, 
 @pytest.mark.parametrize(("version", "warps"), [("3.6.0", 2), ("3.7.1+git1", 2), ("3.8.0", 8), ("3.10.0", 8)])
 @pytest.mark.parametrize("key_dim", [128, 256])
 def test_the_delta_rule_avoids_tritons_race_on_sm100(monkeypatch, version, warps, key_dim):
-    monkeypatch.setattr(configs.triton, "__version__", version)
+    monkeypatch.setattr(gpus.triton, "__version__", version)
     spec = LinearSpec(key_heads=1, value_heads=1, key_dim=key_dim, value_dim=128, dtype="bfloat16")
     assert configs.chunk_config("sm100", spec).num_warps == warps
+
+
+@pytest.mark.parametrize(
+    ("generation", "version", "has_barrier"),
+    [
+        ("sm100", "3.8.0", False),
+        ("sm100", "3.9.0", True),
+        ("sm90", "3.6.0", True),
+        ("gfx942", "3.9.0", False),
+    ],
+)
+def test_the_layout_barrier_is_left_out_where_it_would_not_compile(
+    monkeypatch, generation, version, has_barrier
+):
+    monkeypatch.setattr(gpus.triton, "__version__", version)
+    monkeypatch.setattr(gpus, "gpu_of", lambda device: gpus.GPUS[generation])
+    spec = DenseSpec(heads=1, head_dim=128, dtype="bfloat16", kv_dtype="int8")
+    assert load(spec, torch.device("cpu")).needs_layout_barrier == has_barrier

@@ -32,8 +32,10 @@ class TritonBackend(Backend[SpecT]):
         super().__init__(spec, device)
         self.gpu = gpus.gpu_of(device)
         self.detail = self.gpu.generation
-        is_nvidia = self.gpu.generation.startswith("sm")
-        self.needs_layout_barrier = is_nvidia and spec.dtype != "float32" and spec.kv_dtype != "auto"
+        # Before 3.9, Triton cannot pipeline a loop that has both the barrier and sm100's matrix instructions.
+        would_fail = self.gpu.generation == "sm100" and gpus.triton_is_before("3.9")
+        has_barrier = self.gpu.generation.startswith("sm") and not would_fail
+        self.needs_layout_barrier = has_barrier and spec.dtype != "float32" and spec.kv_dtype != "auto"
         """Whether rows that are converted from a quantised cache go through `reading._layout_barrier`."""
         self.planning_block = 8 if self.gpu.generation == "interpreter" else 512
         """The number of sequences, rows or tasks that a planning kernel takes at a time."""

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
+import triton
+from torch.torch_version import TorchVersion
 
 Generation = Literal["sm80", "sm86", "sm90", "sm100", "gfx942", "interpreter"]
 
@@ -48,3 +50,8 @@ def gpu_of(device: torch.device) -> Gpu:
     return replace(
         GPUS[generation], processors=found.multi_processor_count, converts_fp8=capability >= (8, 9)
     )
+
+
+def triton_is_before(version: str) -> bool:
+    """Some settings avoid a fault of an older compiler."""
+    return TorchVersion(triton.__version__) < version

@@ -2,10 +2,7 @@
 
 from typing import NamedTuple
 
-import triton
-from torch.torch_version import TorchVersion
-
-from attnmux.backends.triton.gpus import Generation
+from attnmux.backends.triton.gpus import Generation, triton_is_before
 from attnmux.backends.triton.tensors import power_of_two
 from attnmux.specs import LinearSpec
 
@@ -45,7 +42,7 @@ _SM100_WITHOUT_RACE = ChunkConfig(64, 16, 2, 2)
 def chunk_config(generation: Generation, spec: LinearSpec, checkpoints: bool = False) -> ChunkConfig:
     """Checkpoints never change the length of a chunk."""
     config = _CHUNK_CONFIGS[generation]
-    if generation == "sm100" and TorchVersion(triton.__version__) < "3.8":
+    if generation == "sm100" and triton_is_before("3.8"):
         config = _SM100_WITHOUT_RACE
     if spec.dtype == "float32" and generation != "interpreter":
         config = _FLOAT32

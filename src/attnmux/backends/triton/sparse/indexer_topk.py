@@ -80,7 +80,9 @@ def choose_kernel(
     if earlier_rounds > 0:
         keys = tl.load(given.keys + source + columns, valid, other=0)
     result = out + token.to(tl.int64) * TOPK
-    tl.store(tl.where(is_final, result, winners.keys + target) + positions, keys, chosen)
+    # Triton 3.6 fails for AMD's GPUs if one store chooses between the two tensors.
+    tl.store(result + positions, keys, chosen & is_final)
+    tl.store(winners.keys + target + positions, keys, chosen & ~is_final)
     if tl.min(count) < TOPK:
         tl.store(result + columns, -1, active & (columns >= count) & (columns < TOPK))
 
