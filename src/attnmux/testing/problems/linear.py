@@ -130,11 +130,13 @@ class LinearProblem(_StatefulProblem[LinearSpec]):
         self.q, self.k = (self.normal(self.tokens, spec.key_heads, spec.key_dim, scale=size) for _ in "qk")
         self.v = self.normal(*self.out_shape())
         scenario, shape = self.scenario, (self.tokens, spec.value_heads)
+        if scenario.largest_step > 1000:  # The state then leaves float16's range, but the output must not.
+            self.q *= 1000 / scenario.largest_step
         g, beta = (
             torch.randn(*shape, width, generator=self.generator)
             for width in (spec.key_dim if spec.gate == "channel" else 1, 1)
         )
-        beta = beta.sigmoid() * (1 if spec.rule == "delta" else 100 if scenario.large_steps else 2)
+        beta = beta.sigmoid() * (1 if spec.rule == "delta" else scenario.largest_step)
         if scenario.ordinary and (spec.rule, spec.gate) == ("additive", "head"):
             g = beta  # In Mamba2 the decay follows the step, and other libraries' kernels take no other.
         # The heads range from those that remember a whole chunk to those that forget within a token.

@@ -34,7 +34,7 @@ class Scenario:
         trees: Whether the batch has parents, which make trees of most sequences and chains of the others.
         checkpoints: Whether the batch's snapshots have gaps, or are there at all if it is on the device.
         extreme_gates: Whether linear attention's `g` takes values from 0 down to -inf.
-        large_steps: Whether the additive rule's `beta` is far above 1.
+        largest_step: The bound of the additive rule's `beta`.
         max_decode_len: The option of `build` for this batch.
         prefixes: For each sequence, how many of its first keys are those of the first sequence, and lie in
             the same pages. With these, the attention has `share_prefixes`.
@@ -57,7 +57,7 @@ class Scenario:
     trees: bool = False
     checkpoints: bool = False
     extreme_gates: bool = False
-    large_steps: bool = False
+    largest_step: float = 2
     max_decode_len: int = 1
     prefixes: tuple[int, ...] = ()
 

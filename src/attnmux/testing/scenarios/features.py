@@ -110,7 +110,9 @@ def with_states(case: ConformanceCase) -> Iterator[Scenario]:
     if isinstance(spec, LinearSpec) and (spec._features() or case.strict or case.thorough):
         yield scenario("with gates from 0 to -inf", lens, 0, extreme_gates=True)
     if isinstance(spec, LinearSpec) and spec.rule == "additive":
-        yield scenario("with large steps", lens, 0, large_steps=True)
+        yield scenario("with large steps", lens, 0, largest_step=100)
+        if case.strict and spec.dtype == "float16" and not spec.l2norm and spec.scale <= 1:
+            yield scenario("with large steps that leave float16's range", lens, 0, largest_step=2e5)
     padded = ((few, 0), (few, 70), (1, 40), (0, 3), (few, few), (few, 2 * few + 17), (few, 9), (2, 0))
     if case.checkpoints:
         yield scenario("with checkpoints", (*lens, (min(many, 70), 99)), 0, checkpoints=True)
