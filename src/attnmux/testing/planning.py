@@ -19,7 +19,7 @@ _LONG = 1100  # The page table has this many columns, and the long sequences twi
 _LONG_DRAFT = 600  # A kernel may leave far larger trees to torch.
 # These sequences have no other fault. Of each pair, one is bad in its first row and one in its last.
 _BAD_PARENTS, _BAD_SNAPSHOTS = (7, 9), (10, 12)
-_PLAIN_CHAIN, _CHAIN_WITH_GAP, _TREE_WITH_GAP, _TREE_ON_OWN_SLOT = 5, 13, 17, 18
+_PLAIN_CHAIN, _CHAIN_WITH_GAP, _TREE_WITH_GAP, _TREE_ON_OWN_SLOT = 23, 13, 17, 18
 _TOO_FEW_ENTRIES = 19
 
 
@@ -69,8 +69,8 @@ def _faulty_batch(problem: Problem[Any], like: DeviceBatch, page_size: int) -> D
     if given.parents is None and given.snapshots is None:
         query_lens[[0, -1]] = 2 * _LONG * ratio
     else:
+        query_lens[:] = 8
         query_lens[[0, *_BAD_PARENTS, *_BAD_SNAPSHOTS]] = _LONG_DRAFT
-        query_lens[[_PLAIN_CHAIN, _CHAIN_WITH_GAP, _TREE_WITH_GAP, _TREE_ON_OWN_SLOT]] = 8
     kv_lens = query_lens + draw(0, 4 * ratio, count)
     kv_lens[[0, -1]] += _LONG * min(page_size, 256) // 2
     kv_lens[_TOO_FEW_ENTRIES] += 2 * tokens_per_entry
