@@ -116,13 +116,13 @@ def _session(operator: str, inputs: Any, outputs: Any, settings: Any) -> Any:
     from onnx import TensorProto, helper
 
     types = {torch.float32: TensorProto.FLOAT, torch.int32: TensorProto.INT32}
-    sides = [
+    given, results = [
         [helper.make_tensor_value_info(x, types[y], None) for x, y in side] for side in (inputs, outputs)
     ]
-    names = ([x.name for x in side] for side in sides)
+    names = [x.name for x in given], [x.name for x in results]
     node = helper.make_node(operator, *names, domain="com.microsoft", **dict(settings))
     model = helper.make_model(
-        helper.make_graph([node], "attention", *sides),
+        helper.make_graph([node], "attention", given, results),
         opset_imports=[helper.make_opsetid("", 21), helper.make_opsetid(node.domain, 1)],
         ir_version=10,
     )
