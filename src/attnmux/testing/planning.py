@@ -17,7 +17,8 @@ from attnmux.testing.problems import Problem
 
 _LONG = 1100  # The page table has this many columns, and the long sequences twice as many new keys.
 _LONG_DRAFT = 600  # A kernel may leave far larger trees to torch.
-# These sequences have no other fault. Of each pair, one is bad in its first row and one in its last.
+# These are the indices of sequences that are given one trait each, and no other fault.
+# Of each pair, one is bad in its first row and one in its last.
 _BAD_PARENTS, _BAD_SNAPSHOTS = (7, 9), (10, 12)
 _PLAIN_CHAIN, _CHAIN_WITH_GAP, _TREE_WITH_GAP, _TREE_ON_OWN_SLOT = 23, 13, 17, 18
 _TOO_FEW_ENTRIES = 19

@@ -78,10 +78,8 @@ class TritonBackend(Backend[SpecT]):
         return lambda: replayer.run(launch, (), (), tuple([x.data_ptr() for x in given]))
 
     def _planning_kernel(self, recipe: Recipe, metadata: AnyMetadata) -> Callable[[], None] | None:
-        grid, launches = (
-            (len(recipe.given.kv_lens),),
-            planning_launches(recipe, metadata, self.planning_block),
-        )
+        grid = (len(recipe.given.kv_lens),)
+        launches = planning_launches(recipe, metadata, self.planning_block)
         bound = [self.bound(kernel, grid, *arguments) for kernel, arguments in launches]
 
         def plan() -> None:

@@ -214,7 +214,7 @@ def tasks_kernel(
         tl.store(task + 1, left // splits, wanted)
         tl.store(task + 2, splits - 1 - left % splits, wanted)
         tl.store(task + 3, splits, wanted)
-    # These steps are short, so that the probe's few spare tasks take several.
+    # A turn clears only four tasks, so that even the probe's few spare tasks need several turns.
     fields, last = tl.arange(0, 16), 4 * count.to(tl.int64)
     for spare in range(4 * total + sequence * 16, last, sequences * 16):
         tl.store(tasks + spare + fields, -1, spare + fields < last)

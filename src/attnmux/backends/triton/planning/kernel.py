@@ -195,7 +195,7 @@ def _before(
 
 
 @triton.jit
-def _any(flags: tl.tensor) -> tl.tensor:
+def any_of(flags: tl.tensor) -> tl.tensor:
     return tl.max(flags.to(tl.int32)) > 0
 
 
@@ -211,7 +211,7 @@ def _check_parents(
         parent = tl.load(parents + rows * stride, rows < end, other=-1)
         is_bad |= (parent < -1) | (parent >= rows - start)
         branches |= (rows < end) & (parent != rows - start - 1)
-    return ~_any(is_bad), _any(branches)
+    return ~any_of(is_bad), any_of(branches)
 
 
 @triton.jit
@@ -232,8 +232,8 @@ def _check_snapshots(
         is_bad |= (snapshot < -1) | ((rows == end - 1) & (snapshot < 0))
         is_given |= snapshot != -1
         is_lost |= (rows < end) & ((snapshot < 0) | (snapshot == slot))
-    has_any = _any(is_given)
-    return ~(has_any & _any(is_bad)), has_any, ~_any(is_lost)
+    has_any = any_of(is_given)
+    return ~(has_any & any_of(is_bad)), has_any, ~any_of(is_lost)
 
 
 @triton.jit

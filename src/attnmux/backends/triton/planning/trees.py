@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from attnmux.backends.triton.planning.kernel import visible_range
+from attnmux.backends.triton.planning.kernel import any_of, visible_range
 
 MAX_TREE_TOKENS = 1024
 """A program holds all the new tokens of its sequence in registers."""
@@ -28,8 +28,8 @@ def tree_kernel(
     count = tl.where(kv_len > 0, tl.load(query_lens + sequence), 0).to(tl.int32)
     nodes = tl.arange(0, _BLOCK)
     exists, rows = nodes < count, start + nodes
-    if tl.max((exists & (tl.load(parents + rows * stride, exists, other=0) != nodes - 1)).to(tl.int32)) == 0:
-        return
+    if not any_of(exists & (tl.load(parents + rows * stride, exists, other=0) != nodes - 1)):
+        return  # `plan_kernel` has already planned a chain.
 
     # From the last token to the first, each one's subtree is joined to its parent. A token's numbers count
     # from its `top`, which is the highest ancestor that it has been joined to so far.
